@@ -1,0 +1,31 @@
+"""Timing on the GPU, and the card's own ceilings."""
+
+import torch
+import triton
+
+
+def microseconds(run):
+    """The median time of a call. L2 is flushed before each."""
+    return 1e3 * triton.testing.do_bench(run, warmup=5, rep=40, return_mode="median")
+
+
+def graph_microseconds(calls):
+    """The mean time of the calls, replayed as one CUDA graph."""
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return microseconds(graph.replay) / len(calls)
+
+
+def ceilings():
+    """Bytes (read plus written) and BF16 operations per microsecond."""
+    source = torch.randint(256, (1 << 30,), dtype=torch.uint8, device="cuda")
+    target, square = torch.empty_like(source), torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    return {
+        "card": torch.cuda.get_device_name(),
+        "bytes_per_us": 2 * source.nbytes / microseconds(lambda: target.copy_(source)),
+        "flops_per_us": 2 * 8192**3 / microseconds(lambda: square @ square),
+    }

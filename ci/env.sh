@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Builds a suite's pinned environment if need be, and prints its folder. Usage: ci/env.sh core|verl|pretrained|gpu
+set -euo pipefail
+cd "$(dirname "$0")/.."
+name=${1:?usage: ci/env.sh core|verl|pretrained|gpu}
+shopt -s nullglob
+packs=(.hosts/*.tar.xz)
+[[ $name == gpu && ${#packs[@]} == 0 ]] && name=verl
+venv=$PWD/.venvs/$name
+
+build_uv() {
+  python3 -m venv --clear "$venv"
+  "$venv/bin/pip" install -q uv
+}
+
+build_pinned() {
+  local uv overrides=()
+  uv=$(ci/env.sh uv)/bin/uv
+  [[ -f ci/requirements/$name.overrides.txt ]] && overrides=(--overrides "ci/requirements/$name.overrides.txt")
+  echo "Installing the $name environment into $venv"
+  "$uv" venv -q --clear --python '>=3.11,<3.13' "$venv"
+  "$uv" pip install -q --python "$venv" -r "ci/requirements/$name.txt" "${overrides[@]}" -e .
+}
+
+# The packs of ci/pack_hosts.sh, in front of the machine's own packages.
+build_offline() {
+  local site purelib='import sysconfig; print(sysconfig.get_path("purelib"))'
+  python3 -m venv --clear --without-pip "$venv"
+  site=$("$venv/bin/python" -c "$purelib")
+  python3 -c "$purelib" >"$site/machine.pth"
+  printf '%s\n' "${packs[@]}" | xargs -P 4 -n 1 tar -C "$site" -xf
+  cp -r ci/offline/standins/. "$site"
+  touch "$venv/offline"
+  "$venv/bin/python" -m pip install -q --no-index --no-deps --no-build-isolation -e .
+}
+
+case $name in
+  uv) build=build_uv inputs=(/dev/null) ;;
+  gpu) build=build_offline inputs=("${packs[@]}" pyproject.toml) ;;
+  core | verl | pretrained) build=build_pinned inputs=(ci/requirements/*.txt pyproject.toml) ;;
+  *) echo "ci/env.sh: no environment named $name; choose core, verl, pretrained or gpu" >&2 && exit 2 ;;
+esac
+stamp="$PWD $(cat "${inputs[@]}" | cksum)"
+if [[ ! -f $venv/stamp || $(<"$venv/stamp") != "$stamp" ]]; then
+  UV_NATIVE_TLS=1 $build >&2
+  echo "$stamp" >"$venv/stamp"
+fi
+echo "$venv"

@@ -1,0 +1,1 @@
+"""Stands in for FlashAttention, which vLLM imports even when another backend runs."""

@@ -1,0 +1,123 @@
+"""BF16 GEMMs, dense and grouped. Every output adds along K in ascending order, in one accumulator."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import launch
+from .routing import find_tile, most_tiles
+
+
+@triton.jit
+def _columns(first: tl.tensor, N: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+    """BN indices from `first`, wrapped at N so that loads need no mask."""
+    return first + tl.arange(0, BN) if N % BN == 0 else (first + tl.arange(0, BN)) % N
+
+
+@triton.jit
+def _product(x_at: tl.tensor, w_at: tl.tensor, K: tl.constexpr, W_STEP: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
+    k = tl.arange(0, BK)
+    x_at, w_at = x_at[:, None] + k[None, :], w_at[None, :] + k[:, None] * W_STEP
+    acc = tl.zeros((x_at.shape[0], w_at.shape[1]), tl.float32)
+    for first in range(0, K, BK):
+        if K % BK == 0:
+            acc = tl.dot(tl.load(x_at), tl.load(w_at), acc)
+        else:
+            live = k < K - first
+            acc = tl.dot(tl.load(x_at, live[None, :], 0.0), tl.load(w_at, live[:, None], 0.0), acc)
+        x_at += BK
+        w_at += BK * W_STEP
+    return acc
+
+
+@triton.jit(do_not_specialize=["count"])
+def _linear(
+    X: tl.tensor, W: tl.tensor, BIAS: tl.tensor, Y: tl.tensor, count: int, N: tl.constexpr, K: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    # Neighbouring programs cover 16 row tiles before the next column tile, so that both operands stay in L2.
+    COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
+    tile = tl.program_id(0)
+    i, j = tl.swizzle2d(tile // COLUMN_TILES, tile % COLUMN_TILES, tl.cdiv(count, BM), COLUMN_TILES, 16)
+    rows, n = (i * BM + tl.arange(0, BM)).to(tl.int64), j * BN + tl.arange(0, BN)
+    w_rows = _columns(j * BN, N, BN).to(tl.int64)
+    acc = _product(X + tl.minimum(rows, count - 1) * K, W + w_rows * K, K, 1, BK)
+    if BIAS is not None:
+        acc += tl.load(BIAS + w_rows).to(tl.float32)[None, :]
+    tl.store(Y + rows[:, None] * N + n[None, :], acc.to(tl.bfloat16), (rows < count)[:, None] & (n < N)[None, :])
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    count, (n, k) = len(x), weight.shape
+    y = x.new_empty(count, n)
+    settings = launch.linear(count, n, x.device)
+    grid = (triton.cdiv(count, settings["BM"]) * triton.cdiv(n, settings["BN"]),)
+    _linear[grid](x, weight, bias, y, count, n, k, **settings)
+    return y
+
+
+@triton.jit
+def _grouped_gemm(
+    X: tl.tensor, SOURCES: tl.tensor, OFFSETS: tl.tensor, W: tl.tensor, Y: tl.tensor,
+    E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, N_STEP: tl.constexpr, K_STEP: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
+    expert, first, end = find_tile(OFFSETS, tl.program_id(0) // COLUMN_TILES, E, BM)
+    if first >= end:
+        return
+    rows = first + tl.arange(0, BM)
+    sources = tl.minimum(rows, end - 1)
+    if SOURCES is not None:
+        sources = tl.load(SOURCES + sources)
+    column = tl.program_id(0) % COLUMN_TILES * BN
+    w_at = W + expert * (N * K) + _columns(column, N, BN) * N_STEP
+    acc = _product(X + sources.to(tl.int64) * K, w_at, K, K_STEP, BK)
+    n = column + tl.arange(0, BN)
+    live = (rows < end)[:, None] & (n < N)[None, :]
+    tl.store(Y + rows.to(tl.int64)[:, None] * N + n[None, :], acc.to(tl.bfloat16), live)
+
+
+def grouped_gemm(x: Tensor, sources: Tensor | None, offsets: Tensor, weight: Tensor) -> Tensor:
+    """Row r of the result is x[sources[r]], or x[r], times the transposed weight of r's expert.
+
+    The weight is contiguous, or the transpose (`.mT`) of a contiguous one.
+    """
+    experts, n, k = weight.shape
+    rows = len(x if sources is None else sources)
+    y = x.new_empty(rows, n)
+    settings = launch.grouped_gemm(rows, experts, x.device)
+    grid = (most_tiles(rows, experts, settings["BM"]) * triton.cdiv(n, settings["BN"]),)
+    _grouped_gemm[grid](x, sources, offsets, weight, y, experts, n, k, *weight.stride()[1:], **settings)
+    return y
+
+
+@triton.jit
+def _weight_gradient(
+    G: tl.tensor, X: tl.tensor, OFFSETS: tl.tensor, DW: tl.tensor, M: tl.constexpr, N: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    expert = tl.program_id(2)
+    start, end = tl.load(OFFSETS + expert), tl.load(OFFSETS + expert + 1)
+    m, n, k = tl.program_id(1) * BM, tl.program_id(0) * BN, tl.arange(0, BK)
+    rows = start.to(tl.int64) + k
+    g_at = G + rows[:, None] * M + _columns(m, M, BM)[None, :]
+    x_at = X + rows[:, None] * N + _columns(n, N, BN)[None, :]
+    acc = tl.zeros((BM, BN), tl.float32)
+    for first in range(start, end, BK):
+        live = (k < end - first)[:, None]
+        acc = tl.dot(tl.load(g_at, live, 0.0).T, tl.load(x_at, live, 0.0), acc)
+        g_at += BK * M
+        x_at += BK * N
+    i, j = (m + tl.arange(0, BM))[:, None], (n + tl.arange(0, BN))[None, :]
+    tl.store(DW + expert.to(tl.int64) * (M * N) + i * N + j, acc.to(tl.bfloat16), (i < M) & (j < N))
+
+
+def weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    """grad.T @ x over each expert's rows. An expert without rows gets zeros."""
+    experts, m, n = len(offsets) - 1, grad.shape[1], x.shape[1]
+    result = x.new_empty(experts, m, n)
+    settings = launch.weight_gradient(x.device)
+    grid = (triton.cdiv(n, settings["BN"]), triton.cdiv(m, settings["BM"]), experts)
+    _weight_gradient[grid](grad, x, offsets, result, m, n, **settings)
+    return result

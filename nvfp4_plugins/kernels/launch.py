@@ -1,0 +1,87 @@
+"""Tile shapes and other launch settings, as plain functions of the problem's size.
+
+None changes a result's bits. Token counts choose among a few shapes only, which bounds the compilations.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+
+Settings = dict[str, Any]
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    """Hopper is what the shapes were measured on. Other cards get ones that fit 96 KiB of shared memory."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _tiles(bm: int, bn: int, bk: int, warps: int, stages: int) -> Settings:
+    return {"BM": bm, "BN": bn, "BK": bk, "num_warps": warps, "num_stages": stages}
+
+
+def rows(count: int, width: int) -> tuple[tuple[int], Settings]:
+    """Grid and settings for a kernel that holds whole rows. The settings depend on the width alone."""
+    padded = max(64, triton.next_power_of_2(width))
+    per_program = max(1, 1024 // padded)
+    warps = min(16, max(2, padded // 512))
+    settings = {"ROWS": per_program, "WIDTH": padded, "num_warps": warps, "enable_fp_fusion": False}
+    return (triton.cdiv(count, per_program),), settings
+
+
+def route(count: int, top_k: int) -> Settings:
+    slots = triton.next_power_of_2(top_k)
+    step, warps = (32, 1) if count <= 32 else (256, 8) if count <= 512 else (1024, 16)
+    return {"SLOTS": slots, "STEP": step, "num_warps": warps}
+
+
+def packed_gemm(rows: int, experts: int, n: int, k: int, device: torch.device) -> Settings:
+    load = rows / experts
+    if not _is_hopper(device):
+        return _tiles(16 if load <= 16 else 64, 64, 128, 4, 3)
+    if load <= 8:
+        return _tiles(16, 64, 256, 4, 3)
+    if load <= 24:
+        return _tiles(32, 128, 128, 4, 3)
+    if load <= 96:
+        return _tiles(64, 128, 128, 4, 3)
+    return _tiles(128, 128, 128, 8, 3)
+
+
+def grouped_gemm(rows: int, experts: int, device: torch.device) -> Settings:
+    load = rows / experts
+    if load <= 12:
+        return _tiles(16, 64, 128, 4, 4)
+    if load <= 96 or not _is_hopper(device):
+        return _tiles(64, 128, 64, 4, 3)
+    return _tiles(128, 256, 64, 8, 4)
+
+
+def weight_gradient(device: torch.device) -> Settings:
+    return _tiles(128, 256, 64, 8, 4) if _is_hopper(device) else _tiles(64, 128, 64, 4, 3)
+
+
+def linear(rows: int, n: int, device: torch.device) -> Settings:
+    if rows <= 256 and n <= 8192:
+        return _tiles(16 if rows <= 16 else 32, 32, 128, 4, 5)
+    if rows <= 64 or rows * n <= 1 << 21 or not _is_hopper(device):
+        return _tiles(64, 128, 64, 4, 4)
+    return _tiles(128, 256, 64, 8, 4)
+
+
+def attention(decoding: bool, group: int, head_size: int, device: torch.device) -> Settings:
+    """BM counts (query, head) pairs of one key head."""
+    if decoding:
+        bm, warps, stages = 16, 4, 3 if head_size <= 128 else 2
+    elif _is_hopper(device) and head_size <= 128:
+        bm, warps, stages = 128, 8, 3
+    else:
+        bm, warps, stages = 64, 4, 2 if head_size <= 128 else 1
+    return {"BM": max(bm, triton.next_power_of_2(group)), "num_warps": warps, "num_stages": stages}
+
+
+def attention_splits(sequences: int, kv_heads: int) -> int:
+    """How many programs share the key segments of one decoding sequence."""
+    return min(16, max(1, 2048 // (sequences * kv_heads)))

@@ -1,0 +1,105 @@
+"""Row quantizers with three outputs: packed bytes, a GEMM operand, or dequantized BF16."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..format import Domain, QuantizedTensor
+from ..reference.quantize import domain_amax
+from . import launch
+from .rounding import encode, swiglu
+
+
+@triton.jit
+def _load_rows(
+    X: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows as FP32 [ROWS, WIDTH / 16, 16]. Past the end it repeats the last row, which needs no mask."""
+    rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1).to(tl.int64)
+    k = tl.arange(0, WIDTH)[None, :]
+    if GATED:
+        at = X + rows[:, None] * (2 * K) + k
+        x = swiglu(tl.load(at, k < K, 0.0), tl.load(at + K, k < K, 0.0))
+    else:
+        x = tl.load(X + rows[:, None] * K + k, k < K, 0.0).to(tl.float32)
+    return tl.reshape(x, (ROWS, WIDTH // 16, 16)), rows
+
+
+@triton.jit(do_not_specialize=["count"])
+def _pack(
+    X: tl.tensor, AMAX: tl.tensor, WORDS: tl.tensor, SCALES: tl.tensor, OUTER: tl.tensor, count: int,
+    K: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    x, rows = _load_rows(X, count, K, False, ROWS, WIDTH)
+    _, codes, scales, outer = encode(x, AMAX, rows, FOUR_OVER_SIX)
+    words = tl.sum(tl.reshape(codes, (ROWS, WIDTH // 8, 8)) << (4 * tl.arange(0, 8))[None, None, :], 2)
+    finite = (outer == outer)[:, None]
+    word, block = tl.arange(0, WIDTH // 8)[None, :], tl.arange(0, WIDTH // 16)[None, :]
+    tl.store(WORDS + rows[:, None] * (K // 8) + word, tl.where(finite, words, 0), word < K // 8)
+    tl.store(SCALES + rows[:, None] * (K // 16) + block, tl.where(finite, scales, 0), block < K // 16)
+    tl.store(OUTER + rows, outer)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _operand(
+    X: tl.tensor, Y: tl.tensor, OUTER: tl.tensor, count: int, K: tl.constexpr, PADDED: tl.constexpr,
+    GATED: tl.constexpr, QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    x, rows = _load_rows(X, count, K, GATED, ROWS, WIDTH)
+    outer = tl.full((ROWS,), 1.0, tl.float32)
+    if QUANTIZE:
+        x, _, _, outer = encode(x, None, rows, FOUR_OVER_SIX)
+    # Into the K order of `packed_gemm`: [block, word, half, pair] becomes [word, pair, block, half].
+    groups = tl.reshape(x.to(tl.bfloat16), (ROWS, WIDTH // 64, 4, 2, 2, 4))
+    y = tl.reshape(tl.permute(groups, (0, 1, 3, 5, 2, 4)), (ROWS, WIDTH))
+    k = tl.arange(0, WIDTH)[None, :]
+    tl.store(Y + rows[:, None] * PADDED + k, y, k < PADDED)
+    tl.store(OUTER + rows, outer)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rounded(
+    X: tl.tensor, AMAX: tl.tensor, Y: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr,
+    QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    x, rows = _load_rows(X, count, K, GATED, ROWS, WIDTH)
+    if QUANTIZE:
+        x, _, _, outer = encode(x, AMAX, rows, FOUR_OVER_SIX)
+        x *= outer[:, None, None]
+    k = tl.arange(0, WIDTH)[None, :]
+    tl.store(Y + rows[:, None] * K + k, tl.reshape(x, (ROWS, WIDTH)).to(tl.bfloat16), k < K)
+
+
+def _amax(x: Tensor, domain: Domain) -> Tensor | None:
+    return None if domain == "row" else domain_amax(x, domain)
+
+
+def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
+    result, count = QuantizedTensor.empty(x.shape, x.device), x.numel() // x.shape[-1]
+    words, scales = result.codes.view(torch.int32), result.block_scales.view(torch.uint8)
+    grid, settings = launch.rows(count, x.shape[-1])
+    _pack[grid](x, _amax(x, domain), words, scales, result.outer_scale, count, x.shape[-1], four_over_six, **settings)
+    return result
+
+
+def operand(x: Tensor, *, gated: bool, quantize: bool, four_over_six: bool) -> tuple[Tensor, Tensor]:
+    """Rows of x, or of SwiGLU of x, as `packed_gemm` reads them, and their outer scales."""
+    count, k = len(x), x.shape[1] // (2 if gated else 1)
+    padded = triton.cdiv(k, 64) * 64
+    y, outer = x.new_empty(count, padded), x.new_empty(count, dtype=torch.float32)
+    grid, settings = launch.rows(count, k)
+    _operand[grid](x, y, outer, count, k, padded, gated, quantize, four_over_six, **settings)
+    return y, outer
+
+
+def rounded(x: Tensor, domain: Domain | None, *, gated: bool = False, four_over_six: bool = False) -> Tensor:
+    """x, or SwiGLU of x, quantized and dequantized to BF16. Without a domain it is not quantized."""
+    if domain is None and not gated:
+        return x
+    k = x.shape[-1] // (2 if gated else 1)
+    y = x.new_empty(*x.shape[:-1], k)
+    grid, settings = launch.rows(y.numel() // k, k)
+    amax = _amax(x, domain or "row")
+    _rounded[grid](x, amax, y, y.numel() // k, k, gated, domain is not None, four_over_six, **settings)
+    return y

@@ -1,0 +1,112 @@
+"""Sorts the (token, expert) pairs into rows by expert, and adds the rows' results back up by token."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import launch
+
+
+class Routes(NamedTuple):
+    offsets: Tensor
+    """[experts + 1]: where each expert's rows start. Pairs with an id outside the range come after the last."""
+    tokens: Tensor
+    """[rows]: the token of each row."""
+    rows: Tensor
+    """[tokens, top_k]: each token's rows by ascending expert, or -1."""
+    slots: Tensor
+    """[tokens, top_k]: the column of the index that each of those came from."""
+
+
+@triton.jit
+def _load_ids(
+    INDEX: tl.tensor, token: tl.tensor, count: int, E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr
+) -> tl.tensor:
+    """Ids outside the range become E, and what lies outside the index becomes E + 1."""
+    slot = tl.arange(0, SLOTS)[None, :]
+    inside = (token[:, None] < count) & (slot < TOP_K)
+    ids = tl.load(INDEX + token[:, None] * TOP_K + slot, inside, 0).to(tl.int32)
+    return tl.where(inside, tl.where((ids >= 0) & (ids < E), ids, E), E + 1)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _route(
+    INDEX: tl.tensor, OFFSETS: tl.tensor, TOKENS: tl.tensor, ROWS: tl.tensor, SLOT_OF: tl.tensor, count: int,
+    E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program per expert reads the whole index, so none waits for another and there are no atomics."""
+    expert = tl.program_id(0)
+    earlier = tl.zeros((STEP, SLOTS), tl.int32)
+    for first in range(0, count, STEP):
+        earlier += (_load_ids(INDEX, first + tl.arange(0, STEP), count, E, TOP_K, SLOTS) < expert).to(tl.int32)
+    start = tl.sum(earlier)
+    tl.store(OFFSETS + expert, start)
+
+    for first in range(0, count, STEP):
+        token = first + tl.arange(0, STEP)
+        ids = _load_ids(INDEX, token, count, E, TOP_K, SLOTS)
+        mine = (ids == expert).to(tl.int32)
+        repeat, per_token = tl.cumsum(mine, 1) - mine, tl.sum(mine, 1)
+        row = start + (tl.cumsum(per_token, 0) - per_token)[:, None] + repeat
+        place = (token * TOP_K + tl.sum((ids < expert).to(tl.int32), 1))[:, None] + repeat
+        tl.store(TOKENS + row, token[:, None], ids == expert)
+        tl.store(ROWS + place, tl.where(expert < E, row, -1), ids == expert)
+        tl.store(SLOT_OF + place, tl.arange(0, SLOTS)[None, :], ids == expert)
+        start += tl.sum(per_token)
+
+
+def route(index: Tensor, experts: int) -> Routes:
+    count, top_k = index.shape
+    sizes = (experts + 1,), (count * top_k,), index.shape, index.shape
+    routes = Routes(*(index.new_empty(size, dtype=torch.int32) for size in sizes))
+    _route[(experts + 1,)](index, *routes, count, experts, top_k, **launch.route(count, top_k))
+    return routes
+
+
+@triton.jit
+def find_tile(OFFSETS: tl.tensor, tile: tl.tensor, E: tl.constexpr, BM: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The expert, first row and end of the rows for a tile. Tiles beyond the last get no rows."""
+    e = tl.arange(0, triton.next_power_of_2(E))
+    starts, ends = tl.load(OFFSETS + e, e < E, 0), tl.load(OFFSETS + e + 1, e < E, 0)
+    tiles = tl.cdiv(ends - starts, BM)
+    within = tile - (tl.cumsum(tiles, 0) - tiles)
+    found = (within >= 0) & (within < tiles)
+    # One reduction carries both: the expert in the high half, the first row in the low.
+    both = tl.sum(tl.where(found, (e.to(tl.int64) << 32) + starts + within * BM, 0))
+    return both >> 32, both.to(tl.int32), tl.sum(tl.where(found, ends, 0))
+
+
+def most_tiles(rows: int, experts: int, tile: int) -> int:
+    """A bound on the number of row tiles that needs no look at the routing."""
+    used = min(rows, experts)
+    return used + (rows - used) // tile
+
+
+@triton.jit
+def _combine(
+    Y: tl.tensor, ROWS: tl.tensor, SLOT_OF: tl.tensor, WEIGHTS: tl.tensor, OUT: tl.tensor,
+    N: tl.constexpr, TOP_K: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * BN + tl.arange(0, BN)
+    total = tl.zeros((BN,), tl.float32)
+    for rank in tl.static_range(TOP_K):
+        row = tl.load(ROWS + token * TOP_K + rank).to(tl.int64)
+        y = tl.load(Y + row * N + n, (n < N) & (row >= 0), 0.0).to(tl.float32)
+        if WEIGHTS is not None:
+            slot = tl.load(SLOT_OF + token * TOP_K + rank)
+            y *= tl.load(WEIGHTS + token * TOP_K + slot, row >= 0, 0.0).to(tl.float32)
+        total += y
+    tl.store(OUT + token * N + n, total.to(tl.bfloat16), n < N)
+
+
+def combine(y: Tensor, routes: Routes, weights: Tensor | None) -> Tensor:
+    """Each token's rows, times their weights, added in FP32 by ascending expert."""
+    (count, top_k), n = routes.rows.shape, y.shape[1]
+    out = y.new_empty(count, n)
+    grid = (count, triton.cdiv(n, 1024))
+    _combine[grid](y, routes.rows, routes.slots, weights, out, n, top_k, 1024, enable_fp_fusion=False)
+    return out

@@ -1,0 +1,34 @@
+"""The kernels of strict alignment, under the names of their twins in `reference.strict`."""
+
+import torch
+from torch import Tensor
+
+from ..sequences import Sequences
+from .attention import attention, write_cache
+from .gemm import linear
+from .logprobs import log_softmax, score, score_backward
+from .rowwise import rms_norm, rope, top_k
+
+__all__ = [
+    "attention",
+    "attention_backward",
+    "linear",
+    "log_softmax",
+    "rms_norm",
+    "rope",
+    "score",
+    "score_backward",
+    "top_k",
+    "write_cache",
+]
+
+
+def attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients need not be invariant, so this is the FlashAttention kernel that ships with torch."""
+    starts, longest = sequences.query_starts, sequences.longest_query
+    no_seed = q.new_zeros(2, dtype=torch.uint64)
+    return torch.ops.aten._flash_attention_backward(
+        grad, q, k, v, out, lse, starts, starts, longest, longest, 0.0, True, no_seed, no_seed[0], scale=scale
+    )

@@ -1,0 +1,1 @@
+"""The operations with autograd. Each runs the kernels on a GPU and the reference elsewhere."""

@@ -1,0 +1,41 @@
+"""Chooses between the kernels and the reference."""
+
+import functools
+from importlib import import_module
+from importlib.metadata import version
+from types import ModuleType
+
+import torch
+
+from .. import __version__
+from ..errors import SettingError
+
+
+@functools.cache
+def kernel_path(device: torch.device) -> str:
+    """`triton` on an NVIDIA GPU and `reference` on the CPU."""
+    if device.type == "cpu":
+        return "reference"
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        raise SettingError(f"no NVFP4 kernels for the device {device}: use an NVIDIA GPU of sm_80 or later, or the CPU")
+    return "triton"
+
+
+@functools.cache
+def backend(name: str, device: torch.device) -> ModuleType:
+    """The module `name` of `kernels` or of `reference`. Triton is imported only where it runs."""
+    return import_module(f"..{'kernels' if kernel_path(device) == 'triton' else 'reference'}.{name}", __package__)
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    """What, beside the spec, decides the bits that this process computes."""
+    facts = {"nvfp4-plugins": __version__, "kernel path": kernel_path(device), "torch": version("torch")}
+    if device.type == "cuda":
+        facts["compute capability"] = "{}.{}".format(*torch.cuda.get_device_capability(device))
+        facts["triton"] = import_module("triton").__version__
+    return facts
+
+
+def on_device(tensor: torch.Tensor) -> torch.cuda.device:
+    """Triton launches on the current device, wherever its arguments are."""
+    return torch.cuda.device(tensor.device if tensor.is_cuda else -1)

@@ -1,0 +1,46 @@
+"""The quantizer as a torch operator."""
+
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from ..errors import SettingError, unknown
+from ..format import BLOCK, Domain, QuantizedTensor
+from .backend import backend, on_device
+
+MAX_ROW = 32768
+"""The kernels hold a whole row in registers."""
+
+
+def check_width(name: str, width: int) -> None:
+    if width % BLOCK or not 0 < width <= MAX_ROW:
+        raise SettingError(f"{name} is {width}: NVFP4 needs a multiple of {BLOCK}, at most {MAX_ROW}")
+
+
+def quantize(x: Tensor, domain: Domain = "row", four_over_six: bool = False) -> QuantizedTensor:
+    """Rounds x to BF16 and quantizes it along its last dimension.
+
+    One outer scale serves each `row`, each `expert` (the last two dimensions), or the whole `tensor`.
+    """
+    if domain not in get_args(Domain):
+        raise unknown("scale domain", domain, get_args(Domain))
+    if not x.is_floating_point() or x.dim() < (2 if domain == "expert" else 1):
+        raise SettingError(f"cannot quantize a {x.dtype} tensor of shape {tuple(x.shape)} by {domain}")
+    check_width("the last dimension", x.shape[-1])
+    return QuantizedTensor(*_quantize(x.detach().bfloat16().contiguous(), domain, four_over_six))
+
+
+@torch.library.custom_op("nvfp4_plugins::quantize", mutates_args=())
+def _quantize(x: Tensor, domain: str, four_over_six: bool) -> tuple[Tensor, Tensor, Tensor]:
+    if not x.numel():
+        return _allocate(x, domain, four_over_six)
+    with on_device(x):
+        return tuple(backend("quantize", x.device).quantize(x, domain, four_over_six))
+
+
+def _allocate(x: Tensor, domain: str, four_over_six: bool) -> tuple[Tensor, Tensor, Tensor]:
+    return QuantizedTensor.empty(x.shape, x.device)[:]
+
+
+_quantize.register_fake(_allocate)

@@ -1,0 +1,160 @@
+"""The batch-invariant operations that learner and sampler share under strict alignment.
+
+Inputs are rounded to BF16. Only the forward passes are invariant; the backward passes use library kernels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..reference.strict import router_weights
+from ..sequences import Sequences
+from .backend import backend, on_device
+
+MAX_VOCABULARY = 1 << 19
+
+
+def _run(name: str, first: Tensor, *rest: Any) -> Any:
+    with on_device(first):
+        return getattr(backend("strict", first.device), name)(first, *rest)
+
+
+def _bf16(x: Tensor) -> Tensor:
+    return x.bfloat16().contiguous()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _run("linear", x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Most CPUs have no fast BF16 product.
+        grad, x, weight = (t.float() if t.is_cpu else t for t in (grad, *ctx.saved_tensors))
+        needs = ctx.needs_input_grad
+        return grad @ weight if needs[0] else None, grad.T @ x if needs[1] else None, grad.sum(0) if needs[2] else None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = _Linear.apply(_bf16(x).view(-1, x.shape[-1]), _bf16(weight), None if bias is None else _bf16(bias))
+    return y.view(*x.shape[:-1], len(weight))
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return _run("rms_norm", x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = (t.detach().requires_grad_() for t in ctx.saved_tensors)
+        with torch.enable_grad():
+            y = torch.nn.functional.rms_norm(x, weight.shape, weight, ctx.eps)
+        return *torch.autograd.grad(y, (x, weight), grad), None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _RmsNorm.apply(_bf16(x), _bf16(weight), eps)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _run("rope", x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _run("rope", grad.contiguous(), cos, -sin), None, None
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x is [tokens, heads, size]; cos and sin are [tokens, size / 2]."""
+    return _Rope.apply(_bf16(x), _bf16(cos), _bf16(sin))
+
+
+class _TopK(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        weights, index = _run("top_k", logits, k, renormalize)
+        ctx.save_for_backward(logits, index)
+        ctx.renormalize = renormalize
+        return weights, index
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        logits, index = ctx.saved_tensors
+        logits = logits.detach().float().requires_grad_()
+        with torch.enable_grad():
+            weights = router_weights(logits, index, ctx.renormalize)
+        return *torch.autograd.grad(weights, logits, grad.float()), None, None
+
+
+def top_k(logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    """The router's weights and expert ids, from logits of [tokens, experts]."""
+    return _TopK.apply(_bf16(logits), k, renormalize)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
+        out, lse = torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+        _run("attention", q, k, v, sequences, scale, out, lse)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.arguments = sequences, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        if len(q) != len(k):
+            raise NotImplementedError("strict attention has no gradient through cached keys: pass use_cache=False")
+        return *_run("attention_backward", grad.contiguous(), q, k, v, *ctx.arguments, out, lse), None, None
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
+    """Causal attention over flat tensors of [tokens, heads, size]."""
+    return _Attention.apply(_bf16(q), _bf16(k), _bf16(v), sequences, scale)
+
+
+def paged_attention(
+    q: Tensor, k: Tensor, v: Tensor, caches: tuple[Tensor, Tensor], slots: Tensor, sequences: Sequences,
+    scale: float, out: Tensor,
+) -> None:  # fmt: skip
+    """Writes k and v to their slots in caches of [pages, page size, heads, size], then attends to those."""
+    _run("write_cache", _bf16(k), _bf16(v), *caches, slots)
+    _run("attention", _bf16(q), *caches, sequences, scale, out)
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """For the sampler: FP32 log-probabilities from logits that it has masked and divided by the temperature."""
+    return _run("log_softmax", logits.contiguous())
+
+
+class _Score(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, temperature: float, limit: int) -> tuple[Tensor, Tensor]:
+        logprob, entropy, lse = _run("score", logits, labels, temperature, limit)
+        ctx.save_for_backward(logits, labels, entropy, lse)
+        ctx.arguments = temperature, limit
+        return logprob, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        d_logprob, d_entropy = (grad.contiguous() for grad in grads)
+        return _run("score_backward", d_logprob, d_entropy, *ctx.saved_tensors, *ctx.arguments), None, None, None
+
+
+def score(logits: Tensor, labels: Tensor, temperature: float = 1.0, limit: int | None = None) -> tuple[Tensor, Tensor]:
+    """For the learner: the labels' log-probabilities with the bits of `log_softmax`, and the entropies.
+
+    Ids from `limit` on are masked, as a sampler masks the padding of a vocabulary.
+    """
+    limit = min(limit or logits.shape[1], logits.shape[1])
+    return _Score.apply(_bf16(logits), labels.contiguous(), float(temperature), limit)

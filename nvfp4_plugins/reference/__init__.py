@@ -1,0 +1,1 @@
+"""Plain PyTorch that defines every result. It runs wherever there are no kernels."""

@@ -1,0 +1,131 @@
+"""The operations of strict alignment outside the experts.
+
+Sums are taken in FP64 and rounded afterwards, so their order, and with it the batch, does not show.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ..sequences import Sequences
+
+_CHUNK = 1 << 22  # FP64 elements at a time
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    wide, y = x.double(), x.new_empty(len(x), len(weight))
+    step = max(1, _CHUNK // max(x.shape))
+    for first in range(0, len(weight), step):
+        columns = slice(first, first + step)
+        acc = (wide @ weight[columns].double().T).float()
+        y[:, columns] = acc if bias is None else acc + bias[columns]
+    return y
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    mean = (x.double().square().sum(-1, keepdim=True) / x.shape[-1]).float()
+    return (x.float() * (mean + eps).sqrt().reciprocal()).bfloat16() * weight
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates the two halves of [tokens, heads, size] by angles of [tokens, size / 2]."""
+    (a, b), cos, sin = x.float().chunk(2, -1), cos[:, None], sin[:, None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).bfloat16()
+
+
+def router_weights(logits: Tensor, index: Tensor, renormalize: bool) -> Tensor:
+    return logits.gather(-1, index).softmax(-1) if renormalize else logits.softmax(-1).gather(-1, index)
+
+
+def top_k(logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    """Weights and ids of the k largest logits. A tie goes to the lower id."""
+    index = logits.argsort(dim=-1, descending=True, stable=True)[:, :k].contiguous()
+    return router_weights(logits.double(), index, renormalize).float().bfloat16(), index
+
+
+def _spans(sequences: Sequences) -> Iterator[tuple[int, slice, int]]:
+    """(sequence, its queries that have keys, its number of keys)"""
+    spans = zip(pairwise(sequences.query_starts.tolist()), sequences.key_counts.tolist())
+    for sequence, ((start, end), keys) in enumerate(spans):
+        if keys and end > start:
+            yield sequence, slice(max(start, end - keys), end), keys
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """The last len(q) queries of one sequence."""
+    position = torch.arange(len(k), device=q.device)
+    visible = position <= position[len(k) - len(q) :, None]
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None = None
+) -> None:
+    out.zero_()
+    for sequence, queries, count in _spans(sequences):
+        where = sequences.keys[sequence]
+        if sequences.paged:
+            keys, values = (x[where[: -(-count // k.shape[1])]].flatten(0, 1)[:count] for x in (k, v))
+        else:
+            keys, values = (x[int(where) : int(where) + count] for x in (k, v))
+        out[queries] = _attend(q[queries].double(), keys.double(), values.double(), scale).float()
+
+
+def attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For sequences whose keys are their queries' own tokens."""
+    grads = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
+    for _, tokens, _ in _spans(sequences):
+        with torch.enable_grad():
+            inputs = [x[tokens].detach().float().requires_grad_() for x in (q, k, v)]
+            parts = torch.autograd.grad(_attend(inputs[0], inputs[1], inputs[2], scale), inputs, grad[tokens].float())
+        for whole, part in zip(grads, parts):
+            whole[tokens] = part
+    return grads
+
+
+def write_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    """Slot -1 marks padding."""
+    live, page = (slots >= 0).nonzero().flatten(), k_cache.shape[1]
+    k_cache[slots[live] // page, slots[live] % page] = k[live]
+    v_cache[slots[live] // page, slots[live] % page] = v[live]
+
+
+def _normalizer(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest of a row's FP32 logits, and the log of the softmax's sum, which is taken in fixed point."""
+    top, unit = x.amax(-1, keepdim=True), float(1 << 43)
+    total = ((x - top).double().exp_().float() * unit).long().sum(-1, keepdim=True)
+    return top, (total.double() / unit).log().float()
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    top, log_total = _normalizer(logits.float())
+    return logits.float() - top - log_total
+
+
+def score(logits: Tensor, labels: Tensor, temperature: float, limit: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The labels' log-probabilities, the entropies and the log-sum-exps of logits[:, :limit] / temperature."""
+    step, parts = max(1, _CHUNK // limit), []
+    for rows, label in zip(logits.split(step), labels[:, None].split(step)):
+        x = rows[:, :limit].float() / rows.new_full((1, 1), temperature, dtype=torch.float32)
+        top, log_total = _normalizer(x)
+        logprobs = x - top - log_total
+        chosen = logprobs.gather(-1, label.clamp(0, limit - 1)).masked_fill((label < 0) | (label >= limit), -torch.inf)
+        parts.append((chosen[:, 0], -(logprobs.exp() * logprobs).sum(-1), (top + log_total)[:, 0]))
+    logprob, entropy, lse = (torch.cat(part) for part in zip(*parts))
+    return logprob, entropy, lse
+
+
+def score_backward(
+    d_logprob: Tensor, d_entropy: Tensor, logits: Tensor, labels: Tensor, entropy: Tensor, lse: Tensor,
+    temperature: float, limit: int,
+) -> Tensor:  # fmt: skip
+    logprobs = logits[:, :limit].float() / temperature - lse[:, None]
+    chosen, p = labels[:, None] == torch.arange(limit, device=labels.device), logprobs.exp()
+    grad = d_logprob[:, None] * (chosen.float() - p) - d_entropy[:, None] * p * (logprobs + entropy[:, None])
+    return torch.nn.functional.pad((grad / temperature).bfloat16(), (0, logits.shape[1] - limit))

@@ -1,0 +1,176 @@
+"""Every choice that affects the bits, in one value that learner and sampler share."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import yaml
+
+from .errors import SettingError, unknown
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 64 * 1024
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "minite": {"bf16_last_layers": 0.0, "backward": "original"},
+    "miles": {"weight_scale": "expert", "four_over_six": True},
+    "w4a16": {"activation_scale": "none"},
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExecutionSpec:
+    """The arithmetic of a run. `docs/arithmetic.md` defines each field."""
+
+    weight_scale: Literal["row", "expert", "none"] = "row"
+    activation_scale: Literal["row", "tensor", "none"] = "row"
+    four_over_six: bool = False
+    backward: Literal["dequantized", "original"] = "dequantized"
+    bf16_last_layers: float = 0.15
+    swiglu_cast: Literal["before", "after"] = "before"
+    router_weight: Literal["after_fc2", "before_fc2"] = "after_fc2"
+    alignment: Literal["auto", "strict", "experts", "quantizer"] = "auto"
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, choices = getattr(self, field.name), get_args(field.type)
+            if choices and value not in choices:
+                raise SettingError(f"{field.name}={value!r} is not one of {', '.join(choices)}")
+        if not isinstance(self.four_over_six, bool):
+            raise SettingError(f"four_over_six={self.four_over_six!r} is neither true nor false")
+        share = self.bf16_last_layers
+        if type(share) not in (int, float) or not 0 <= share < 1:
+            raise SettingError(f"bf16_last_layers={share!r} is not a share of the layers: write 0.15 for 15%, below 1")
+        if self.weight_scale == "none" and self.activation_scale != "none":
+            raise SettingError("weight_scale=none keeps the experts in BF16: set activation_scale=none too")
+        # Adding 0.0 gives 0, 0.0 and -0.0 one fingerprint.
+        object.__setattr__(self, "bf16_last_layers", share + 0.0)
+        object.__setattr__(self, "_key", json.dumps(self.to_dict(), sort_keys=True))
+
+    @classmethod
+    def preset(cls, name: str = "default", **changes: Any) -> "ExecutionSpec":
+        if not isinstance(name, str) or name not in PRESETS:
+            raise unknown("preset", name, PRESETS)
+        return cls(**PRESETS[name]).replace(**changes)
+
+    def replace(self, **changes: Any) -> "ExecutionSpec":
+        for name in changes:
+            if name not in FIELDS:
+                raise unknown("spec key", name, FIELDS)
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def key(self) -> str:
+        """The canonical text form. Torch operators take it, as they cannot take objects."""
+        return self._key  # type: ignore[attr-defined]
+
+    @staticmethod
+    @functools.cache
+    def from_key(key: str) -> "ExecutionSpec":
+        return ExecutionSpec.from_dict(json.loads(key))
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.key.encode()).hexdigest()[:16]
+
+    @property
+    def quantized(self) -> bool:
+        return self.weight_scale != "none"
+
+    @property
+    def reference_only(self) -> list[str]:
+        """The settings that reproduce other systems. They have no kernels, and run the PyTorch reference."""
+        foreign = {"activation_scale": "tensor", "swiglu_cast": "after", "router_weight": "before_fc2"}
+        return [f"{name}={value}" for name, value in foreign.items() if getattr(self, name) == value]
+
+    def unquantized(self) -> "ExecutionSpec":
+        return self.replace(weight_scale="none", activation_scale="none")
+
+    def for_layer(self, index: int, layers: int) -> "ExecutionSpec":
+        """The spec of the experts in one of a model's decoder layers."""
+        # In floating point 0.29 * 100 is below 29.
+        kept = math.floor(Fraction(str(self.bf16_last_layers)) * layers)
+        return self if index < layers - kept else self.unquantized()
+
+    def differences(self, other: "ExecutionSpec") -> str:
+        pairs = ((name, getattr(self, name), getattr(other, name)) for name in FIELDS)
+        return ", ".join(f"{name}={ours} against {theirs}" for name, ours, theirs in pairs if ours != theirs)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_dict(cls, data: object) -> "ExecutionSpec":
+        """Reads what `to_dict` wrote, or a `preset` with the fields that differ from it."""
+        if not isinstance(data, Mapping) or not data:
+            raise SettingError("a spec is a mapping of keys to values, such as `preset: miles`")
+        fields = {str(name): value for name, value in data.items()}
+        version = fields.pop("version", FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            raise SettingError(f"spec version {version!r} is not {FORMAT_VERSION}: upgrade nvfp4-plugins to read it")
+        return cls.preset(fields.pop("preset", "default")).replace(**fields)
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_dict(), sort_keys=False)
+
+    @classmethod
+    def from_yaml(cls, text: str | bytes) -> "ExecutionSpec":
+        try:
+            return cls.from_dict(yaml.load(text, _UniqueKeyLoader))
+        except yaml.YAMLError as error:
+            raise SettingError(f"not valid YAML: {' '.join(str(error).split())}") from None
+
+    @classmethod
+    def load(cls, path: str | Path) -> "ExecutionSpec":
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                text = file.read(MAX_FILE_BYTES + 1)
+            if len(text) > MAX_FILE_BYTES:
+                raise SettingError(f"larger than {MAX_FILE_BYTES // 1024} KiB")
+            return cls.from_yaml(text)
+        except (OSError, SettingError) as error:
+            raise SettingError(f"spec file {path}: {error}") from None
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, str]) -> "ExecutionSpec":
+        """Reads command-line text: `preset` or `spec` (a file) gives the base, and fields change it."""
+        fields: dict[str, Any] = dict(options)
+        if "preset" in fields and "spec" in fields:
+            raise SettingError("give preset or spec, not both: a spec file can name its preset")
+        base = cls.load(fields.pop("spec")) if "spec" in fields else cls.preset(fields.pop("preset", "default"))
+        if "four_over_six" in fields:
+            fields["four_over_six"] = parse_switch("four_over_six", fields["four_over_six"])
+        if "bf16_last_layers" in fields:
+            try:
+                fields["bf16_last_layers"] = float(fields["bf16_last_layers"])
+            except ValueError:
+                raise SettingError(f"bf16_last_layers={fields['bf16_last_layers']!r}: write 0.15 for 15%") from None
+        return base.replace(**fields)
+
+
+FIELDS = tuple(field.name for field in dataclasses.fields(ExecutionSpec))
+OPTIONS = ("preset", "spec", *FIELDS)
+
+
+def parse_switch(name: str, text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise SettingError(f"{name}={text!r} is neither true nor false")
+    return text.lower() == "true"
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML lets the last of two equal keys win without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for name in names:
+            if names.count(name) > 1:
+                raise SettingError(f"the key {name!r} is given twice")
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,61 @@
+"""No card is needed to compile the kernels at real sizes and see that they fit."""
+
+import pytest
+import torch
+from compiler import compile_only
+
+from nvfp4_plugins import ExecutionSpec
+from nvfp4_plugins.kernels import experts, strict
+from nvfp4_plugins.kernels.quantize import quantize
+from nvfp4_plugins.sequences import Sequences
+
+SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 have the least of the cards that take sm_80's tiles
+each_card = pytest.mark.parametrize("capability", SHARED_MEMORY)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def check(compiled, capability):
+    assert compiled
+    for kernel in compiled:
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
+        if kernel.name in ("_pack", "_operand", "_rounded"):
+            assert "fma.rn.f32" not in kernel.asm["ptx"] and "div.rn.ftz" not in kernel.asm["ptx"], kernel.name
+
+
+@each_card
+def test_experts(monkeypatch, capability):
+    compiled = compile_only(monkeypatch, capability)
+    weights = empty(128, 1536, 2048), empty(128, 2048, 768)
+    for spec, counts in ((ExecutionSpec(), (1, 256, 1024, 16384)), (ExecutionSpec.preset("miles"), (16384,))):
+        packed = [quantize(weight, spec.weight_scale, spec.four_over_six) for weight in weights]
+        for count in counts:
+            inputs = empty(count, 2048), empty(count, 8, dtype=torch.int64), empty(count, 8)
+            experts.forward(*inputs, *weights, spec.unquantized())
+            out, fc1, fc2 = experts.forward(*inputs, *packed, spec)
+        experts.backward(out, *inputs, *weights, fc1, fc2, spec)
+    check(compiled, capability)
+
+
+@each_card
+def test_strict_operations(monkeypatch, capability):
+    compiled = compile_only(monkeypatch, capability)
+    for count in (1, 64, 1024, 16384):
+        strict.linear(empty(count, 2048), empty(4096, 2048), None)
+    strict.rms_norm(empty(9, 2048), empty(2048), 1e-6)
+    strict.top_k(empty(9, 128), 8, True)
+    strict.log_softmax(empty(9, 151936, dtype=torch.float32))
+    logits, labels = empty(9, 151936), empty(9, dtype=torch.int64)
+    logprob, entropy, lse = strict.score(logits, labels, 0.7, 151669)
+    strict.score_backward(logprob, logprob, logits, labels, entropy, lse, 0.7, 151669)
+
+    q, k, cache = empty(9, 32, 128), empty(9, 4, 128), empty(99, 64, 4, 128)
+    counts, table = empty(9, dtype=torch.int32), empty(9, 128, dtype=torch.int32)
+    strict.rope(q, empty(9, 64), empty(9, 64))
+    strict.write_cache(k, k, cache, cache, labels)
+    strict.attention(q, k, k, Sequences(counts, counts, counts, 9), 0.1, q, empty(32, 9, dtype=torch.float32))
+    for longest in (1, 9):
+        strict.attention(q, cache, cache, Sequences(counts, counts, table, longest), 0.1, q)
+    check(compiled, capability)

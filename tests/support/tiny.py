@@ -1,0 +1,73 @@
+"""Tiny random models of the real architectures."""
+
+import pytest
+import torch
+import transformers
+
+COMMON = {
+    "vocab_size": 331,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 0,
+}
+QWEN = {"num_experts": 6, "moe_intermediate_size": 32}
+SHARED = {**QWEN, "shared_expert_intermediate_size": 80}
+HYBRID = {
+    **SHARED,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+GROUPED = {"n_routed_experts": 6, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0, "tie_word_embeddings": True}
+FAMILIES = {
+    "qwen3_moe": {**QWEN, "head_dim": 32, "norm_topk_prob": True},
+    "qwen3_5_moe_text": HYBRID,
+    "qwen3_next": HYBRID,
+    "qwen2_moe": SHARED,
+    "mixtral": {"num_local_experts": 6},
+    "olmoe": {"num_experts": 6},
+    "granitemoe": {"num_local_experts": 6, "attention_multiplier": 0.2, **GRANITE},
+    "deepseek_v3": {**GROUPED, **LATENT, "num_key_value_heads": 4},
+    "glm4_moe": {**GROUPED, "head_dim": 16},
+}
+STRICT_FAMILIES = ["qwen3_moe", "mixtral", "granitemoe", "qwen2_moe"]
+QWEN3_30B_WIDTHS = {
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "initializer_range": 0.02,
+    "max_position_embeddings": 40960,
+}
+
+
+def tiny_config(family="qwen3_moe", **changes):
+    return transformers.AutoConfig.for_model(family, **{**COMMON, **FAMILIES.get(family, {}), **changes})
+
+
+def tiny_model(family="qwen3_moe", dtype=torch.bfloat16, device="cpu", **changes):
+    if family == "granitemoe" and tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 15):
+        pytest.skip("Granite's experts need transformers 5.15")
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes), dtype=dtype)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1 or not parameter.any():  # norms, biases and some routers start out constant
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model.eval()
