@@ -15,6 +15,10 @@ class SyncError(RuntimeError):
 class GapError(RuntimeError):
     """Learner and sampler disagree although alignment is strict."""
 
+    def __init__(self, message: str, sequence: int = 0, token: int = 0) -> None:
+        super().__init__(message)
+        self.sequence, self.token = sequence, token
+
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> SettingError:
     known = sorted(known)

@@ -56,3 +56,10 @@ def weight_parts(weight: Weight) -> list[Tensor]:
 
 def weight_from_parts(parts: list[Tensor]) -> Weight:
     return parts[0] if len(parts) == 1 else QuantizedTensor(*parts)
+
+
+def named_parts(weight: Weight) -> dict[str, Tensor]:
+    """The parts as they are stored and sent. Block scales go as bytes, as collectives know no FP8."""
+    if isinstance(weight, QuantizedTensor):
+        return weight._replace(block_scales=weight.block_scales.view(torch.uint8))._asdict()
+    return {"bf16": weight}

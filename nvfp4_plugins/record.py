@@ -8,6 +8,8 @@ from .spec import ExecutionSpec
 
 KEY = "nvfp4"
 FORMAT_VERSION = 1
+METHOD = "nvfp4_plugins"
+"""The name of the engines' quantization method that runs what the record says."""
 
 
 def make_record(spec: ExecutionSpec) -> dict[str, Any]:

@@ -108,7 +108,9 @@ def _attend(
     if PARTS is None:
         tl.store(OUT + row[:, None] * D + d[None, :], _normalize(total, acc), live[:, None])
         if LSE is not None:
-            tl.store(LSE + head.to(tl.int64) * tokens + start + query, (top + tl.log2(total)) * 0.6931471805599453, live)
+            tl.store(
+                LSE + head.to(tl.int64) * tokens + start + query, (top + tl.log2(total)) * 0.6931471805599453, live
+            )
 
 
 @triton.jit(do_not_specialize=["segments"])

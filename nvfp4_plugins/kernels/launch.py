@@ -22,11 +22,13 @@ def _tiles(bm: int, bn: int, bk: int, warps: int, stages: int) -> Settings:
     return {"BM": bm, "BN": bn, "BK": bk, "num_warps": warps, "num_stages": stages}
 
 
-def rows(count: int, width: int) -> tuple[tuple[int], Settings]:
-    """Grid and settings for a kernel that holds whole rows. The settings depend on the width alone."""
+def rows(count: int, width: int, *, fixed: bool = False) -> tuple[tuple[int], Settings]:
+    """Grid and settings for a kernel that holds whole rows. One that adds floats along them needs `fixed` settings."""
     padded = max(64, triton.next_power_of_2(width))
     per_program = max(1, 1024 // padded)
-    warps = min(16, max(2, padded // 512))
+    # Few rows finish soonest spread over many threads, and many rows with the least exchange between warps.
+    per_warp = 256 if fixed or count <= 2048 else 1024
+    warps = min(16, per_program * padded // per_warp)
     settings = {"ROWS": per_program, "WIDTH": padded, "num_warps": warps, "enable_fp_fusion": False}
     return (triton.cdiv(count, per_program),), settings
 
@@ -41,40 +43,44 @@ def packed_gemm(rows: int, experts: int, n: int, k: int, device: torch.device) -
     load = rows / experts
     if not _is_hopper(device):
         return _tiles(16 if load <= 16 else 64, 64, 128, 4, 3)
-    if load <= 8:
-        return _tiles(16, 64, 256, 4, 3)
-    if load <= 24:
+    if rows <= 16:
+        return _tiles(16, 128, 256, 4, 4)
+    if load <= 10:
+        return _tiles(16, 128, 128, 4, 3)
+    if load <= 32:
         return _tiles(32, 128, 128, 4, 3)
-    if load <= 96:
-        return _tiles(64, 128, 128, 4, 3)
-    return _tiles(128, 128, 128, 8, 3)
+    if load <= 64:
+        return _tiles(64, 128, 128, 8, 3)
+    return _tiles(128, 128, 64, 4, 4)
 
 
 def grouped_gemm(rows: int, experts: int, device: torch.device) -> Settings:
     load = rows / experts
-    if load <= 12:
+    if load <= 8:
         return _tiles(16, 64, 128, 4, 4)
-    if load <= 96 or not _is_hopper(device):
-        return _tiles(64, 128, 64, 4, 3)
+    if load <= 24:
+        return _tiles(32, 128, 128, 4, 3)
+    if load <= 48 or not _is_hopper(device):
+        return _tiles(64, 128, 64, 4, 4)
     return _tiles(128, 256, 64, 8, 4)
 
 
 def weight_gradient(device: torch.device) -> Settings:
-    return _tiles(128, 256, 64, 8, 4) if _is_hopper(device) else _tiles(64, 128, 64, 4, 3)
+    return _tiles(128, 256, 64, 8, 3) if _is_hopper(device) else _tiles(64, 128, 64, 4, 3)
 
 
 def linear(rows: int, n: int, device: torch.device) -> Settings:
-    if rows <= 256 and n <= 8192:
-        return _tiles(16 if rows <= 16 else 32, 32, 128, 4, 5)
+    if rows * n <= 1 << 19 and n <= 8192:
+        return _tiles(64, 32, 256, 4, 4) if _is_hopper(device) else _tiles(64, 32, 128, 4, 3)
     if rows <= 64 or rows * n <= 1 << 21 or not _is_hopper(device):
         return _tiles(64, 128, 64, 4, 4)
-    return _tiles(128, 256, 64, 8, 4)
+    return _tiles(128, 128, 64, 4, 4) if rows <= 128 else _tiles(128, 256, 64, 8, 4)
 
 
 def attention(decoding: bool, group: int, head_size: int, device: torch.device) -> Settings:
     """BM counts (query, head) pairs of one key head."""
     if decoding:
-        bm, warps, stages = 16, 4, 3 if head_size <= 128 else 2
+        bm, warps, stages = 16, 4, 5 if _is_hopper(device) and head_size <= 128 else 2
     elif _is_hopper(device) and head_size <= 128:
         bm, warps, stages = 128, 8, 3
     else:

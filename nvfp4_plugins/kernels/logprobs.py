@@ -11,13 +11,13 @@ STEP = tl.constexpr(8192)
 
 
 @triton.jit
-def _tempered(x: tl.tensor, temperature: float) -> tl.tensor:
+def _tempered(x: tl.tensor, temperature: float | None) -> tl.tensor:
     x = x.to(tl.float32)
     return x if temperature is None else tl.div_rn(x, tl.full(x.shape, 1.0, tl.float32) * temperature)
 
 
 @triton.jit
-def _normalizer(ROW: tl.tensor, LIMIT: tl.constexpr, temperature: float) -> tuple[tl.tensor, ...]:
+def _normalizer(ROW: tl.tensor, LIMIT: tl.constexpr, temperature: float | None) -> tuple[tl.tensor, ...]:
     """The largest tempered logit, the log of the softmax's sum, and the entropy."""
     n = tl.arange(0, STEP)
     tops = tl.full((STEP,), -float("inf"), tl.float32)
@@ -53,8 +53,8 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 @triton.jit
 def _score(
-    X: tl.tensor, LABELS: tl.tensor, LOGPROB: tl.tensor, ENTROPY: tl.tensor, LSE: tl.tensor, temperature: float,
-    V: tl.constexpr, LIMIT: tl.constexpr,
+    X: tl.tensor, LABELS: tl.tensor, LOGPROB: tl.tensor, ENTROPY: tl.tensor, LSE: tl.tensor,
+    temperature: float | None, V: tl.constexpr, LIMIT: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     top, log_total, entropy = _normalizer(X + token * V, LIMIT, temperature)

@@ -22,7 +22,7 @@ def _load_rows(
         at = X + rows[:, None] * (2 * K) + k
         x = swiglu(tl.load(at, k < K, 0.0), tl.load(at + K, k < K, 0.0))
     else:
-        x = tl.load(X + rows[:, None] * K + k, k < K, 0.0).to(tl.float32)
+        x = tl.load(X + rows[:, None] * K + k, k < K, 0.0).to(tl.bfloat16).to(tl.float32)
     return tl.reshape(x, (ROWS, WIDTH // 16, 16)), rows
 
 

@@ -24,7 +24,7 @@ def _rms_norm(
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     y, k = torch.empty_like(x), x.shape[-1]
-    grid, settings = launch.rows(x.numel() // k, k)
+    grid, settings = launch.rows(x.numel() // k, k, fixed=True)
     _rms_norm[grid](x, weight, y, x.numel() // k, eps, k, **settings)
     return y
 

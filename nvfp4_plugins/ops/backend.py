@@ -1,6 +1,8 @@
 """Chooses between the kernels and the reference."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
@@ -36,6 +38,8 @@ def describe(device: torch.device) -> dict[str, str]:
     return facts
 
 
-def on_device(tensor: torch.Tensor) -> torch.cuda.device:
-    """Triton launches on the current device, wherever its arguments are."""
-    return torch.cuda.device(tensor.device if tensor.is_cuda else -1)
+@contextlib.contextmanager
+def on_device(tensor: torch.Tensor) -> Iterator[None]:
+    """Triton launches on the current device, wherever its arguments are. A host's autocast would change roundings."""
+    with torch.cuda.device(tensor.device if tensor.is_cuda else -1), torch.autocast(tensor.device.type, enabled=False):
+        yield

@@ -35,6 +35,11 @@ class PackedExperts:
         inputs = _inputs(hidden.detach(), top_k_index, top_k_weights.detach(), down[0].shape[1])
         return _packed(*inputs, gate_up, down, self.spec.key).to(hidden.dtype)
 
+    def trace(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, with FC1's and FC2's for the rows of `reference.experts.route`."""
+        inputs = _inputs(hidden, top_k_index, top_k_weights, weight_parts(self.down_proj)[0].shape[1])
+        return _call("forward", self.spec.key, *inputs, self.gate_up_proj, self.down_proj)
+
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for weight in (self.gate_up_proj, self.down_proj) for part in weight_parts(weight))
@@ -88,14 +93,14 @@ def _inputs(hidden: Tensor, index: Tensor, weights: Tensor, width: int) -> tuple
     return hidden.bfloat16().contiguous(), index.contiguous(), weights.bfloat16().contiguous()
 
 
-def implementation(hidden: Tensor, spec: ExecutionSpec) -> ModuleType:
+def _implementation(hidden: Tensor, spec: ExecutionSpec) -> ModuleType:
     return reference if spec.reference_only or not len(hidden) else backend("experts", hidden.device)
 
 
 def _call(name: str, key: str, first: Tensor, *rest: Weight) -> Any:
     spec = ExecutionSpec.from_key(key)
-    with on_device(first), torch.autocast(first.device.type, enabled=False):
-        return getattr(implementation(first, spec), name)(first, *rest, spec)
+    with on_device(first):
+        return getattr(_implementation(first, spec), name)(first, *rest, spec)
 
 
 @torch.library.custom_op("nvfp4_plugins::packed_experts", mutates_args=())

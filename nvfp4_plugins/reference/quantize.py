@@ -13,7 +13,7 @@ def domain_amax(x: Tensor, domain: Domain) -> Tensor:
     """The amax that each row of x is scaled by."""
     dims = {"row": (-1,), "expert": (-2, -1), "tensor": tuple(range(x.dim()))}[domain]
     amax = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True)).abs()
-    return amax.float().squeeze(-1).expand(x.shape[:-1]).contiguous()
+    return amax.bfloat16().float().squeeze(-1).expand(x.shape[:-1]).contiguous()
 
 
 def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
@@ -27,7 +27,7 @@ def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
 
 def _quantize_rows(rows: Tensor, amax: Tensor, four_over_six: bool) -> tuple[Tensor, Tensor, Tensor]:
     finite = amax.isfinite()
-    x = torch.where(finite, rows.float().unflatten(-1, (-1, BLOCK)), 0.0)
+    x = torch.where(finite, rows.bfloat16().float().unflatten(-1, (-1, BLOCK)), 0.0)
     amax = torch.where(finite, amax, 0.0)
     block_amax = x.abs().amax(-1, keepdim=True)
     encode = _divide(1536.0 if four_over_six else 2688.0, amax).clamp(max=FLT_MAX)

@@ -146,7 +146,9 @@ def test_graph_replay_follows_new_weights_and_routes_without_host_synchronisatio
     with torch.cuda.graph(graph):
         out = old(*inputs)
     fresh = routed(32, H, E, TOP_K)
-    for target, source in zip([*old.gate_up_proj, *old.down_proj, *inputs], [*new.gate_up_proj, *new.down_proj, *fresh]):
+    for target, source in zip(
+        [*old.gate_up_proj, *old.down_proj, *inputs], [*new.gate_up_proj, *new.down_proj, *fresh]
+    ):
         target.copy_(source)
     graph.replay()
     assert same_bits(out, new(*fresh)) and not same_bits(out, before)

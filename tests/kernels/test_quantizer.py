@@ -18,7 +18,9 @@ def test_outside_vectors(path):
 
 
 @pytest.mark.parametrize("four_over_six", [False, True])
-@pytest.mark.parametrize(("domain", "width"), [("row", 16), ("row", 704), ("row", 2048), ("expert", 96), ("tensor", 160)])
+@pytest.mark.parametrize(
+    ("domain", "width"), [("row", 16), ("row", 704), ("row", 2048), ("expert", 96), ("tensor", 160)]
+)
 def test_equals_the_reference(domain, width, four_over_six):
     x = randn(3, 4099 if DEVICE.type == "cuda" else 9, width, spread=3.0)
     x[0, 0], x[0, 1, :16], x[1, 2, 0] = 0, -0.0, 1e7

@@ -43,7 +43,7 @@ def install():
         x, y = (widen(np.ascontiguousarray(side.handle.data).view(np.uint16)) for side in (a, b))
         return tl.tensor(handle(narrow(x * y).view(np.int32), tl.int32), a.type)
 
-    def many_rows(count, width, rows=launch.rows):
+    def many_rows(count, width, fixed=False, rows=launch.rows):
         """The interpreter's time goes with the number of programs."""
         return (-(-count // 64),), {**rows(count, width)[1], "ROWS": 64}
 

@@ -29,9 +29,20 @@ HYBRID = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
 }
-GROUPED = {"n_routed_experts": 6, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+GROUPED = {
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
-GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0, "tie_word_embeddings": True}
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+    "tie_word_embeddings": True,
+}
 FAMILIES = {
     "qwen3_moe": {**QWEN, "head_dim": 32, "norm_topk_prob": True},
     "qwen3_5_moe_text": HYBRID,

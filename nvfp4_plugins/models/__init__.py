@@ -1,0 +1,1 @@
+"""Conversion of transformers models: which layers, and how they run."""

@@ -1,0 +1,33 @@
+"""Reads a transformers batch, be it padded, packed or cached, as flat sequences for strict attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import SettingError
+from ..sequences import Sequences
+
+
+def find_sequences(tokens: Tensor, mask: Tensor | None, position_ids: Tensor | None, cache: Any) -> Sequences:
+    """`tokens` is [batch, length, ...]. The keys are the cache's tokens and these, flattened in the same way."""
+    (batch, length), device = tokens.shape[:2], tokens.device
+    total = length + (0 if cache is None else cache.get_seq_length())
+    if getattr(cache, "is_compileable", False):
+        raise SettingError("strict alignment needs transformers' default, dynamic cache")
+    if mask is not None and mask.shape != (batch, total):
+        raise SettingError(f"strict alignment needs an attention_mask of {(batch, total)}, not {tuple(mask.shape)}")
+    real = torch.ones(batch, total, dtype=torch.bool, device=device) if mask is None else mask.bool()
+    edges = torch.ones_like(real)
+    edges[:, 1:] = real[:, 1:] != real[:, :-1]
+    if ((edges & real).sum(1) > 1).any() or (total > length and not real[:, -1].all()):
+        raise SettingError("strict alignment needs an attention_mask without holes: pad on the left or the right only")
+
+    if total > length:
+        counts, rows = real.sum(1), torch.arange(batch + 1, device=device)
+        return Sequences((rows * length).int(), counts.int(), (rows[1:] * total - counts).int(), length)
+    # A run of padding is a sequence of its own. Without a mask, a jump in the positions starts a packed one.
+    if mask is None and position_ids is not None:
+        edges[:, 1:] |= position_ids.diff() != 1
+    starts = torch.nn.functional.pad(edges.flatten(), (0, 1), value=True).nonzero().flatten().int()
+    return Sequences(starts, starts.diff(), starts[:-1], int(starts.diff().max()))

@@ -1,0 +1,53 @@
+"""Makes a transformers model run as a spec says, in place. Its parameters and state dict stay as they are."""
+
+import logging
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from .. import record
+from ..errors import SettingError
+from ..ops.experts import experts
+from ..spec import ExecutionSpec
+from . import strict
+from .alignment import resolve_alignment
+from .layout import find_experts, layer_count
+
+IMPLEMENTATION = "nvfp4"
+Model = TypeVar("Model", bound=nn.Module)
+logger = logging.getLogger(__name__)
+
+
+def _experts_forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    # The implementation is chosen per config, so each layer's spec is a mark on its module.
+    if not hasattr(module, "nvfp4_spec"):
+        raise SettingError("this model was built from a converted model's config: call convert(model, spec) on it too")
+    return experts(hidden, top_k_index, top_k_weights, module.gate_up_proj, module.down_proj, module.nvfp4_spec)
+
+
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)
+
+
+def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
+    """Converts the model and returns it. Without a spec it takes the one that the config records, else the default.
+
+    `model.config.nvfp4` then records the spec with its alignment resolved, and `save_pretrained` keeps that.
+    """
+    config: Any = model.config
+    asked = spec or record.recorded_spec(config) or ExecutionSpec()
+    layers = find_experts(model, asked)
+    if any(parameter.dtype == torch.float16 for parameter in model.parameters()):
+        raise SettingError("the model is in FP16: load it with dtype=torch.bfloat16")
+    spec, line = resolve_alignment(asked, config)
+    logger.log(logging.WARNING if (asked.alignment, spec.alignment) == ("auto", "experts") else logging.INFO, line)
+
+    strict.remove(model)
+    for index, (_, module) in layers.items():
+        module.nvfp4_spec = spec.for_layer(index, layer_count(config))
+        module.config._experts_implementation = IMPLEMENTATION
+    if spec.alignment == "strict":
+        strict.install(model)
+    setattr(config, record.KEY, record.make_record(spec))
+    return model

@@ -1,0 +1,112 @@
+"""Finds a model's routed experts, and accepts them by their layout."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import SettingError
+from ..ops.experts import check_shapes
+from ..spec import ExecutionSpec
+
+PROJECTIONS = ("gate_up_proj", "down_proj")
+
+
+def layer_index(name: str) -> int | None:
+    """The decoder layer that a module's or tensor's dotted name lies in."""
+    match = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
+    return int(match[1]) if match else None
+
+
+def layer_count(config: Any) -> int:
+    return config.get_text_config().num_hidden_layers
+
+
+def check_unquantized(config: Any) -> None:
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        raise SettingError("the checkpoint is already quantized (it has a quantization_config): use its BF16 release")
+
+
+def find_experts(model: nn.Module, spec: ExecutionSpec) -> dict[int, tuple[str, Any]]:
+    """The name and module of each decoder layer's routed experts."""
+    config: Any = model.config
+    check_unquantized(config)
+    found: dict[int, tuple[str, Any]] = {}
+    for name, module in model.named_modules():
+        # transformers gives these flags to every module that dispatches through its experts interface.
+        if not hasattr(module, "is_transposed") or not hasattr(module, "has_gate"):
+            continue
+        index = layer_index(name + ".")
+        if index is None or index in found:
+            raise SettingError(f"{name} is not the one expert block of a decoder layer, which NVFP4 needs")
+        if reason := _foreign_layout(module):
+            raise SettingError(f"the experts of {config.model_type} are not supported: {name} {reason}")
+        check_shapes(module.gate_up_proj.shape, module.down_proj.shape)
+        found[index] = name, module
+    if not found:
+        raise SettingError(
+            f"{type(model).__name__} has no layer to convert: NVFP4 needs a MoE model whose experts use transformers' "
+            "experts interface (remote code does not; Granite needs transformers 5.15)"
+        )
+    if spec.quantized and not any(spec.for_layer(index, layer_count(config)).quantized for index in found):
+        raise SettingError(f"bf16_last_layers={spec.bf16_last_layers} leaves no expert layer to quantize: lower it")
+    return found
+
+
+def _foreign_layout(module: Any) -> str | None:
+    activation = type(getattr(module, "act_fn", None)).__name__
+    extras = sorted(set(module.state_dict()) ^ set(PROJECTIONS))
+    reasons = {
+        "has no gate projection": not module.has_gate,
+        "has biases": module.has_bias,
+        "stores its weights transposed": module.is_transposed,
+        "interleaves gate and up": not module.is_concatenated,
+        "has a gate function of its own": module._apply_gate.__name__ != "_default_apply_gate",
+        f"uses {activation}, not SiLU": activation not in ("SiLU", "SiLUActivation"),
+        f"differs in the tensors {extras}": bool(extras),
+        "had its forward replaced by another library": "forward" in vars(module),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def skeleton(config: Any, trust_remote_code: bool = False) -> Any:
+    """The model on the meta device: every shape, and no memory."""
+    import transformers
+
+    auto = transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        auto = transformers.AutoModelForImageTextToText
+    with torch.device("meta"):
+        return auto.from_config(
+            copy.deepcopy(config),
+            dtype=torch.bfloat16,
+            attn_implementation="eager",
+            trust_remote_code=trust_remote_code,
+        )
+
+
+def sampler_bytes(model: nn.Module, spec: ExecutionSpec) -> int:
+    """The size of the weights that a sampler holds."""
+    total = sum(2 * parameter.numel() for parameter in model.parameters())
+    for index, (_, module) in find_experts(model, spec).items():
+        if spec.for_layer(index, layer_count(model.config)).quantized:
+            for weight in module.parameters():
+                total += weight.numel() * 9 // 16 + 4 * weight.shape[:2].numel() - 2 * weight.numel()
+    return total
+
+
+def checkpoint_names(model: nn.Module, spec: ExecutionSpec) -> dict[str, str]:
+    """The name in a checkpoint, which is what engines load by, of each tensor outside the routed experts."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    experts = tuple(f"{name}." for name, _ in find_experts(model, spec).values())
+    state = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(experts)}
+    if getattr(model.config, "tie_word_embeddings", False):
+        state.pop("lm_head.weight", None)
+    saved = {id(tensor): name for name, tensor in revert_weight_conversion(model, dict(state)).items()}
+    for name, tensor in state.items():
+        if id(tensor) not in saved:
+            raise SettingError(f"transformers rearranges {name} when it saves, which the weight sync does not support")
+    return {name: saved[id(tensor)] for name, tensor in state.items()}

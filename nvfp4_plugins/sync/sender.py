@@ -1,0 +1,94 @@
+"""The learner's side of a sync."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from ..errors import SyncError
+from ..format import named_parts
+from ..models.layout import PROJECTIONS, checkpoint_names, find_experts, layer_count
+from ..ops.backend import describe
+from ..ops.experts import is_finite, pack_weight
+from ..spec import ExecutionSpec
+from . import wire
+
+
+class Sender:
+    """Turns a model's state dict, sharded or not, into the wire's stream. Make it before the model is wrapped."""
+
+    def __init__(self, model: Any, spec: ExecutionSpec) -> None:
+        self._spec = spec
+        self._dense = checkpoint_names(model, spec)
+        self._buffers = {name for name, _ in model.named_buffers()}
+        self._experts = {
+            index: (name, spec.for_layer(index, layer_count(model.config)))
+            for index, (name, _) in find_experts(model, spec).items()
+        }
+        self._previous: dict[str, int] = {}
+        self.statistics: dict[str, float] = {}
+        """Of the last complete stream."""
+
+    def __call__(
+        self, state: Mapping[str, Tensor], device: torch.device, max_bytes: int, version: int
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Every rank must drain the stream, as it gathers. Expert tensors are cut to at most `max_bytes`."""
+        header = {
+            "format": wire.FORMAT_VERSION,
+            "version": version,
+            "fingerprint": self._spec.fingerprint,
+            "spec": self._spec.to_dict(),
+            "layers": [[index, spec.quantized] for index, (_, spec) in sorted(self._experts.items())],
+            "platform": describe(device),
+        }
+        yield wire.HEADER, wire.encode(header, device)
+
+        sums: dict[str, Tensor] = {}
+        finite: dict[str, Tensor] = {}
+        for source, name, tensor in self._tensors(state, device, max_bytes):
+            if tensor.is_floating_point():
+                finite[source] = finite.get(source, True) & is_finite(tensor)
+            sums[name] = wire.checksum(tensor)
+            yield name, tensor
+
+        # Read once, at the end, so that the device never waits for the host.
+        for source, good in zip(finite, torch.stack(list(finite.values())).tolist()):
+            if not good:
+                raise SyncError(f"{source} holds a NaN or an infinity: resume from a checkpoint before the divergence")
+        checksums = dict(zip(sums, torch.stack(list(sums.values())).tolist()))
+        changed = [value != self._previous.get(name) for name, value in checksums.items() if wire.Piece.parse(name)]
+        self._previous, self.statistics = checksums, {"changed_fraction": sum(changed) / len(changed)}
+        yield wire.CHECKSUMS, wire.encode(checksums, device)
+
+    def _tensors(
+        self, state: Mapping[str, Tensor], device: torch.device, max_bytes: int
+    ) -> Iterator[tuple[str, str, Tensor]]:
+        """(name in the model, name on the wire, tensor)"""
+        for source, name in self._dense.items():
+            tensor = state[source].detach().to(device, non_blocking=True)
+            tensor = tensor if source in self._buffers else tensor.bfloat16()
+            yield source, name, (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).contiguous()
+        for index, (module, spec) in self._experts.items():
+            for projection in PROJECTIONS:
+                source = f"{module}.{projection}"
+                for part, tensor in _pack_then_gather(state[source].detach().to(device, non_blocking=True), spec):
+                    step = max(1, max_bytes // tensor[0].nbytes)
+                    for first in range(0, len(tensor), step):
+                        piece = wire.Piece(index, projection, part, first, min(first + step, len(tensor)))
+                        yield source, piece.name, tensor[piece.first : piece.end]
+
+
+def _pack_then_gather(weight: Tensor, spec: ExecutionSpec) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(weight, DTensor) and not set(weight.placements) <= {Shard(0), Replicate()}:
+        weight = weight.bfloat16().full_tensor()  # type: ignore[attr-defined]  # these shards cut through experts
+    if not isinstance(weight, DTensor):
+        yield from named_parts(pack_weight(weight, spec)).items()
+        return
+    for part, local in named_parts(pack_weight(weight.to_local(), spec)).items():
+        whole = torch.empty(len(weight), *local.shape[1:], device="meta")
+        shards = DTensor.from_local(
+            local, weight.device_mesh, weight.placements, shape=whole.shape, stride=whole.stride()
+        )
+        yield part, shards.full_tensor()

@@ -1,0 +1,90 @@
+"""One layer's experts in a sampler, at addresses that never change, as CUDA graphs require."""
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import SettingError, SyncError
+from ..format import QuantizedTensor, Weight, named_parts
+from ..ops.experts import PackedExperts, check_shapes, is_finite, pack_weight
+from ..spec import ExecutionSpec
+
+# The engines' loaders look for these names.
+_STEMS = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
+_SUFFIXES = {"codes": "", "bf16": "", "block_scales": "_scale", "outer_scale": "_outer"}
+
+
+class ExpertStore:
+    """The tensors are parameters of an engine's module, so that the engine's sleep and offload manage them."""
+
+    def __init__(
+        self, module: nn.Module, layer: int, experts: int, hidden: int, inner: int, spec: ExecutionSpec
+    ) -> None:
+        self._module, self.layer, self.experts, self.spec = module, layer, experts, spec
+        self._shapes = {"gate_up_proj": (experts, 2 * inner, hidden), "down_proj": (experts, hidden, inner)}
+        check_shapes(*map(torch.Size, self._shapes.values()))
+        self._names: dict[tuple[str, str], str] = {}
+        for projection, shape in self._shapes.items():
+            weight = QuantizedTensor.empty(shape) if spec.quantized else torch.empty(shape, dtype=torch.bfloat16)
+            for part, tensor in named_parts(weight).items():
+                name = self._names[projection, part] = _STEMS[projection] + _SUFFIXES[part]
+                module.register_parameter(name, nn.Parameter(tensor.zero_(), requires_grad=False))
+        self._halves: dict[int, dict[str, Tensor]] = {}
+        self._loaded: set[tuple[str, int]] = set()
+
+    def parts(self) -> dict[tuple[str, str], Tensor]:
+        """By projection and part, as `named_parts` calls it."""
+        return {key: getattr(self._module, name) for key, name in self._names.items()}
+
+    def packed(self) -> PackedExperts:
+        return PackedExperts(self._weight("gate_up_proj"), self._weight("down_proj"), self.spec)
+
+    def _weight(self, projection: str) -> Weight:
+        parts = [tensor for (name, _), tensor in self.parts().items() if name == projection]
+        return QuantizedTensor(parts[0], parts[1].view(torch.float8_e4m3fn), parts[2]) if parts[1:] else parts[0]
+
+    @torch.no_grad()
+    def load(self, expert: int, projection: str, matrix: Tensor) -> None:
+        """Quantizes one unquantized matrix of a checkpoint: `gate_proj`, `up_proj`, `gate_up_proj` or `down_proj`."""
+        where, parts = f"{projection} of expert {expert} in layer {self.layer}", self.parts()
+        device = next(iter(parts.values())).device
+        if device.type == "meta":
+            raise SyncError("the engine's layer-by-layer reload is not supported: call the model's load_weights")
+        if matrix.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            raise SettingError(f"{where} is {matrix.dtype}: use an unquantized checkpoint")
+        if projection in ("gate_proj", "up_proj"):
+            # They may share an outer scale, so the first waits, as a copy: a transport reuses its buffers.
+            halves = self._halves.setdefault(expert, {})
+            halves[projection] = matrix.to(device, copy=True)
+            if len(halves) < 2:
+                return
+            del self._halves[expert]
+            projection, matrix = "gate_up_proj", torch.cat([halves["gate_proj"], halves["up_proj"]])
+        if matrix.shape != self._shapes[projection][1:] or not 0 <= expert < self.experts:
+            raise SettingError(f"{where}, of shape {tuple(matrix.shape)}, does not fit {self._shapes[projection]}")
+        for part, tensor in named_parts(pack_weight(matrix.to(device)[None], self.spec)).items():
+            parts[projection, part][expert] = tensor[0]
+        self._loaded.add((projection, expert))
+
+    def finish_loading(self, *, required: bool) -> None:
+        """Checks that `load` brought every matrix, or, unless `required`, none."""
+        loaded, started = self._loaded, bool(self._loaded or self._halves)
+        self._loaded, self._halves = set(), {}
+        if not (started or required):
+            return
+        for projection in self._shapes:
+            if missing := [expert for expert in range(self.experts) if (projection, expert) not in loaded]:
+                raise SyncError(f"the weights lack {projection} of expert {missing[0]} in layer {self.layer}")
+            if not is_finite(self._weight(projection)):
+                raise SyncError(f"{projection} in layer {self.layer} holds a NaN or an infinity")
+
+
+class StoredExperts(nn.Module):
+    """Takes the place of a transformers experts module. `shape` is that of its `down_proj`."""
+
+    def __init__(self, layer: int, shape: torch.Size, spec: ExecutionSpec) -> None:
+        super().__init__()
+        experts, hidden, inner = shape
+        self.nvfp4_store = ExpertStore(self, layer, experts, hidden, inner, spec)
+
+    def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return self.nvfp4_store.packed()(hidden, top_k_index, top_k_weights)

@@ -1,0 +1,50 @@
+"""The wire format: a stream of named tensors, which `docs/weight-sync.md` describes."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+FORMAT_VERSION = 1
+HEADER = "nvfp4.header"
+CHECKSUMS = "nvfp4.checksums"
+
+
+class Piece(NamedTuple):
+    """One part of a layer's weight, for the experts from `first` up to `end`."""
+
+    layer: int
+    projection: str
+    part: str
+    first: int
+    end: int
+
+    @property
+    def name(self) -> str:
+        return f"nvfp4.layers.{self.layer}.{self.projection}.{self.part}.{self.first}-{self.end}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Piece | None":
+        match = re.fullmatch(r"nvfp4\.layers\.(\d+)\.(\w+)\.(\w+)\.(\d+)-(\d+)", name)
+        return cls(int(match[1]), match[2], match[3], int(match[4]), int(match[5])) if match else None
+
+
+def encode(message: dict[str, Any], device: torch.device) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8).to(device)
+
+
+def decode(tensor: Tensor) -> dict[str, Any]:
+    return json.loads(tensor.cpu().numpy().tobytes())
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """An int64 on the tensor's device that changes when a byte changes or moves. It guards against faults only."""
+    data, row = tensor.reshape(-1).view(torch.uint8), 8192
+    if data.numel() % row or data.storage_offset() % 8:
+        data = torch.cat([data, data.new_zeros(-data.numel() % row)])
+    words = data.view(torch.int64).view(-1, row // 8)
+    sums = torch.cat([words.sum(0), words.sum(1)])
+    # The shift brings high bits down, where the odd weights can tell positions apart.
+    return ((sums ^ (sums >> 29)) * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()

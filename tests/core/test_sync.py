@@ -1,0 +1,181 @@
+import random
+
+import pytest
+import torch
+from helpers import routed, same_bits
+from samplers import Holder
+from tiny import tiny_model
+
+from nvfp4_plugins import ExecutionSpec, convert
+from nvfp4_plugins.errors import SyncError
+from nvfp4_plugins.sync import wire
+from nvfp4_plugins.sync.sender import Sender
+
+SPEC = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
+CODES, NORM = "nvfp4.layers.0.gate_up_proj.codes.0-6", "model.norm.weight"
+
+
+def stream(model, spec=SPEC, max_bytes=1 << 30, version=1):
+    sender = Sender(model, spec)
+    return [(name, t.clone()) for name, t in sender(model.state_dict(), torch.device("cpu"), max_bytes, version)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("inner", [32, 64, 48], ids=["square gate_up", "square down", "all different"])
+def test_tiny_shuffled_recycled_buckets_rewrite_every_byte(inner, seed):
+    model, chance = tiny_model(dtype=torch.float32, moe_intermediate_size=inner), random.Random(seed)
+    holder, tensors = Holder(model, SPEC), stream(model, max_bytes=9000)
+    assert max(tensor.nbytes for name, tensor in tensors if ".codes." in name) <= 9000
+    parts = [part for store in holder.stores.values() for part in store.parts().values()]
+    addresses = [part.data.view(torch.uint8).fill_(0x7F).data_ptr() for part in parts]
+    chance.shuffle(tensors)
+    while tensors:
+        bucket = [tensors.pop() for _ in range(min(len(tensors), chance.randint(1, 4)))]
+        holder.receiver.receive(bucket)
+        for _, tensor in bucket:
+            tensor.view(torch.uint8).fill_(0xAB)
+    holder.receiver.finish()
+    assert holder.holds(model) and addresses == [part.data_ptr() for part in parts]
+
+
+def test_the_bytes_sent_after_a_step_on_fp32_masters_are_the_forward_passs():
+    model, ids = convert(tiny_model(dtype=torch.float32), SPEC), torch.randint(331, (4, 32))
+    sender, holder, inputs = Sender(model, SPEC), Holder(model, SPEC), routed(16, 64, 6, 2)
+    for version, (lr, changed) in enumerate([(1e-3, 1), (1e-3, 1), (0, 0)], 1):
+        model(ids, labels=ids).loss.backward()
+        torch.optim.Adam(model.parameters(), lr).step()
+        assert same_bits(holder.stores[0].packed()(*inputs), model.model.layers[0].mlp.experts(*inputs)) == (lr == 0)
+        with pytest.raises(SyncError, match="a sync was skipped"):
+            holder.receiver.require(version)
+        holder.take(sender(model.state_dict(), torch.device("cpu"), 1 << 30, version))
+        holder.receiver.require(version)
+        assert same_bits(holder.stores[0].packed()(*inputs), model.model.layers[0].mlp.experts(*inputs))
+        assert sender.statistics["changed_fraction"] == changed
+
+
+def test_a_doubled_weight_changes_the_outer_scale_alone_and_doubles_the_output():
+    model, inputs = tiny_model(), routed(8, 64, 6, 2)
+    holder = Holder(model, SPEC)
+    holder.take(before := stream(model))
+    want = 2 * holder.stores[0].packed()(*inputs)
+    model.model.layers[0].mlp.experts.down_proj.data *= 2
+    holder.take(after := stream(model))
+    changed = [name for (name, a), (_, b) in zip(before[:-1], after) if not same_bits(a, b)]
+    assert changed == ["nvfp4.layers.0.down_proj.outer_scale.0-6"]
+    assert same_bits(holder.stores[0].packed()(*inputs), want)
+
+
+def test_tensors_and_loader_calls_do_not_grow_with_the_experts():
+    counts = set()
+    for experts in (2, 16):
+        model, spec = tiny_model(num_experts=experts, hidden_size=512, moe_intermediate_size=512), ExecutionSpec()
+        holder, tensors = Holder(model, spec), stream(model, spec)
+        holder.take(tensors)
+        holder.calls = 0
+        holder.take(tensors)
+        counts.add((len(tensors), holder.calls))
+        packed = sum(tensor.nbytes for name, tensor in tensors if wire.Piece.parse(name))
+        assert packed / (2 * 2 * experts * 3 * 512 * 512) == pytest.approx(4.5 / 16, rel=0.02)
+    assert counts == {(21 + 2 * 6 + 2, 1)}
+
+
+def test_buffers_keep_fp32_and_a_tied_head_goes_once():
+    model, spec = tiny_model("deepseek_v3", torch.float32, tie_word_embeddings=True), ExecutionSpec(alignment="experts")
+    dtypes = {name: tensor.dtype for name, tensor in stream(model, spec)}
+    assert dtypes["model.layers.1.mlp.gate.e_score_correction_bias"] == torch.float32
+    assert dtypes["model.embed_tokens.weight"] == torch.bfloat16 and "lm_head.weight" not in dtypes
+
+
+def without(name):
+    return lambda tensors: [pair for pair in tensors if pair[0] != name]
+
+
+def never_sent(name):
+    """Missing from the learner's own list too."""
+    return lambda tensors: edited(wire.CHECKSUMS, lambda sums: sums.pop(name))(without(name)(tensors))
+
+
+def changed(name, change):
+    return lambda tensors: [(other, change(tensor) if other == name else tensor) for other, tensor in tensors]
+
+
+def edited(name, edit):
+    def change(tensor):
+        edit(message := wire.decode(tensor))
+        return wire.encode(message, tensor.device)
+
+    return changed(name, change)
+
+
+def flip(tensor):
+    tensor.view(-1).view(torch.uint8)[5] ^= 1
+    return tensor
+
+
+FAULTS = [
+    (without(CODES), f"lacks {CODES}"),
+    (without(NORM), f"lacks {NORM}"),
+    (without(wire.HEADER), "lacks nvfp4.header"),
+    (without(wire.CHECKSUMS), "lacks nvfp4.checksums"),
+    (never_sent(CODES), "each expert of layer 0's gate_up_proj.codes once"),
+    (never_sent(NORM), f"lacks the sampler's {NORM}"),
+    (lambda tensors: [*tensors, tensors[3]], "arrived twice"),
+    (lambda tensors: [*tensors, tensors[0]], "header arrived twice"),
+    (lambda tensors: [*tensors, ("model.nrom.weight", torch.ones(3))], "does not know the tensor model.nrom"),
+    (
+        lambda tensors: [*tensors, (CODES.replace(".0.", ".10."), torch.ones(3))],
+        "does not know the tensor nvfp4.layers.10",
+    ),
+    (lambda tensors: [*tensors, (CODES[:-1] + "1", dict(tensors)[CODES][:1])], "the learner did not send it"),
+    (changed(CODES, flip), f"{CODES} has a wrong checksum"),
+    (changed(NORM, flip), f"{NORM} has a wrong checksum"),
+    (changed(CODES, lambda tensor: tensor.roll(1, 0)), "wrong checksum"),
+    (changed(CODES, torch.Tensor.bfloat16), "is torch.bfloat16"),
+    (edited(wire.HEADER, lambda header: header.update(format=2)), "wire format 2"),
+    (edited(wire.HEADER, lambda header: header["layers"].pop()), r"disagree on layers \[1\]"),
+    (edited(wire.HEADER, lambda header: header["platform"].update({"kernel path": "triton"})), "same kernel path"),
+]
+
+
+@pytest.mark.parametrize(("fault", "message"), FAULTS, ids=[message for _, message in FAULTS])
+def test_a_broken_sync_raises_and_the_next_one_heals(fault, message):
+    model = tiny_model()
+    holder = Holder(model, SPEC)
+    holder.take(stream(model))
+    holder.receiver.receive(fault(stream(model, version=2)))
+    with pytest.raises(SyncError, match=message):
+        holder.receiver.finish()
+    assert holder.receiver.version is None
+    holder.take(stream(model, version=3))
+    assert holder.holds(model)
+
+
+def test_another_fingerprint_is_refused_before_anything_is_written():
+    model = tiny_model()
+    holder = Holder(model, SPEC)
+    holder.take(stream(model))
+    with pytest.raises(SyncError, match="four_over_six=True against False"):
+        holder.take(stream(tiny_model(), SPEC.replace(four_over_six=True)))
+    assert holder.holds(model)
+
+
+@pytest.mark.parametrize(
+    "name", ["model.layers.0.mlp.experts.down_proj", "model.layers.1.mlp.experts.gate_up_proj", NORM]
+)
+@pytest.mark.parametrize("bad", [float("nan"), -float("inf")])
+def test_a_non_finite_weight_stops_the_sync_by_name(name, bad):
+    model = tiny_model()
+    model.get_parameter(name).data.view(-1)[7] = bad
+    with pytest.raises(SyncError, match=f"{name} holds a NaN"):
+        stream(model)
+
+
+def test_the_checksum_sees_any_flipped_bit_and_swapped_words():
+    data = torch.randint(256, (40001,), dtype=torch.uint8)
+    want, chance = wire.checksum(data), random.Random(0)
+    assert wire.checksum(torch.cat([data[:3], data])[3:]) == want
+    for _ in range(300):
+        flipped, swapped, (i, j) = data.clone(), data.clone(), chance.sample(range(5000), 2)
+        flipped[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
+        swapped[:40000].view(-1, 8)[[i, j]] = data[:40000].view(-1, 8)[[j, i]]
+        assert wire.checksum(flipped) != want != wire.checksum(swapped)

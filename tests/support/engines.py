@@ -1,0 +1,115 @@
+"""Real vLLM in this process, on the GPU or on the CPU."""
+
+import contextlib
+import gc
+import os
+
+import torch
+from helpers import DEVICE, GPU
+
+from nvfp4_plugins import record
+from nvfp4_plugins.models import strict
+from nvfp4_plugins.standins.environment import VLLM_ON_CPU
+from nvfp4_plugins.sync.sender import Sender
+
+os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **({} if GPU else VLLM_ON_CPU)}
+
+# vLLM's own models must do without the compiled libraries that an offline machine lacks. Strict uses none.
+WITHOUT_LIBRARIES = {
+    "attention_backend": "TRITON_ATTN",
+    "kernel_config": {
+        "moe_backend": "triton",
+        "ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]},
+    },
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "custom_ops": ["none"]},
+}
+
+
+@contextlib.contextmanager
+def engine(folder, spec=None, **arguments):
+    from vllm import LLM
+
+    settings = {
+        "quantization": record.METHOD,
+        "skip_tokenizer_init": True,
+        "logprobs_mode": "processed_logprobs",
+        "kv_cache_memory_bytes": 64 << 20,
+        "gpu_memory_utilization": 0.05,
+        "max_model_len": 512,
+        "max_num_seqs": 16,
+        "max_num_batched_tokens": 96,
+        "enable_prefix_caching": True,
+        "enforce_eager": not GPU,
+        **({"hf_overrides": {record.KEY: record.make_record(spec)}} if spec else {}),
+        **(WITHOUT_LIBRARIES if GPU and spec and spec.alignment == "experts" else {}),
+    }
+    llm = LLM(str(folder), **settings | arguments)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        gc.collect()
+
+
+def worker_of(llm):
+    return llm.collective_rpc(lambda worker: worker)[0]
+
+
+def sample(llm, prompts, tokens=8, temperature=1.0):
+    """For each prompt: the whole sequence, and the log-probabilities of its sampled part."""
+    from vllm import SamplingParams
+
+    lengths = tokens if isinstance(tokens, list) else [tokens] * len(prompts)
+    common = {"temperature": temperature, "logprobs": 0, "ignore_eos": True, "detokenize": False}
+    settings = [SamplingParams(max_tokens=length, **common) for length in lengths]
+    torch.manual_seed(1)  # vLLM's seeds per request do not work on the CPU
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], settings, use_tqdm=False)
+    return [
+        ([*prompt, *out.token_ids], [step[token].logprob for token, step in zip(out.token_ids, out.logprobs)])
+        for prompt, out in zip(prompts, (output.outputs[0] for output in outputs))
+    ]
+
+
+@torch.no_grad()
+def gaps(model, samples, temperature=1.0):
+    """The learner's log-probabilities minus the sampler's, in absolute value."""
+    differences = []
+    for sequence, logprobs in samples:
+        ids = torch.tensor([sequence], device=DEVICE)
+        if strict.is_installed(model):
+            ours = strict.score(model, ids[:, 1:], temperature, input_ids=ids[:, :-1])[0][0]
+        else:
+            ours = (
+                (model(ids[:, :-1]).logits[0].float() / temperature).log_softmax(-1).gather(-1, ids[0, 1:, None])[:, 0]
+            )
+        differences.append((ours[-len(logprobs) :].cpu() - torch.tensor(logprobs)).abs())
+    return torch.cat(differences)
+
+
+def stream(model, version=1, max_bytes=1 << 30):
+    return Sender(model, record.recorded_spec(model.config))(model.state_dict(), DEVICE, max_bytes, version)
+
+
+def sync(llm, model, version=1):
+    from nvfp4_plugins.samplers.vllm.sync import receiver_of
+
+    receiver = receiver_of(worker_of(llm))
+    receiver.receive(stream(model, version))
+    receiver.finish()
+    llm.reset_prefix_cache()
+
+
+def random_prompts(lengths, vocabulary=331):
+    return [torch.randint(vocabulary, (length,)).tolist() for length in lengths]
+
+
+def optimizer_step(model, lr=1e-3):
+    """A real step on FP32 masters. Returns the gradient's norm."""
+    ids = torch.randint(model.config.vocab_size, (2, 64), device=DEVICE)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        model(ids, labels=ids, use_cache=False).loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    torch.optim.Adam(model.parameters(), lr).step()
+    model.zero_grad()
+    return norm.item()

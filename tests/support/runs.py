@@ -1,0 +1,59 @@
+"""Real verl runs, through the quickstart."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from helpers import GPU, ROOT
+
+ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
+ENGINE = f"+{ROLLOUT}.engine_kwargs.vllm"
+# As `engines.WITHOUT_LIBRARIES`, for vLLM's own models on a GPU.
+WITHOUT_LIBRARIES = [
+    f"{ENGINE}.attention_backend=TRITON_ATTN",
+    f"{ENGINE}.kernel_config={{moe_backend:triton,ir_op_priority:{{rms_norm:[native],fused_add_rms_norm:[native]}}}}",
+    f"{ENGINE}.compilation_config={{mode:0,cudagraph_mode:FULL_DECODE_ONLY,custom_ops:[none]}}",
+] * GPU
+
+
+@dataclasses.dataclass
+class Run:
+    folder: Path
+    code: int
+    output: str
+
+    @property
+    def log(self):
+        return (self.folder / "log.txt").read_text()
+
+    def series(self, name):
+        steps = [json.loads(line)["data"] for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+        return [step[name] for step in steps]
+
+    def assert_trained(self, steps, sequences=128):
+        """What holds in every training test."""
+        assert self.code == 0, self.output
+        assert len(norms := self.series("actor/grad_norm")) == steps and min(norms) > 0
+        assert min(self.series("nvfp4/sync_changed_fraction")) > 0.5
+        assert "NOTICED learner" in self.log and "NOTICED sampler" in self.log
+        tokens = [round(length * sequences) for length in self.series("response_length/mean")]
+        assert self.series("nvfp4/compared_tokens") == tokens
+        assert min(self.series("nvfp4/sync_bytes")) > 0 and min(self.series("nvfp4/sync_seconds")) > 0
+
+
+def train(folder, *arguments, **faults):
+    """By default a sync is skipped after step 1, and then made up for."""
+    paths = [str(ROOT / "tests" / "support"), os.environ.get("PYTHONPATH", "")]
+    environment = {
+        **os.environ,
+        "QUICKSTART_DIR": str(folder),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "PLANTED_FAULTS": json.dumps(faults or {"skip_sync": 1}),
+        "VLLM_ALLOW_INSECURE_SERIALIZATION": str(int("corrupt_sampler" in faults)),
+    }
+    command = [sys.executable, ROOT / "recipes/quickstart/run.py", "--plugin", "nvfp4", f"{MODEL}.external_lib=faults"]
+    done = subprocess.run([*command, *arguments], env=environment, capture_output=True, text=True, timeout=1200)
+    return Run(folder, done.returncode, done.stdout + done.stderr)

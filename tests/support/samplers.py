@@ -1,0 +1,39 @@
+"""The receiving end of a sync without an engine: real stores, and a dictionary for the dense weights."""
+
+import torch
+from helpers import DEVICE, same_bits
+
+from nvfp4_plugins import pack_experts
+from nvfp4_plugins.format import named_parts
+from nvfp4_plugins.models.layout import checkpoint_names, find_experts, layer_count
+from nvfp4_plugins.sync.receiver import Receiver
+from nvfp4_plugins.sync.store import ExpertStore
+
+
+class Holder:
+    def __init__(self, model, spec):
+        self.spec, self.names, self.dense, self.calls = spec, checkpoint_names(model, spec), {}, 0
+        with DEVICE:
+            self.stores = {
+                i: ExpertStore(torch.nn.Module(), i, *m.down_proj.shape, spec.for_layer(i, layer_count(model.config)))
+                for i, (_, m) in find_experts(model, spec).items()
+            }
+        self.receiver = Receiver(spec, self.stores.values(), self._load, set(self.names.values()), DEVICE)
+
+    def _load(self, tensors):
+        self.calls += 1
+        self.dense |= {name: tensor.clone() for name, tensor in tensors}
+        return {name for name, _ in tensors}
+
+    def take(self, stream):
+        self.receiver.receive(stream)
+        self.receiver.finish()
+
+    def holds(self, model):
+        state = model.state_dict()
+        pairs = [(self.dense[saved], state[name].to(self.dense[saved].dtype)) for name, saved in self.names.items()]
+        for index, (_, module) in find_experts(model, self.spec).items():
+            store = self.stores[index]
+            fresh = pack_experts(module.gate_up_proj, module.down_proj, store.spec)
+            pairs += [(held, named_parts(getattr(fresh, name))[part]) for (name, part), held in store.parts().items()]
+        return all(same_bits(*pair) for pair in pairs)
