@@ -116,7 +116,9 @@ def main():
 
     torch.manual_seed(0)
     card = ceilings()
-    print(f"{card['card']}: copies {card['bytes_per_us'] / 1e6:.2f} TB/s, BF16 {card['flops_per_us'] / 1e6:.0f} TFLOP/s")
+    print(
+        f"{card['card']}: copies {card['bytes_per_us'] / 1e6:.2f} TB/s, BF16 {card['flops_per_us'] / 1e6:.0f} TFLOP/s"
+    )
     results = {"version": 1, **card, "sampler": {}, "learner": {}}
     for shape in arguments.shapes:
         if shape.startswith("inner"):

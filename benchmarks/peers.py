@@ -42,7 +42,9 @@ def humming(gate_up, down):
         experts, n, k = weight.shape
         nvfp4 = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
         with torch.device(weight.device):
-            layer = HummingLayer(shape_n=n, shape_k=k, num_experts=experts, torch_dtype=weight.dtype, weight_config=nvfp4)
+            layer = HummingLayer(
+                shape_n=n, shape_k=k, num_experts=experts, torch_dtype=weight.dtype, weight_config=nvfp4
+            )
             layer.load_from_unquantized(weight)
             layer.transform()
         return layer

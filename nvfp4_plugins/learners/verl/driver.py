@@ -1,0 +1,104 @@
+"""Runs the plugins' driver hooks on verl's final config, and changes that config as they ask."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from ...errors import SettingError
+from ...plugins.manager import Plugins, Requests
+from ...seams import require_seams
+from . import seams
+from .job import Job
+from .launch import (
+    ACTOR,
+    ENGINE,
+    ENVIRONMENT,
+    MODEL,
+    REF,
+    ROLLOUT,
+    SAMPLER_TP,
+    model_overrides,
+    plain,
+    read_launch,
+    was_given,
+)
+
+CORRECTION = "algorithm.rollout_correction"
+_DEFAULT_THRESHOLD = 2.0
+
+# The hooks are served by the FSDP engines and the synchronous trainer alone.
+_REQUIRED = {
+    f"{ACTOR}.strategy": ("fsdp2", "fsdp"),
+    f"{REF}.strategy": ("fsdp2", "fsdp"),
+    "trainer.use_v1": (True,),
+    "trainer.v1.trainer_mode": ("sync",),
+}
+# Engine arguments that verl has keys of its own for.
+_OWN_KEYS = {"tensor_parallel_size": SAMPLER_TP, "enforce_eager": f"{ROLLOUT}.enforce_eager"}
+# What verl changes in the learner's config, and the sampler need not know.
+_LEARNER_ONLY = ("attn_implementation", "output_router_logits", "router_aux_loss_coef", "use_cache")
+
+
+def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None:
+    plugins = Plugins.requested(requests)
+    for key, supported in _REQUIRED.items():
+        if plain(config, key) not in supported:
+            raise SettingError(f"{key}={plain(config, key)} does not support --plugin: set it to {supported[0]}")
+    plugins.configure(read_launch(config, overrides), requests)
+    require_seams("verl", seams.RELEASE, seams.DRIVER + seams.LEARNER)
+
+    changes = _sampler_changes(config, plugins) | _correction_changes(config, plugins, overrides)
+    for key, value in changes.items():
+        if plain(config, key) != value:
+            shown = f"{{{', '.join(f'{name}: ...' for name in value)}}}" if isinstance(value, dict) else value
+            print(f"nvfp4: set {key}={shown} (was {plain(config, key)})", flush=True)
+            OmegaConf.update(config, key, value, merge=False, force_add=True)
+    _reach_workers(config, plugins)
+
+    from .trainer import TaskRunner
+
+    sys.modules["__main__"].TaskRunnerV1 = TaskRunner  # type: ignore[attr-defined]
+
+
+def _sampler_changes(config: Any, plugins: Plugins) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for name, value in plugins.merged("sampler_arguments").items():
+        key = _OWN_KEYS.get(name, f"{ENGINE}.{name}")
+        if name == "hf_overrides":
+            # verl applies override_config to the learner alone, which would make the two sides different models.
+            shared = {name: value for name, value in model_overrides(config).items() if name not in _LEARNER_ONLY}
+            value = {**shared, **(plain(config, key) or {}), **value}
+        changes[key] = value
+    if plugins.implement("export_weights"):
+        key = f"{ENGINE}.worker_extension_cls"
+        if plain(config, key):
+            raise SettingError(f"{key}={plain(config, key)} takes the place of the plugin's weight sync: remove it")
+        changes[key] = f"{__package__}.extension.WorkerExtension"
+    return changes
+
+
+def _correction_changes(config: Any, plugins: Plugins, overrides: Sequence[str]) -> dict[str, Any]:
+    correction = plugins.single("correction")
+    changes: dict[str, Any] = {}
+    if correction or plugins.implement("rollout_metrics"):
+        changes[f"{ROLLOUT}.calculate_log_probs"] = True
+    chosen = {key: plain(config, f"{CORRECTION}.{key}") for key in ("rollout_is", "rollout_rs", "bypass_mode")}
+    if correction and not any(chosen.values()) and not was_given(f"{CORRECTION}.rollout_is", overrides):
+        changes[f"{CORRECTION}.rollout_is"] = correction.level
+        key = f"{CORRECTION}.rollout_is_threshold"
+        if plain(config, key) == _DEFAULT_THRESHOLD and not was_given(key, overrides):
+            changes[key] = correction.threshold
+    elif correction:
+        print(f"nvfp4: keeping your {CORRECTION}: {chosen}", flush=True)
+    return changes
+
+
+def _reach_workers(config: Any, plugins: Plugins) -> None:
+    libraries = plain(config, f"{MODEL}.external_lib") or []
+    libraries = [libraries] if isinstance(libraries, str) else libraries
+    OmegaConf.update(config, f"{MODEL}.external_lib", [*libraries, f"{__package__}.engine"], merge=False)
+    job = Job(plugins, plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20)
+    for name, value in job.environment().items():
+        OmegaConf.update(config, f"{ENVIRONMENT}.{name}", value.replace("${", r"\${"), force_add=True)

@@ -1,0 +1,123 @@
+"""verl's FSDP engine with the plugins' hooks. `model.external_lib` imports this, and fails loudly if it cannot."""
+
+import dataclasses
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+from verl.utils import tensordict_utils
+from verl.utils.device import get_device_id
+from verl.utils.fsdp_utils import fsdp_version, load_fsdp_model_to_gpu, offload_fsdp_model_to_cpu
+from verl.workers.engine import EngineRegistry
+from verl.workers.engine.fsdp import FSDPEngineWithLMHead
+
+from ...models import strict
+from .job import VENDOR, current_job
+
+
+@dataclasses.dataclass
+class Status:
+    """What the trainer asks the actor after each sync."""
+
+    exports: int = 0
+    sync_bytes: int = 0
+    export_statistics: dict[str, float] = dataclasses.field(default_factory=dict)
+    clipped_shares: list[float] = dataclasses.field(default_factory=list)
+
+
+# verl's worker has no method that reaches its engine, but it runs any function, which can read this.
+_status = Status()
+
+
+def take_status() -> Status:
+    status = dataclasses.replace(_status)
+    _status.clipped_shares = []
+    return status
+
+
+@dataclasses.dataclass
+class Scores(ModelOutput):
+    """What verl expects of a model under `use_fused_kernels`."""
+
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+
+
+def _strict_forward(
+    model: Any,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor,
+    temperature: float,
+    limit: int,
+    recompute: bool,
+    shift_labels: Tensor | None = None,
+    **unused: Any,
+) -> Scores:
+    labels = input_ids.roll(-1, -1) if shift_labels is None else shift_labels
+    inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+    return Scores(*strict.score(model, labels, temperature or 1.0, limit, recompute=recompute, **inputs))
+
+
+@EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cuda", vendor=VENDOR)
+class Engine(FSDPEngineWithLMHead):
+    def _build_module(self) -> Any:
+        model, plugins = super()._build_module(), current_job().plugins
+        role = "reference" if self.engine_config.forward_only else "actor"
+        plugins.call("prepare_learner", model=model, role=role)
+        self._exporter = plugins.single("export_weights", model=model) if role == "actor" else None
+        self._strict = strict.is_installed(model)
+        if self._strict:
+            model.forward = MethodType(_strict_forward, model)
+        self._clipped = torch.zeros(2, dtype=torch.float64)
+        return model
+
+    def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        if not self._strict:
+            return super().prepare_model_inputs(micro_batch)
+        # verl's own scoring divides by the temperature in BF16. On its fused path the model does the scoring.
+        tensordict_utils.assign_non_tensor(micro_batch, use_fused_kernels=True)
+        inputs, arguments = super().prepare_model_inputs(micro_batch)
+        # verl's sampler masks the ids that the tokenizer lacks.
+        inputs |= {"limit": len(self.model_config.tokenizer), "recompute": self.model_config.use_fused_kernels}
+        return inputs, arguments
+
+    def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> tuple[Tensor, dict[str, Any]]:
+        loss, output = super().forward_step(micro_batch, loss_function, forward_only)
+        if not forward_only and "actor/pg_clipfrac" in output["metrics"]:
+            share, tokens = output["metrics"]["actor/pg_clipfrac"].aggregate(), int(micro_batch["loss_mask"].sum())
+            self._clipped += torch.tensor([share * tokens, tokens])
+        return loss, output
+
+    def optimizer_step(self) -> float:
+        counts, self._clipped = self._clipped.to(get_device_id()), torch.zeros_like(self._clipped)
+        torch.distributed.all_reduce(counts, group=self.get_data_parallel_group())
+        clipped, tokens = counts.tolist()
+        if tokens:
+            _status.clipped_shares.append(clipped / tokens)
+        return super().optimizer_step()
+
+    def get_per_tensor_param(self, *arguments: Any, **keywords: Any) -> tuple[Iterator[tuple[str, Tensor]], Any]:
+        if self._exporter is None:
+            stream, adapters = super().get_per_tensor_param(*arguments, **keywords)
+            return self._counted(stream), adapters
+        # FSDP1 builds its state dict on the device. FSDP2's shards can move there one at a time.
+        staged = fsdp_version(self.module) == 1
+        if staged:
+            load_fsdp_model_to_gpu(self.module)
+        state = self.module.state_dict()
+        if staged and self.is_param_offload_enabled:
+            offload_fsdp_model_to_cpu(self.module)
+        stream = self._exporter(state, torch.device(get_device_id()), current_job().bucket_bytes, _status.exports + 1)
+        return self._counted(stream), None
+
+    def _counted(self, stream: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        size = 0
+        for name, tensor in stream:
+            size += tensor.nbytes
+            yield name, tensor
+        _status.exports, _status.sync_bytes = _status.exports + 1, size
+        _status.export_statistics = self._exporter.statistics if self._exporter else {}

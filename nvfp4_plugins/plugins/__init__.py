@@ -1,0 +1,5 @@
+"""The plugin layer: hooks that host adapters call, and `nvfp4`, which implements them as any other plugin would."""
+
+from .hookspecs import Correction, Exporter, Feature, Launch, Rollout, Step, hookimpl
+
+__all__ = ["Correction", "Exporter", "Feature", "Launch", "Rollout", "Step", "hookimpl"]

@@ -1,0 +1,142 @@
+"""The hooks, and the values that they take. An implementation may leave out arguments that it does not need."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+import pluggy
+
+if TYPE_CHECKING:
+    import torch
+
+PROJECT = "nvfp4_plugins"
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+Kind = Literal[
+    "lora",
+    "not_bf16",
+    "other_quantization",
+    "other_expert_kernels",
+    "other_sampler",
+    "other_transport",
+    "sampler_parallel",
+    "speculative_decoding",
+    "blocks_strict",
+    "modified_distribution",
+    "copied_logprobs",
+]
+
+
+class Feature(NamedTuple):
+    """Something that a launch switches on, by a kind that all hosts share and in this host's own words."""
+
+    kind: Kind
+    setting: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.setting} ({self.remedy})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A job as its driver sees it, before any model loads."""
+
+    model_config: Any
+    """The policy's transformers config."""
+    features: Sequence[Feature] = ()
+    trust_remote_code: bool = False
+    sampler_memory: int | None = None
+    """The bytes that the sampler may use on one card, if the driver can see one."""
+    resumed_config: Path | None = None
+    """`config.json` of the checkpoint that the job resumes from."""
+    updates_per_rollout: int = 1
+
+    def having(self, kind: Kind) -> list[Feature]:
+        return [feature for feature in self.features if feature.kind == kind]
+
+
+class Correction(NamedTuple):
+    """Truncated importance sampling."""
+
+    level: Literal["token", "sequence"]
+    threshold: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """A batch that the learner has scored and not yet trained on. Tensors are [sequences, response length]."""
+
+    step: int
+    learner_logprobs: torch.Tensor
+    sampler_logprobs: torch.Tensor
+    mask: torch.Tensor
+    """True for the tokens that the sampler chose."""
+    clip_range: tuple[float, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A finished step, with the sync that ended it."""
+
+    sync_bytes: int
+    sync_seconds: float
+    export_statistics: Mapping[str, float]
+    clipped_shares: Sequence[float]
+    """The share of tokens that PPO clipped, for each update on the rollout."""
+
+
+class Exporter(Protocol):
+    statistics: dict[str, float]
+
+    def __call__(
+        self, state: Mapping[str, torch.Tensor], device: torch.device, max_bytes: int, version: int
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """The stream for the host's transport, from a state dict that may be sharded."""
+
+
+@hookspec
+def options() -> Sequence[str]:  # type: ignore[empty-body]
+    """The keys that `--NAME KEY=VALUE` accepts."""
+
+
+@hookspec
+def configure(launch: Launch, options: Mapping[str, str]) -> Any:
+    """Runs once, in the driver. Raises `SettingError` to refuse the launch.
+
+    What it returns must be JSON. The plugin's other hooks get it as `settings`, in every process.
+    """
+
+
+@hookspec
+def sampler_arguments(settings: Any) -> Mapping[str, Any] | None:
+    """Arguments for the inference engine, by vLLM's names."""
+
+
+@hookspec
+def correction(settings: Any) -> Correction | None:
+    """The host's own correction to switch on, unless the user chose one."""
+
+
+@hookspec
+def prepare_learner(model: torch.nn.Module, role: Literal["actor", "reference"], settings: Any) -> None:
+    """Changes a transformers model in place, before it is sharded. Critics and reward models are never passed."""
+
+
+@hookspec
+def export_weights(model: torch.nn.Module, settings: Any) -> Exporter | None:
+    """Takes over the actor's side of the weight sync. Runs once, after `prepare_learner`. One plugin at most may."""
+
+
+@hookspec
+def rollout_metrics(rollout: Rollout, settings: Any) -> Mapping[str, float] | None:
+    """Metrics for the host's logger. Not called where the host copies the sampler's log-probabilities."""
+
+
+@hookspec
+def step_metrics(step: Step, settings: Any) -> Mapping[str, float] | None:
+    """Metrics for the host's logger."""

@@ -1,0 +1,163 @@
+"""The `nvfp4` plugin."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from .. import record
+from ..errors import SettingError
+from ..models.alignment import resolve_alignment
+from ..models.convert import convert
+from ..models.layout import check_unquantized, find_experts, layer_count, sampler_bytes, skeleton
+from ..spec import OPTIONS, ExecutionSpec, parse_switch
+from ..sync.sender import Sender
+from .gap import GapHistory, find_fault, gap_metrics
+from .hookspecs import Correction, Kind, Launch, Rollout, Step, hookimpl
+
+_CHOICES = {"reference": ("actor", "bf16"), "on_gap": ("stop", "warn")}
+"""Options beside the spec's. The first choice is the default."""
+
+_REFUSED: dict[Kind, str] = {
+    "lora": "LoRA is not supported, as the sampler would not quantize what the learner does",
+    "not_bf16": "both sides must compute in BF16",
+    "other_quantization": "another quantization cannot be combined with NVFP4",
+    "other_expert_kernels": "other kernels would replace the NVFP4 experts",
+    "other_sampler": "this sampler is not supported",
+    "other_transport": "this transport does not carry packed weights",
+    "sampler_parallel": "the sampler must hold the whole model on each card",
+    "speculative_decoding": "speculative decoding is not supported, as the sync does not reach a draft model",
+}
+
+
+def say(line: str) -> None:
+    print(f"nvfp4: {line}", flush=True)
+
+
+def _spec(settings: Mapping[str, Any]) -> ExecutionSpec:
+    return ExecutionSpec.from_dict(settings["spec"])
+
+
+class Nvfp4:
+    def __init__(self) -> None:
+        self._history = GapHistory()
+
+    @hookimpl
+    def options(self) -> Sequence[str]:
+        return (*OPTIONS, *_CHOICES, "allow_spec_change")
+
+    @hookimpl
+    def configure(self, launch: Launch, options: Mapping[str, str]) -> dict[str, Any]:
+        spec = ExecutionSpec.from_options({key: value for key, value in options.items() if key in OPTIONS})
+        settings: dict[str, Any] = {key: options.get(key, choices[0]) for key, choices in _CHOICES.items()}
+        for key, value in settings.items():
+            if value not in _CHOICES[key]:
+                raise SettingError(f"{key}={value!r} is not one of {', '.join(_CHOICES[key])}")
+        may_change = parse_switch("allow_spec_change", options.get("allow_spec_change", "false"))
+        for feature in launch.features:
+            if feature.kind in _REFUSED:
+                raise SettingError(f"{feature.setting}: {_REFUSED[feature.kind]}; {feature.remedy}")
+
+        check_unquantized(launch.model_config)
+        model = skeleton(launch.model_config, launch.trust_remote_code)
+        size = sampler_bytes(model, spec)
+        if launch.sampler_memory is not None and size > launch.sampler_memory:
+            raise SettingError(
+                f"the packed model takes {size / 2**30:.1f} GiB and the sampler may use "
+                f"{launch.sampler_memory / 2**30:.1f} GiB of one card: raise its share of the memory"
+            )
+        spec, alignment = resolve_alignment(spec, launch.model_config, map(str, launch.having("blocks_strict")))
+        if launch.resumed_config is not None and not may_change:
+            _check_resume(launch.resumed_config, spec)
+
+        layers = [spec.for_layer(index, layer_count(launch.model_config)) for index in find_experts(model, spec)]
+        say(
+            f"spec {spec.fingerprint}: {sum(layer.quantized for layer in layers)} of {len(layers)} expert layers "
+            f"in NVFP4, {size / 2**20:,.1f} MiB of weights in the sampler"
+        )
+        say(alignment)
+        for line in _cautions(launch, spec):
+            say(line)
+        exact = spec.alignment == "strict" and not launch.having("modified_distribution")
+        return {**settings, "spec": spec.to_dict(), "exact": exact}
+
+    @hookimpl
+    def sampler_arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        spec = _spec(settings)
+        return {
+            "quantization": record.METHOD,
+            "hf_overrides": {record.KEY: record.make_record(spec)},
+            "tensor_parallel_size": 1,
+            **({"enforce_eager": True} if spec.reference_only else {}),
+        }
+
+    @hookimpl
+    def correction(self) -> Correction:
+        # Under strict every weight is 1, until a setting or a fault opens a gap.
+        return Correction("token", 2.0)
+
+    @hookimpl
+    def prepare_learner(self, model: nn.Module, role: str, settings: Mapping[str, Any]) -> None:
+        if role == "actor" or settings["reference"] == "actor":
+            convert(model, _spec(settings))
+
+    @hookimpl
+    def export_weights(self, model: nn.Module, settings: Mapping[str, Any]) -> Sender:
+        return Sender(model, _spec(settings))
+
+    @hookimpl
+    def rollout_metrics(self, rollout: Rollout, settings: Mapping[str, Any]) -> dict[str, float]:
+        metrics = gap_metrics(rollout)
+        if settings["exact"] and (fault := find_fault(rollout)):
+            if settings["on_gap"] == "stop":
+                raise fault
+            say(str(fault))
+        if metrics["compared_tokens"] and (jump := self._history.report(rollout.step, metrics["logprob_gap_mean"])):
+            say(jump)
+        return {f"nvfp4/{name}": value for name, value in metrics.items()}
+
+    @hookimpl
+    def step_metrics(self, step: Step) -> dict[str, float]:
+        metrics = {"sync_bytes": step.sync_bytes, "sync_seconds": step.sync_seconds}
+        metrics |= {f"sync_{name}": value for name, value in step.export_statistics.items()}
+        if step.clipped_shares:
+            metrics["clipped_first_update"] = step.clipped_shares[0]
+        if later := step.clipped_shares[1:]:
+            metrics["clipped_later_updates"] = sum(later) / len(later)
+        return {f"nvfp4/{name}": value for name, value in metrics.items()}
+
+
+def _check_resume(path: Path, spec: ExecutionSpec) -> None:
+    try:
+        saved = json.loads(path.read_bytes()).get(record.KEY)
+    except (OSError, ValueError) as error:
+        problem = f"its record cannot be read ({error})"
+    else:
+        differences = "" if saved is None else record.read_record(saved).differences(spec)
+        if saved is not None and not differences:
+            return
+        problem = f"it has {differences} now" if differences else "it was trained without the plugin"
+    raise SettingError(
+        f"cannot resume from {path.parent}: {problem}. Use its spec, or pass --nvfp4 allow_spec_change=true"
+    )
+
+
+def _cautions(launch: Launch, spec: ExecutionSpec) -> list[str]:
+    lines = [
+        f"{feature} can make the sampler's distribution differ from the learner's, which biases the importance ratio. "
+        "A gap is then no fault, and the correction absorbs it"
+        for feature in launch.having("modified_distribution")
+    ]
+    lines += [
+        f"{feature} skips the learner's scoring: no gap is measured" for feature in launch.having("copied_logprobs")
+    ]
+    if launch.updates_per_rollout > 1 and spec.activation_scale != "none":
+        lines.append(
+            f"{launch.updates_per_rollout} updates per rollout: each one draws the 4-bit rounding afresh, so the later "
+            "ones clip more tokens than in BF16, whatever the gap. Watch nvfp4/clipped_later_updates"
+        )
+    if spec.reference_only:
+        lines.append(f"{', '.join(spec.reference_only)} has no kernels and runs the slow PyTorch reference")
+    return lines

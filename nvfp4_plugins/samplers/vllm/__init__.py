@@ -1,0 +1,21 @@
+"""The vLLM adapter. vLLM calls these two entry points in every process."""
+
+import os
+
+CPU_SWITCH = "NVFP4_PLUGINS_CPU"
+
+
+def register() -> None:
+    """Adds our quantization method. An engine that does not ask for it runs as before."""
+    from ...seams import missing_seams
+    from .seams import REGISTRATION
+
+    # On a release without these, vLLM itself refuses the method as unknown, and `nvfp4 doctor` says why.
+    if not missing_seams(REGISTRATION):
+        from . import config
+
+        config.register()
+
+
+def cpu_platform() -> str | None:
+    return "nvfp4_plugins.standins.vllm_platform.Platform" if os.environ.get(CPU_SWITCH) == "1" else None

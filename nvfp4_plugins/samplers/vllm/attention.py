@@ -1,0 +1,103 @@
+"""Strict attention as a vLLM backend, over vLLM's paged cache."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    MultipleOf,
+)
+
+from ...errors import SettingError
+from ...ops import strict
+from ...sequences import KEY_TILE, Sequences
+
+
+class Batch(NamedTuple):
+    sequences: Sequences
+    slots: Tensor
+
+
+class Builder(AttentionMetadataBuilder):
+    # vLLM updates the tensors below in place, so a captured graph sees each step's values.
+    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
+        step = common_attn_metadata
+        sequences = Sequences(step.query_start_loc, step.seq_lens, step.block_table_tensor, step.max_query_len)
+        return Batch(sequences, step.slot_mapping[: step.num_actual_tokens])
+
+
+class Implementation(AttentionImpl):
+    def __init__(
+        self,
+        heads: int,
+        size: int,
+        scale: float,
+        kv_heads: int,
+        alibi: Any,
+        window: Any,
+        dtype: str,
+        cap: Any,
+        *rest: Any,
+    ) -> None:
+        if alibi or window or cap:
+            raise SettingError("this attention backend has no ALiBi, sliding window or soft cap")
+        self.num_heads, self.head_size, self.scale, self.kv_cache_dtype = heads, size, scale, dtype
+
+    def forward(
+        self,
+        layer: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Tensor,
+        batch: Batch | None,
+        output: Tensor,
+        **rest: Any,
+    ) -> Tensor:
+        if batch is None:  # vLLM is measuring memory
+            return output.zero_()
+        keys, values = cache.unbind(1)
+        strict.paged_attention(q, k, v, (keys, values), batch.slots, batch.sequences, self.scale, output)
+        return output
+
+
+class Backend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[Implementation]:
+        return Implementation
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes() -> list[MultipleOf]:
+        return [MultipleOf(KEY_TILE)]
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
+    ) -> tuple[int, ...]:
+        return num_blocks, 2, block_size, num_kv_heads, head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        """One head's keys of a block lie together."""
+        if include_num_layers_dimension:
+            raise NotImplementedError  # vLLM then keeps one cache per layer
+        return 0, 1, 3, 2, 4

@@ -1,0 +1,33 @@
+"""vLLM's CPU platform without its compiled library, which the official wheel lacks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.platforms.cpu import CpuPlatform
+
+from .routing import topk_softmax
+
+
+def _slot_mapping(query_starts: Tensor, positions: Tensor, tables: Tensor, slots: Tensor, page: int) -> None:
+    owners = torch.repeat_interleave(query_starts.diff())
+    positions = positions[: len(owners)]
+    slots[: len(owners)] = tables[owners, positions // page].long() * page + positions % page
+
+
+class Platform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+        torch.ops._C.compute_slot_mapping_kernel_impl = _slot_mapping  # type: ignore[attr-defined]
+        torch.ops._moe_C.topk_softmax = topk_softmax  # type: ignore[attr-defined]
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
+        super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)  # for its refusals
+        return "nvfp4_plugins.samplers.vllm.attention.Backend"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        super().check_and_update_config(vllm_config)
+        vllm_config.compilation_config.custom_ops = ["none"]

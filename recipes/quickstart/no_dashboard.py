@@ -1,0 +1,9 @@
+"""Keeps Ray from starting its dashboard process, which looks up cloud metadata addresses even when switched off."""
+
+import sys
+
+from ray._private.node import Node
+
+if not hasattr(Node, "start_api_server"):
+    sys.exit("this Ray starts its dashboard in another way: install the release that ci/requirements/verl.txt pins")
+Node.start_api_server = lambda self, **options: None

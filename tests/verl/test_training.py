@@ -1,0 +1,73 @@
+"""verl's own `main_ppo` with Ray, FSDP2 and vLLM."""
+
+import json
+from statistics import mean
+
+import pytest
+from runs import ACTOR, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train
+
+from nvfp4_plugins import ExecutionSpec, record
+
+REWARD = "critic/score/mean"
+
+
+@pytest.fixture(scope="module")
+def quickstart(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("quickstart"), "trainer.save_freq=30")
+
+
+def test_the_quickstart_learns_with_no_gap(quickstart):
+    quickstart.assert_trained(30)
+    assert set(quickstart.series("nvfp4/logprob_gap_max")) == {0}
+    assert set(quickstart.series("rollout_corr/rollout_is_max")) == {1}
+    assert set(quickstart.series("nvfp4/clipped_first_update")) == {0}
+    assert max(quickstart.series("nvfp4/clipped_later_updates")) > 0
+    assert "gap        at most 0 nats" in quickstart.output and "alignment  strict" in quickstart.output
+
+
+def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
+    """It also takes verl's other paths: padded batches, fused scoring, a temperature and a reference policy."""
+    control = train(
+        tmp_path,
+        *("--nvfp4", "bf16_last_layers=0.5"),
+        f"{ACTOR}.optim.lr=0",
+        f"{ACTOR}.use_kl_loss=True",
+        f"{MODEL}.use_remove_padding=False",
+        f"{MODEL}.use_fused_kernels=True",
+        f"{ROLLOUT}.temperature=0.7",
+    )
+    assert control.code == 0, control.output
+    assert mean(quickstart.series(REWARD)[-5:]) > max(control.series(REWARD)) + 0.3
+    assert min(control.series("actor/grad_norm")) > 0 and "NOTICED sampler" in control.log
+    for name in ("nvfp4/logprob_gap_max", "nvfp4/sync_changed_fraction", "actor/kl_loss"):
+        assert set(control.series(name)) == {0}, name
+
+
+def test_a_resumed_run_carries_on_and_a_later_gap_saves_its_evidence(quickstart, tmp_path):
+    saved = quickstart.folder / "checkpoints" / "global_step_30"
+    config = json.loads((saved / "actor" / "huggingface" / "config.json").read_text())
+    assert record.read_record(config["nvfp4"]) == ExecutionSpec(alignment="strict")
+
+    resume = "trainer.resume_mode=resume_path", f"trainer.resume_from_path={saved}", "trainer.total_training_steps=33"
+    run = train(tmp_path, *resume, corrupt_sampler=31, skip_sync=31)
+    assert run.code != 0 and "step 32: alignment is strict, but" in run.output
+    assert run.series("nvfp4/logprob_gap_max") == [0] and "NOTICED sampler" in run.log
+    assert run.series(REWARD)[0] > mean(quickstart.series(REWARD)[-5:]) - 0.2
+    evidence = tmp_path / "checkpoints" / "global_step_32"
+    line = json.loads((evidence / "nvfp4_gap.jsonl").read_text())
+    assert line["learner_logprob"] != line["sampler_logprob"] and len(line["prompt_token_ids"]) >= 4
+    assert list((evidence / "actor").glob("model_*.pt"))
+
+
+def test_a_gap_at_the_first_step_stops_the_run(tmp_path):
+    run = train(tmp_path, corrupt_sampler=0)
+    assert run.code != 0 and "step 1: alignment is strict, but" in run.output
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_experts_alignment_leaves_a_gap_for_tis(tmp_path):
+    options = "--nvfp4", "alignment=experts", "--nvfp4=preset=miles", "--nvfp4", "reference=bf16"
+    run = train(tmp_path, *options, f"{ACTOR}.use_kl_loss=True", "trainer.total_training_steps=4", *WITHOUT_LIBRARIES)
+    run.assert_trained(4)
+    assert min(run.series("nvfp4/logprob_gap_mean")) > 0
+    assert min(run.series("rollout_corr/rollout_is_max")) > 1 and "alignment  experts" in run.output

@@ -1,0 +1,165 @@
+"""Our method in the real engine: loading, syncing, sleeping, and the gap."""
+
+import pytest
+import torch
+from engines import WITHOUT_LIBRARIES, engine, gaps, optimizer_step, random_prompts, sample, sync, worker_of
+from helpers import DEVICE, GPU, needs_gpu, routed, same_bits
+from safetensors.torch import load_file, save_file
+from tiny import STRICT_FAMILIES, tiny_model
+
+from nvfp4_plugins import ExecutionSpec, convert
+from nvfp4_plugins.errors import SettingError, SyncError
+from nvfp4_plugins.models.layout import find_experts
+from nvfp4_plugins.samplers.vllm.seams import SEAMS
+from nvfp4_plugins.samplers.vllm.sync import expert_stores
+from nvfp4_plugins.seams import missing_seams
+
+# Longer than a chunk of prefill and than a cache block, and two with a common prefix.
+LENGTHS = [1, 7, 70, 150]
+
+
+def prompts():
+    made = random_prompts(LENGTHS)
+    return [*made, made[-1][:140]]
+
+
+def learner(folder, spec, family="qwen3_moe", **changes):
+    model = convert(tiny_model(family, torch.float32, DEVICE, **changes), spec)
+    model.save_pretrained(folder)
+    return model
+
+
+def assert_same_experts(llm, model, spec):
+    stores, layers = expert_stores(worker_of(llm).get_model()), find_experts(model, spec)
+    assert [store.layer for store in stores] == list(layers)
+    for store in stores:
+        inputs = routed(9, model.config.hidden_size, store.experts, 2)
+        assert same_bits(store.packed()(*inputs), layers[store.layer][1](*inputs))
+
+
+def test_the_release_has_every_seam():
+    assert missing_seams(SEAMS) == []
+    assert missing_seams(["vllm.config:VllmConfig.renamed"])
+
+
+@pytest.mark.parametrize("family", STRICT_FAMILIES)
+def test_strict_gap_is_zero_from_a_checkpoint_and_after_a_sync(tmp_path, family):
+    model = learner(tmp_path, ExecutionSpec(bf16_last_layers=0.5), family)
+    with engine(tmp_path) as llm:  # the spec is the checkpoint's
+        for temperature in (1.0, 0.7):
+            assert gaps(model, sample(llm, prompts(), 20, temperature), temperature).max() == 0
+        assert optimizer_step(model) > 0
+        assert gaps(model, sample(llm, prompts())).mean() > 0.01
+        sync(llm, model)
+        assert gaps(model, sample(llm, prompts())).max() == 0
+
+
+@pytest.mark.parametrize(("family", "preset"), [("qwen3_moe", "miles"), ("mixtral", "default"), ("qwen2_moe", "w4a16")])
+def test_vllms_own_models_hold_the_learners_experts(tmp_path, family, preset):
+    spec = ExecutionSpec.preset(preset, alignment="experts", bf16_last_layers=0.5)
+    model = learner(tmp_path, spec, family, num_attention_heads=2, num_key_value_heads=1)
+    with engine(tmp_path, spec) as llm:
+        assert_same_experts(llm, model, spec)
+        aligned = gaps(model, sample(llm, prompts())).median()
+        optimizer_step(model, lr=0.02)
+        assert 0 < aligned < 0.1 < gaps(model, sample(llm, prompts())).median()
+        sync(llm, model)
+        assert_same_experts(llm, model, spec)
+        assert gaps(model, sample(llm, prompts())).median() < 0.1
+
+
+@pytest.mark.parametrize("alignment", ["strict", "experts"])
+def test_a_synced_engine_equals_a_fresh_load(tmp_path, alignment):
+    """On the GPU the graphs are captured before the sync, and the engine sleeps at level 2."""
+    spec, asked = ExecutionSpec(alignment=alignment, bf16_last_layers=0.5), prompts()
+    model = learner(tmp_path / "old", spec)
+    old = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    assert optimizer_step(model) > 0
+    model.save_pretrained(tmp_path / "new")
+    with engine(tmp_path / "new", spec) as llm:
+        want = sample(llm, asked)
+        weights = {name: tensor.clone() for name, tensor in worker_of(llm).get_model().named_parameters()}
+
+    with engine(tmp_path / "old", spec, enable_sleep_mode=GPU) as llm:
+        held = worker_of(llm).get_model()
+        addresses = [parameter.data_ptr() for parameter in held.parameters()]
+        before = sample(llm, asked)
+        assert before != want
+        if GPU:
+            llm.sleep(level=2)
+            llm.wake_up()
+        for parameter in held.parameters():
+            parameter.data.view(torch.uint8).fill_(0x7F)
+        sync(llm, model)
+        assert all(same_bits(tensor, weights[name]) for name, tensor in held.named_parameters())
+        assert sample(llm, asked) == want
+
+        model.load_state_dict(old)
+        sync(llm, model, version=2)
+        assert sample(llm, asked) == before
+        assert addresses == [parameter.data_ptr() for parameter in held.parameters()]
+
+
+@needs_gpu
+def test_experts_alignment_under_torch_compile(tmp_path):
+    spec = ExecutionSpec(alignment="experts")
+    model = learner(tmp_path, spec)
+    # These fusions are built on the operators that an offline machine lacks.
+    passes = dict.fromkeys(["fuse_norm_quant", "fuse_act_quant", "fuse_allreduce_rms"], False)
+    compilation = {**WITHOUT_LIBRARIES["compilation_config"], "mode": 3, "cudagraph_mode": "FULL_AND_PIECEWISE"}
+    with engine(tmp_path, spec, compilation_config={**compilation, "pass_config": passes}) as llm:
+        optimizer_step(model, lr=0.02)
+        assert gaps(model, sample(llm, prompts())).median() > 0.1
+        sync(llm, model)
+        assert gaps(model, sample(llm, prompts())).median() < 0.1
+
+
+@pytest.mark.parametrize("alignment", ["strict", "experts"])
+def test_a_checkpoint_without_one_expert_is_refused(tmp_path, alignment):
+    spec = ExecutionSpec(alignment=alignment)
+    learner(tmp_path, spec)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["model.layers.1.mlp.experts.3.up_proj.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(SyncError, match="gate_up_proj of expert 3 in layer 1"), engine(tmp_path, spec):
+        pass
+
+
+def configured(folder, **arguments):
+    from vllm import EngineArgs
+
+    return EngineArgs(str(folder), skip_tokenizer_init=True, **arguments).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dtype": "float16"}, "dtype=float16"),
+        ({"enable_lora": True}, "enable_lora"),
+        ({"kv_cache_dtype": "fp8"}, "strict cannot be met, as kv_cache_dtype=fp8"),
+        ({"attention_backend": "TRITON_ATTN"}, "strict cannot be met, as attention_backend"),
+        ({"block_size": 32}, "strict cannot be met, as block_size=32"),
+        ({"compilation_config": {"mode": 3}}, "strict cannot be met, as compilation_config.mode"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative_config"),
+    ],
+)
+def test_conflicts_are_refused(tmp_path, arguments, message):
+    learner(tmp_path, ExecutionSpec(alignment="strict"))
+    with pytest.raises(ValueError, match=message):
+        configured(tmp_path, quantization="nvfp4_plugins", **arguments)
+
+
+def test_auto_gives_way_to_a_conflict_and_no_flag_changes_nothing(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    for arguments, alignment in (({}, "strict"), ({"block_size": 32}, "experts")):
+        assert configured(tmp_path, quantization="nvfp4_plugins", **arguments).quant_config.spec.alignment == alignment
+    learner(tmp_path, ExecutionSpec())
+    plain = configured(tmp_path)
+    assert plain.quant_config is None and plain.model_config.architectures == ["Qwen3MoeForCausalLM"]
+    assert "nvfp4" not in plain.parallel_config.worker_cls
+
+
+def test_a_dense_model_is_refused(tmp_path):
+    tiny_model("qwen3").save_pretrained(tmp_path)
+    with pytest.raises((SettingError, ValueError), match="no expert layer"):
+        configured(tmp_path, quantization="nvfp4_plugins")
