@@ -30,6 +30,7 @@ build_offline() {
   python3 -c "$purelib" >"$site/machine.pth"
   printf '%s\n' "${packs[@]}" | xargs -P 4 -n 1 tar -C "$site" -xf
   cp -r ci/offline/standins/. "$site"
+  "$venv/bin/python" -m compileall -qq -j 0 "$site" || true # some packages ship files for other Pythons
   touch "$venv/offline"
   "$venv/bin/python" -m pip install -q --no-index --no-deps --no-build-isolation -e .
 }

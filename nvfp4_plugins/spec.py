@@ -139,12 +139,15 @@ class ExecutionSpec:
             raise SettingError(f"spec file {path}: {error}") from None
 
     @classmethod
-    def from_options(cls, options: Mapping[str, str]) -> "ExecutionSpec":
-        """Reads command-line text: `preset` or `spec` (a file) gives the base, and fields change it."""
+    def from_options(cls, options: Mapping[str, str], base: "ExecutionSpec | None" = None) -> "ExecutionSpec":
+        """Reads command-line text: `preset` or `spec` (a file) replaces the base, and fields change it."""
         fields: dict[str, Any] = dict(options)
         if "preset" in fields and "spec" in fields:
             raise SettingError("give preset or spec, not both: a spec file can name its preset")
-        base = cls.load(fields.pop("spec")) if "spec" in fields else cls.preset(fields.pop("preset", "default"))
+        if "spec" in fields:
+            base = cls.load(fields.pop("spec"))
+        elif "preset" in fields or base is None:
+            base = cls.preset(fields.pop("preset", "default"))
         if "four_over_six" in fields:
             fields["four_over_six"] = parse_switch("four_over_six", fields["four_over_six"])
         if "bf16_last_layers" in fields:

@@ -13,7 +13,7 @@ from ..ops.experts import experts
 from ..spec import ExecutionSpec
 from . import strict
 from .alignment import resolve_alignment
-from .layout import find_experts, layer_count
+from .layout import expert_modules, find_experts, layer_count
 
 IMPLEMENTATION = "nvfp4"
 Model = TypeVar("Model", bound=nn.Module)
@@ -43,7 +43,7 @@ def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
     spec, line = resolve_alignment(asked, config)
     logger.log(logging.WARNING if (asked.alignment, spec.alignment) == ("auto", "experts") else logging.INFO, line)
 
-    strict.remove(model)
+    restore(model)
     for index, (_, module) in layers.items():
         module.nvfp4_spec = spec.for_layer(index, layer_count(config))
         module.config._experts_implementation = IMPLEMENTATION
@@ -51,3 +51,12 @@ def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
         strict.install(model)
     setattr(config, record.KEY, record.make_record(spec))
     return model
+
+
+def restore(model: Any) -> None:
+    """Gives a converted model transformers' own operations back."""
+    strict.remove(model)
+    vars(model.config).pop(record.KEY, None)
+    for _, module in expert_modules(model).values():
+        if vars(module).pop("nvfp4_spec", None):
+            module.config._experts_implementation = model.get_correct_experts_implementation(None)

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from ..errors import SettingError
@@ -29,10 +30,8 @@ def check_unquantized(config: Any) -> None:
         raise SettingError("the checkpoint is already quantized (it has a quantization_config): use its BF16 release")
 
 
-def find_experts(model: nn.Module, spec: ExecutionSpec) -> dict[int, tuple[str, Any]]:
-    """The name and module of each decoder layer's routed experts."""
-    config: Any = model.config
-    check_unquantized(config)
+def expert_modules(model: nn.Module) -> dict[int, tuple[str, Any]]:
+    """The name and module of each decoder layer's routed experts, whatever their layout."""
     found: dict[int, tuple[str, Any]] = {}
     for name, module in model.named_modules():
         # transformers gives these flags to every module that dispatches through its experts interface.
@@ -41,15 +40,24 @@ def find_experts(model: nn.Module, spec: ExecutionSpec) -> dict[int, tuple[str, 
         index = layer_index(name + ".")
         if index is None or index in found:
             raise SettingError(f"{name} is not the one expert block of a decoder layer, which NVFP4 needs")
-        if reason := _foreign_layout(module):
-            raise SettingError(f"the experts of {config.model_type} are not supported: {name} {reason}")
-        check_shapes(module.gate_up_proj.shape, module.down_proj.shape)
         found[index] = name, module
     if not found:
         raise SettingError(
             f"{type(model).__name__} has no layer to convert: NVFP4 needs a MoE model whose experts use transformers' "
             "experts interface (remote code does not; Granite needs transformers 5.15)"
         )
+    return found
+
+
+def find_experts(model: nn.Module, spec: ExecutionSpec) -> dict[int, tuple[str, Any]]:
+    """`expert_modules`, if they can run under the spec."""
+    config: Any = model.config
+    check_unquantized(config)
+    found = expert_modules(model)
+    for name, module in found.values():
+        if reason := _foreign_layout(module):
+            raise SettingError(f"the experts of {config.model_type} are not supported: {name} {reason}")
+        check_shapes(module.gate_up_proj.shape, module.down_proj.shape)
     if spec.quantized and not any(spec.for_layer(index, layer_count(config)).quantized for index in found):
         raise SettingError(f"bf16_last_layers={spec.bf16_last_layers} leaves no expert layer to quantize: lower it")
     return found
@@ -71,15 +79,15 @@ def _foreign_layout(module: Any) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
+def auto_class(config: Any) -> Any:
+    multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
 def skeleton(config: Any, trust_remote_code: bool = False) -> Any:
     """The model on the meta device: every shape, and no memory."""
-    import transformers
-
-    auto = transformers.AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        auto = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        return auto.from_config(
+        return auto_class(config).from_config(
             copy.deepcopy(config),
             dtype=torch.bfloat16,
             attn_implementation="eager",

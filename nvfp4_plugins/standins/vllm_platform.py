@@ -15,10 +15,18 @@ def _slot_mapping(query_starts: Tensor, positions: Tensor, tables: Tensor, slots
     slots[: len(owners)] = tables[owners, positions // page].long() * page + positions % page
 
 
+def _start_worker(memory_nodes: list[int]) -> None:
+    """Without the library vLLM's BF16 experts build their activation at run time, which vLLM itself forbids."""
+    from vllm.model_executor.layers.activation import SiluAndMul
+    from vllm.model_executor.layers.fused_moe.cpu_fused_moe import _CPU_MOE_ACT_FN, MoEActivation
+
+    _CPU_MOE_ACT_FN[MoEActivation.SILU] = SiluAndMul.forward_native
+
+
 class Platform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
-        torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+        torch.ops._C.init_cpu_memory_env = _start_worker  # type: ignore[attr-defined]
         torch.ops._C.compute_slot_mapping_kernel_impl = _slot_mapping  # type: ignore[attr-defined]
         torch.ops._moe_C.topk_softmax = topk_softmax  # type: ignore[attr-defined]
 

@@ -56,8 +56,11 @@ def worker_of(llm):
     return llm.collective_rpc(lambda worker: worker)[0]
 
 
-def sample(llm, prompts, tokens=8, temperature=1.0):
-    """For each prompt: the whole sequence, and the log-probabilities of its sampled part."""
+def sample(llm, prompts, tokens=8, temperature=1.0, cached=None):
+    """For each prompt: the whole sequence, and the log-probabilities of its sampled part.
+
+    The list `cached` collects each prompt's hits in the prefix cache.
+    """
     from vllm import SamplingParams
 
     lengths = tokens if isinstance(tokens, list) else [tokens] * len(prompts)
@@ -65,6 +68,8 @@ def sample(llm, prompts, tokens=8, temperature=1.0):
     settings = [SamplingParams(max_tokens=length, **common) for length in lengths]
     torch.manual_seed(1)  # vLLM's seeds per request do not work on the CPU
     outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], settings, use_tqdm=False)
+    if cached is not None:
+        cached += [output.num_cached_tokens for output in outputs]
     return [
         ([*prompt, *out.token_ids], [step[token].logprob for token, step in zip(out.token_ids, out.logprobs)])
         for prompt, out in zip(prompts, (output.outputs[0] for output in outputs))

@@ -31,7 +31,7 @@ class Run:
 
     def series(self, name):
         steps = [json.loads(line)["data"] for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
-        return [step[name] for step in steps]
+        return [step[name] for step in steps if name in step]
 
     def assert_trained(self, steps, sequences=128):
         """What holds in every training test."""

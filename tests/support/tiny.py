@@ -1,6 +1,7 @@
 """Tiny random models of the real architectures."""
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -82,3 +83,12 @@ def tiny_model(family="qwen3_moe", dtype=torch.bfloat16, device="cpu", **changes
             if parameter.dim() == 1 or not parameter.any():  # norms, biases and some routers start out constant
                 parameter += 0.1 * torch.randn_like(parameter)
     return model.eval()
+
+
+def byte_tokenizer():
+    alphabet = ["<pad>", "<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)

@@ -1,0 +1,68 @@
+#!/usr/bin/env bash
+# Sets itself up and runs a suite, by default core and verl. Further arguments go to pytest.
+# Usage: ci/test.sh [core|verl|pretrained|gpu|gpu-vllm|gpu-verl] [PYTEST ARGUMENTS]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export VLLM_NO_USAGE_STATS=1 RAY_USAGE_STATS_ENABLED=0 HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1
+export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
+unset PYTHONDONTWRITEBYTECODE
+suite=${1:-all}
+shift || true
+
+use() {
+  bin=$(ci/env.sh "$1")/bin
+  # These need libraries that the packs leave out.
+  if [[ -f $bin/../offline ]]; then export VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0; fi
+}
+isolated() { HF_HUB_OFFLINE=1 ci/loopback.sh "$bin/python" -m pytest "$@"; }
+use_gpu() {
+  use gpu
+  "$bin/python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this suite needs a GPU")'
+}
+
+case $suite in
+  all)
+    ci/test.sh core
+    ci/test.sh verl
+    ;;
+  core)
+    use core
+    "$bin/ruff" check .
+    "$bin/ruff" format --check .
+    "$bin/mypy"
+    export OMP_NUM_THREADS=1
+    "$bin/pytest" -n 2 tests/core "$@"
+    "$bin/pytest" -n 2 tests/kernels "$@"
+    ;;
+  verl)
+    use verl
+    # The conversion again, on the transformers that verl pins.
+    isolated tests/core/test_{convert,strict_model,sync}.py tests/vllm "$@"
+    isolated tests/verl "$@"
+    ;;
+  pretrained)
+    use pretrained
+    for model in ibm-granite/granite-3.1-1b-a400m-instruct HuggingFaceTB/SmolLM2-135M-Instruct; do
+      "$bin/hf" download --quiet "$model" --exclude 'onnx/*' --exclude 'runs/*'
+    done
+    isolated tests/pretrained "$@"
+    ;;
+  gpu)
+    use_gpu
+    isolated tests/kernels "$@"
+    ;;
+  gpu-vllm)
+    use_gpu
+    # One process can hold one engine that sleeps, and a closed engine keeps memory.
+    isolated --collect-only -q tests/vllm tests/gpu --ignore tests/gpu/test_verl.py "$@" | grep :: |
+      HF_HUB_OFFLINE=1 xargs -d '\n' -n 1 -P "${JOBS:-4}" ci/loopback.sh "$bin/python" -m pytest -q -rP --show-capture=no
+    ;;
+  gpu-verl)
+    use_gpu
+    isolated tests/gpu/test_verl.py "$@"
+    ;;
+  *)
+    echo "ci/test.sh: no suite named $suite; choose core, verl, pretrained, gpu, gpu-vllm or gpu-verl" >&2
+    exit 2
+    ;;
+esac

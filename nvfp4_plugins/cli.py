@@ -1,0 +1,129 @@
+"""The `nvfp4` command."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from . import __version__
+from .errors import SettingError, SyncError, unknown
+from .plugins.manager import parse_options
+from .spec import OPTIONS, ExecutionSpec
+
+BF16 = "bf16"
+
+
+def _within(kind: type, low: float, high: float) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not between {low:g} and {high:g}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse shows it when `kind` refuses the text
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nvfp4", description="Tools for RL with NVFP4 experts.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("doctor", help="check this installation, its hosts and its kernels").set_defaults(run=_doctor)
+
+    diagnose = commands.add_parser("diagnose", help="show where a learner and a sampler part ways", allow_abbrev=False)
+    diagnose.set_defaults(run=_diagnose)
+    add, pairs = diagnose.add_argument, {"action": "append", "default": [], "metavar": "KEY=VALUE"}
+    add("model", metavar="MODEL", help="a BF16 checkpoint's folder or hub name")
+    add("--sampler", required=True, choices=("vllm", "transformers"))
+    add("--prompts", type=Path, metavar="FILE", help=".parquet, .jsonl or .txt (default: built-in prompts)")
+    for flag, text in {
+        "--nvfp4": f"the spec of both sides, or {BF16} for the hosts' own code (default: the checkpoint's, or default)",
+        "--learner-nvfp4": f"changes the learner's spec, or {BF16}",
+        "--sampler-nvfp4": f"changes the sampler's spec, or {BF16}",
+        "--engine": "an argument for vllm.LLM or from_pretrained; the value is YAML",
+    }.items():
+        add(flag, help=text, **pairs)  # type: ignore[arg-type]
+    add("--sampler-model", metavar="MODEL", help="the sampler's checkpoint, if it is another")
+    add("--sequences", type=_within(int, 1, 4096), default=64, metavar="N", help="default: 64")
+    add("--tokens", type=_within(int, 1, 4096), default=32, metavar="N", help="per sequence (default: 32)")
+    add("--temperature", type=_within(float, 0.01, 100), default=1.0, metavar="T", help="default: 1")
+    add("--sampler-temperature", type=_within(float, 0.01, 100), metavar="T", help="if it is another")
+    add("--step-size", type=_within(float, 0, 1), default=1e-6, metavar="LR", help="for update noise (default: 1e-6)")
+    add("--no-control", dest="control", action="store_false", help="skip the second run, in BF16")
+    add("--seed", type=_within(int, 0, 2**31 - 1), default=0, metavar="N")
+    add("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    add("--html", type=Path, metavar="FILE", help="write the report as one page")
+    add("--max-gap", type=_within(float, 0, math.inf), metavar="X", help="exit with 1 if any token's gap exceeds X")
+    return parser
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from .diagnosis.doctor import examine
+
+    failures = 0
+    for result in examine():
+        print(f"{result.status:7} {result.subject:34} {result.detail}", flush=True)
+        failures += result.status == "FAILED"
+    print(f"\n{failures} of the checks failed." if failures else "\nAll is well.")
+    return int(failures > 0)
+
+
+def _side_spec(recorded: ExecutionSpec | None, both: list[str], own: list[str]) -> ExecutionSpec | None:
+    for given in (own, both):
+        if BF16 in given and len(given) > 1:
+            raise SettingError(f"{BF16} is the hosts' own code and takes no KEY=VALUE beside it")
+    if (own or both) == [BF16]:
+        return None
+    options = parse_options("--nvfp4", [pair for pair in both + own if pair != BF16])
+    for key in options.keys() - set(OPTIONS):
+        raise unknown("--nvfp4 key", key, OPTIONS)
+    return ExecutionSpec.from_options(options, recorded)
+
+
+def _diagnose(arguments: argparse.Namespace) -> int:
+    outputs = [path for path in (arguments.json, arguments.html) if path]
+    for path in outputs:
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise SettingError(f"cannot write {path}: name a file in a folder that exists")
+    files = [path.resolve() for path in (*outputs, arguments.prompts) if path]
+    if len(set(files)) < len(files):
+        raise SettingError("--prompts, --json and --html must name different files")
+    try:
+        engine = {key: yaml.safe_load(value) for key, value in parse_options("--engine", arguments.engine).items()}
+    except yaml.YAMLError as error:
+        raise SettingError(f"--engine takes YAML values: {' '.join(str(error).split())}") from None
+
+    from .diagnosis import page, tables
+    from .diagnosis.diagnose import Request, diagnose
+    from .models.loading import load_config
+    from .record import recorded_spec
+
+    recorded = recorded_spec(load_config(arguments.model))
+    specs = (_side_spec(recorded, arguments.nvfp4, own) for own in (arguments.learner_nvfp4, arguments.sampler_nvfp4))
+    same_name = ("sampler_model", "prompts", "sequences", "tokens", "temperature", "sampler_temperature", "step_size")
+    rest = {name: getattr(arguments, name) for name in (*same_name, "control", "seed")}
+    report = diagnose(
+        Request(arguments.model, arguments.sampler, next(specs), next(specs), engine_arguments=engine, **rest)
+    )
+    print(tables.as_text(report))
+    for path, render in ((arguments.json, tables.as_json), (arguments.html, page.as_html)):
+        if path:
+            path.write_text(render(report), encoding="utf-8")
+    largest = report["logprob_gap"]["max"]
+    if arguments.max_gap is not None and largest > arguments.max_gap:
+        print(f"nvfp4: the largest gap, {largest:.3g}, exceeds --max-gap {arguments.max_gap:g}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (SettingError, SyncError) as error:
+        print(f"nvfp4: error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,1 @@
+"""`nvfp4 diagnose` and `nvfp4 doctor`."""

@@ -1,0 +1,137 @@
+"""The learner's side of a diagnosis: a frozen model that scores samples by teacher forcing."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..models import strict
+from ..models.convert import convert, restore
+from ..models.layout import expert_modules
+from ..models.loading import load_model
+from ..ops.experts import PackedExperts, pack_experts
+from ..ops.strict import score
+from ..samplers.frozen import Sample
+from ..spec import ExecutionSpec
+from .layers import Calls, flipped
+
+_BATCH_TOKENS = 8192
+
+
+class Learner:
+    def __init__(self, path: str) -> None:
+        self.model = load_model(path)
+        self.layers = expert_modules(self.model)
+        self.spec: ExecutionSpec | None = None
+
+    def use(self, spec: ExecutionSpec | None) -> None:
+        """None is transformers' own BF16."""
+        self.spec = spec
+        restore(self.model) if spec is None else convert(self.model, spec)
+
+    @torch.no_grad()
+    def hidden(self, sequences: Sequence[list[int]]) -> Tensor:
+        """The final hidden states of one right-padded batch."""
+        width = max(map(len, sequences))
+        ids = torch.tensor([[*sequence, *[0] * (width - len(sequence))] for sequence in sequences])
+        mask = torch.arange(width) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
+        inputs = {"input_ids": ids.to(self.model.device), "attention_mask": mask.long().to(self.model.device)}
+        return self.model.base_model(**inputs, use_cache=False).last_hidden_state
+
+    @torch.no_grad()
+    def logits(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
+        """For each sample, the logits that its response was drawn from."""
+        states = self.hidden([fed_tokens(sample) for sample in samples])
+        for hidden, sample in zip(states, samples):
+            rows = hidden[len(sample.prompt) - 1 :][: len(sample.response)]
+            if strict.is_installed(self.model):
+                yield strict.logits(self.model, rows)
+            else:
+                yield self.model.get_output_embeddings()(rows) / getattr(self.model.config, "logits_scaling", 1)
+
+    def logprobs(self, logits: Tensor, sample: Sample, temperature: float) -> Tensor:
+        labels = torch.tensor(sample.response, device=logits.device)
+        if strict.is_installed(self.model):
+            return score(logits, labels, temperature)[0].cpu()
+        return (logits.float() / temperature).log_softmax(-1).gather(1, labels[:, None])[:, 0].cpu()
+
+    def score(self, samples: Sequence[Sample], temperature: float, label: str) -> np.ndarray:
+        """The log-probabilities of all response tokens, in order."""
+        size = max(1, _BATCH_TOKENS // max(len(fed_tokens(sample)) for sample in samples))
+        scores = []
+        for first in tqdm(range(0, len(samples), size), label, unit="batch", leave=False, disable=None):
+            batch = samples[first : first + size]
+            scores += [self.logprobs(logits, sample, temperature) for logits, sample in zip(self.logits(batch), batch)]
+        return torch.cat(scores).numpy()
+
+    @contextlib.contextmanager
+    def watching(self, watcher: Callable[[int, tuple[Tensor, ...], Tensor], None]) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for index, (_, module) in self.layers.items():
+                hook = functools.partial(lambda index, _, inputs, output: watcher(index, inputs, output), index)
+                hooks.enter_context(module.register_forward_hook(hook))
+            yield
+
+    @contextlib.contextmanager
+    def replaying(self, routes: Mapping[int, Sequence[tuple[Tensor, Tensor]]]) -> Iterator[None]:
+        """In the next batch, each sequence's tokens take these experts, with these weights where the set differs."""
+
+        def replace(layer: int, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            hidden, index, own = inputs
+            index, own = (x.clone().view(len(routes[layer]), -1, x.shape[1]) for x in (index, own))
+            for row, (ids, theirs) in enumerate(routes[layer]):
+                ids, theirs = ids.to(index), theirs.to(own)
+                other = flipped(index[row, : len(ids)], ids)
+                index[row, : len(ids)][other], own[row, : len(ids)][other] = ids[other], theirs[other]
+            return hidden, index.flatten(0, 1), own.flatten(0, 1)
+
+        with contextlib.ExitStack() as hooks:
+            for layer, (_, module) in self.layers.items():
+                hooks.enter_context(module.register_forward_pre_hook(functools.partial(replace, layer)))
+            yield
+
+    def packed(self, layer: int) -> PackedExperts:
+        module = self.layers[layer][1]
+        spec = module.nvfp4_spec if self.spec else ExecutionSpec().unquantized()
+        return pack_experts(module.gate_up_proj, module.down_proj, spec)
+
+    @torch.no_grad()
+    def run_experts(self, layer: int, calls: Calls) -> Tensor:
+        return self.layers[layer][1](*calls.inputs(self.model.device))
+
+    @torch.no_grad()
+    def route(self, layer: int, hidden: Tensor) -> Tensor:
+        """The experts that the layer's router picks. Routers differ by family, so this runs their block up to there."""
+        name, module = self.layers[layer]
+
+        def stop(module: Any, inputs: tuple[Tensor, ...]) -> None:
+            raise _Routed(inputs[1])
+
+        with module.register_forward_pre_hook(stop):
+            try:
+                self.model.get_submodule(name.rpartition(".")[0])(hidden[None].to(self.model.device))
+            except _Routed as routed:
+                return routed.args[0]
+        raise AssertionError(f"{name} did not run")
+
+    @torch.no_grad()
+    def take_step(self, size: float, seed: int) -> None:
+        """Adam's first step moves each weight by its learning rate. This one goes in random directions."""
+        generator = torch.Generator(self.model.device).manual_seed(seed)
+        for parameter in self.model.parameters():
+            for part in parameter.view(-1).split(1 << 24):
+                signs = torch.empty_like(part, dtype=torch.float32).bernoulli_(generator=generator) * 2 - 1
+                part.copy_(part.float() + size * signs)
+
+
+class _Routed(Exception):
+    pass
+
+
+def fed_tokens(sample: Sample) -> list[int]:
+    return sample.prompt + sample.response[:-1]

@@ -1,0 +1,133 @@
+"""Runs a sampler and keeps what the comparison needs, so that it is gone before the learner loads."""
+
+import dataclasses
+import io
+import multiprocessing
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..errors import SettingError
+from ..samplers.frozen import FrozenSampler, Sample
+from ..spec import ExecutionSpec
+from .layers import Calls, Digests, Inside, digests, look_inside
+
+PROBES = 4
+"""Sequences that are watched layer by layer."""
+PROBE_ROWS = 32
+"""Of each, the last tokens whose activations are kept."""
+_BATCH = 256
+
+Routes = tuple[Tensor, Tensor]
+"""The expert ids and weights of all of a sequence's tokens."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    engine: str
+    model: str
+    spec: ExecutionSpec | None
+    arguments: Mapping[str, Any]
+    prompts: list[list[int]]
+    tokens: int
+    temperature: float
+    seed: int
+    probes: int = PROBES
+    prepare: Callable[[FrozenSampler], None] | None = None
+
+
+@dataclasses.dataclass
+class WatchedLayer:
+    calls: Calls
+    """The last rows of each probe."""
+    routes: list[Routes]
+    """Of each probe."""
+    inside: Inside | None
+    digests: Digests | None
+
+
+@dataclasses.dataclass
+class Observation:
+    spec: ExecutionSpec | None
+    samples: list[Sample]
+    probes: list[Sample]
+    layers: dict[int, WatchedLayer]
+
+
+def observe(sampling: Sampling) -> Observation:
+    if sampling.engine == "transformers":
+        return _observe(sampling)
+    # An engine does not give all of its memory back while its process lives.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return torch.load(io.BytesIO(process.submit(_observe_as_bytes, sampling).result()), weights_only=False)
+
+
+def _observe_as_bytes(sampling: Sampling) -> bytes:
+    """Tensors would travel as shared memory, which ends with the process."""
+    try:
+        torch.save(_observe(sampling), buffer := io.BytesIO())
+        return buffer.getvalue()
+    except (ValueError, TypeError) as error:  # how an engine refuses its arguments; its own classes may not pickle
+        raise SettingError(f"{sampling.engine}: {' '.join(str(error).split())}") from None
+
+
+def _observe(sampling: Sampling) -> Observation:
+    prompts, tokens, temperature = sampling.prompts, sampling.tokens, sampling.temperature
+    adapter = import_module(f"..samplers.{sampling.engine}.frozen", __package__)
+    longest = max(map(len, prompts)) + tokens
+    sampler: FrozenSampler = adapter.Sampler(sampling.model, sampling.spec, longest, sampling.seed, sampling.arguments)
+    if sampling.prepare is not None:
+        sampling.prepare(sampler)
+
+    samples: list[Sample] = []
+    probes: list[Sample] = []
+    watched: dict[int, list[Calls]] = defaultdict(list)
+    routes: dict[int, list[Routes]] = defaultdict(list)
+    probed = prompts[: sampling.probes]
+    with tqdm(
+        total=len(prompts) + len(probed), desc="sampling", unit="sequence", leave=False, disable=None
+    ) as progress:
+        for first in range(0, len(prompts), _BATCH):
+            samples += sampler.generate(prompts[first : first + _BATCH], tokens, temperature)
+            progress.update(len(samples) - first)
+        for prompt in probed:
+            sample, recent, ids = _probe(sampler, prompt, min(tokens, PROBE_ROWS // 2), temperature)
+            probes.append(sample)
+            for layer in recent:
+                watched[layer].append(recent[layer])
+                routes[layer].append(ids[layer])
+            progress.update()
+
+    layers, held = {}, sampler.experts()
+    for layer, parts in watched.items():
+        calls, packed = Calls.joined(parts), held.get(layer)
+        inside = look_inside(packed, calls) if packed and sampler.spec else None
+        layers[layer] = WatchedLayer(calls, routes[layer], inside, digests(packed) if packed else None)
+    return Observation(sampler.spec, samples, probes, layers)
+
+
+def _probe(
+    sampler: FrozenSampler, prompt: list[int], tokens: int, temperature: float
+) -> tuple[Sample, dict[int, Calls], dict[int, Routes]]:
+    recent: dict[int, Calls] = {}
+    ids: dict[int, list[Tensor]] = defaultdict(list)
+    weights: dict[int, list[Tensor]] = defaultdict(list)
+    # The last sampled token is never fed back, though an engine that runs ahead may do so.
+    fed = len(prompt) + tokens - 1
+
+    def watch(layer: int, *tensors: Tensor) -> None:
+        if (room := fed - sum(map(len, ids[layer]))) > 0:
+            call = Calls.of(*(tensor[:room] for tensor in tensors))
+            ids[layer].append(call.index)
+            weights[layer].append(call.weights)
+            recent[layer] = Calls.joined([recent[layer], call] if layer in recent else [call]).last(PROBE_ROWS)
+
+    with sampler.watching(watch):
+        (sample,) = sampler.generate([prompt], tokens, temperature)
+    return sample, recent, {layer: (torch.cat(ids[layer]).long(), torch.cat(weights[layer])) for layer in ids}

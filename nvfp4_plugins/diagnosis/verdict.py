@@ -1,0 +1,161 @@
+"""Reads a report's measurements as causes. Local faults come first, as all drift behind them is inherited."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..spec import ExecutionSpec
+
+Report = dict[str, Any]
+
+_ROUNDING = 0.02
+"""The relative L2 distance up to which two BF16 expert kernels compute the same thing."""
+_TEMPERATURE_GAIN = 0.7
+"""A fitted temperature must bring the mean gap down to this share."""
+
+
+class Finding(NamedTuple):
+    cause: str
+    boundary: str
+    layer: int | None
+    text: str
+    remedy: str
+
+
+def find_causes(report: Report) -> list[Finding]:
+    batch, weights = list(_batch_dependence(report)), list(_weights(report))
+    findings = [*batch, *weights]
+    if not findings:
+        findings += _arithmetic(report)
+    findings += [*_clear_routes(report), *_temperature(report)]
+    findings += _drift(report, explained=findings)
+    return findings or [Finding("clean", "none", None, "Learner and sampler agree bit for bit.", "Nothing to change.")]
+
+
+def _spec(report: Report, side: str) -> ExecutionSpec:
+    return ExecutionSpec.from_dict(report[side]["spec"]) if report[side]["spec"] else ExecutionSpec().unquantized()
+
+
+def _spec_differences(report: Report) -> str:
+    learner, sampler = _spec(report, "learner"), _spec(report, "sampler")
+    return learner.differences(sampler.replace(alignment=learner.alignment, backward=learner.backward))
+
+
+def _batch_dependence(report: Report) -> Iterator[Finding]:
+    for layer in report["layers"]:
+        if sides := {side: effect for side, effect in layer["context_swap"].items() if effect}:
+            yield Finding(
+                "activation_scale",
+                "operands",
+                layer["layer"],
+                f"In the {' and the '.join(sides)}, a token's expert output moves by {max(sides.values()):.1%} when "
+                "other tokens change: activations share a per-tensor scale.",
+                "Use activation_scale=row on both sides.",
+            )
+            return
+
+
+def _weights(report: Report) -> Iterator[Finding]:
+    learner, sampler = _spec(report, "learner"), _spec(report, "sampler")
+    compared = [layer for layer in report["layers"] if layer["weights"]]
+    broken = [layer for layer in compared if layer["weights"]["differing"]]
+    if not broken or (learner.weight_scale, learner.four_over_six) != (sampler.weight_scale, sampler.four_over_six):
+        return
+    first, differing = broken[0]["layer"], broken[0]["weights"]["differing"]
+    counts = {layer["layer"]: len(set().union(*layer["weights"]["differing"].values())) for layer in broken}
+    total, in_first = sum(layer["weights"]["experts"] for layer in compared), broken[0]["weights"]["experts"]
+    values = [part for part in differing if part.endswith(("codes", "bf16"))]
+    part = (values or list(differing))[0]
+    where = f"{part} of expert {differing[part][0]} ({sum(counts.values())} of {total} experts differ)"
+    if values and counts[first] > max(1, in_first // 2):
+        yield Finding(
+            "stale_weights",
+            "operands",
+            first,
+            f"The sampler holds another version of the weights, from {where}.",
+            "Give both sides one checkpoint. In training, check that the sync runs after every update.",
+        )
+    else:
+        cause, what = ("weight_bytes", "weight bytes") if values else ("weight_scale", "scales")
+        remedy = "Reload or sync the sampler. If it returns, look at what writes to its weights."
+        yield Finding(cause, "operands", first, f"The sampler holds wrong {what}: {where}.", remedy)
+
+
+def _arithmetic(report: Report) -> Iterator[Finding]:
+    specs = _spec_differences(report) if any(report[side]["spec"] for side in ("learner", "sampler")) else ""
+    for layer in report["layers"]:
+        equal, weights = layer["equal_inputs"], layer["weights"]
+        if equal["output"] > (0 if equal["fc1"] is not None else _ROUNDING):
+            one_side_quantizes = weights is None and bool(specs)
+            operands = equal["codes"] or equal["scales"] or one_side_quantizes or (weights and weights["differing"])
+            yield Finding(
+                "spec" if specs else "expert_kernel",
+                "operands" if operands else "expert outputs",
+                layer["layer"],
+                f"On equal inputs and routes the experts' outputs differ by {equal['output']:.2%}"
+                + (f", as the specs differ (learner against sampler: {specs})." if specs else "."),
+                "Give both sides one spec." if specs else "Run `nvfp4 doctor` on both machines.",
+            )
+            return
+
+
+def _routing(layer: Report, share: float, how: str) -> Finding:
+    text = f"On equal inputs the routers send {share:.1%} of the tokens to different experts, {how}."
+    return Finding("routing", "routes", layer["layer"], text, "Share the router: use strict alignment.")
+
+
+def _clear_routes(report: Report) -> Iterator[Finding]:
+    for layer in report["layers"]:
+        # Among hundreds of near ties the nudges miss one now and then.
+        if (share := layer["equal_inputs"]["clear_route_flips"]) > 0.02:
+            yield _routing(layer, share, "and not by near ties")
+            return
+
+
+def _temperature(report: Report) -> Iterator[Finding]:
+    controls, used = report["controls"], report["learner"]["temperature"]
+    fitted, before, after = (
+        controls[name] for name in ("fitted_temperature", "mean_gap_fixed_routes", "mean_gap_fitted_temperature")
+    )
+    if abs(fitted / used - 1) > 0.01 and after < _TEMPERATURE_GAIN * before:
+        yield Finding(
+            "temperature",
+            "log-probabilities",
+            None,
+            f"The sampler's log-probabilities fit a temperature of {fitted:.2f}, and the learner uses {used:g}: "
+            f"the fit takes the mean gap from {before:.3g} to {after:.3g}.",
+            "Give both sides one temperature, and have the sampler report log-probabilities after it.",
+        )
+
+
+def _drift(report: Report, explained: list[Finding]) -> Iterator[Finding]:
+    """The first difference of all, unless a fault that is already named lies at or before it."""
+    remedy = "Use alignment=strict on both sides, or keep truncated importance sampling on."
+    for layer in report["layers"]:
+        index, own = layer["layer"], layer["own_routes"]
+        if own["input"]:
+            text = (
+                f"The experts' input differs by {own['input']:.2%}, and nothing before it does: the attention kernel, "
+                "a norm or another dense operation before this layer's experts differs, or its weights do."
+            )
+            yield Finding("attention", "expert inputs", index, text, remedy)
+            return
+        if any(finding.layer is not None and finding.layer <= index for finding in explained):
+            return
+        if own["route_flips"]:
+            yield _routing(layer, own["route_flips"], "and nothing differs before that")
+            return
+        if own["output"]:
+            text = f"Inputs and routes are equal, but the outputs differ by {own['output']:.2%} in rounding."
+            yield Finding("expert_rounding", "expert outputs", index, text, remedy)
+            return
+    if explained or not report["logprob_gap"]["max"]:
+        return
+    if report["controls"]["mean_gap_own_routes"]:
+        text = "No expert layer differs, but the log-probabilities do: look at the LM head and the log-softmax."
+        yield Finding("head", "log-probabilities", None, text, remedy)
+    else:
+        text = (
+            "The watched sequences, sampled alone and without CUDA graphs, agree, but others do not: a kernel depends "
+            "on the batch, or a fault lies where the watched tokens did not go."
+        )
+        yield Finding("unlocated", "log-probabilities", None, text, f"Put a differing prompt first. {remedy}")

@@ -1,0 +1,38 @@
+"""Loads a checkpoint's parts with transformers, for the commands."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from ..errors import SettingError
+from .layout import auto_class, check_unquantized
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def load_config(path: str) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise SettingError(f"cannot read the model {path}: {str(error).splitlines()[0]}") from None
+    check_unquantized(config)
+    return config
+
+
+def load_tokenizer(path: str) -> Any | None:
+    """None if the checkpoint has none. transformers would make up an empty one."""
+    files = ("tokenizer.json", "tokenizer_config.json")
+    if not any(
+        transformers.utils.cached_file(path, name, _raise_exceptions_for_missing_entries=False) for name in files
+    ):
+        return None
+    return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+
+
+def load_model(path: str, **arguments: Any) -> Any:
+    transformers.logging.disable_progress_bar()
+    model = auto_class(load_config(path)).from_pretrained(path, **{"dtype": torch.bfloat16, **arguments})
+    return model.to(default_device()).requires_grad_(False)

@@ -1,0 +1,1 @@
+"""A converted transformers model as a sampler, for diagnosis without an engine."""

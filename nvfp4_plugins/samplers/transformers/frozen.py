@@ -1,0 +1,91 @@
+"""Samples with transformers' own KV cache, from packed experts."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ... import record
+from ...models import strict
+from ...models.convert import convert
+from ...models.layout import PROJECTIONS, expert_modules
+from ...models.loading import load_model
+from ...ops.experts import PackedExperts
+from ...ops.strict import log_softmax
+from ...spec import ExecutionSpec
+from ...sync.store import StoredExperts
+from ..frozen import Sample, Watcher
+
+_BATCH = 64
+
+
+class Sampler:
+    def __init__(
+        self, path: str, spec: ExecutionSpec | None, longest: int, seed: int, arguments: Mapping[str, Any]
+    ) -> None:
+        """`arguments` go to `from_pretrained`."""
+        self.model = load_model(path, **arguments)
+        self.spec = spec and record.recorded_spec(convert(self.model, spec).config)
+        self._generator = torch.Generator(self.model.device).manual_seed(seed)
+        self._layers = {}
+        for index, (name, module) in expert_modules(self.model).items():
+            if spec is not None:
+                module = _stored(index, module)
+                self.model.set_submodule(name, module)
+            self._layers[index] = module
+
+    def generate(self, prompts: list[list[int]], tokens: int, temperature: float) -> list[Sample]:
+        batches = (prompts[first : first + _BATCH] for first in range(0, len(prompts), _BATCH))
+        return [sample for batch in batches for sample in self._generate(batch, tokens, temperature)]
+
+    @torch.no_grad()
+    def _generate(self, prompts: list[list[int]], tokens: int, temperature: float) -> list[Sample]:
+        device, width = self.model.device, max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * (len(prompt) + tokens) for prompt in prompts])
+        mask = mask.to(device)
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        normalize = log_softmax if strict.is_installed(self.model) else functools.partial(torch.log_softmax, dim=-1)
+        cache, chosen, scores = None, [], []
+        for end in range(width, width + tokens):
+            output = self.model(
+                input_ids=ids,
+                attention_mask=mask[:, :end],
+                position_ids=positions[:, end - ids.shape[1] : end],
+                past_key_values=cache,
+                use_cache=True,
+                logits_to_keep=1,
+            )
+            logprobs = normalize(output.logits[:, -1].float() / torch.full((1, 1), temperature, device=device))
+            cache, ids = output.past_key_values, logprobs.exp().multinomial(1, generator=self._generator)
+            chosen.append(ids)
+            scores.append(logprobs.gather(1, ids))
+        return list(map(Sample, prompts, torch.cat(chosen, 1).tolist(), torch.cat(scores, 1).tolist()))
+
+    def experts(self) -> dict[int, PackedExperts]:
+        if self.spec is not None:
+            return {index: module.nvfp4_store.packed() for index, module in self._layers.items()}
+        bf16 = ExecutionSpec().unquantized()
+        return {index: PackedExperts(m.gate_up_proj, m.down_proj, bf16) for index, m in self._layers.items()}
+
+    @contextlib.contextmanager
+    def watching(self, watcher: Watcher) -> Iterator[None]:
+        def hook(index: int, module: Any, inputs: Any, output: torch.Tensor) -> None:
+            watcher(index, inputs[0], inputs[1], inputs[2], output)
+
+        with contextlib.ExitStack() as hooks:
+            for index, module in self._layers.items():
+                hooks.enter_context(module.register_forward_hook(functools.partial(hook, index)))
+            yield
+
+
+def _stored(index: int, module: Any) -> StoredExperts:
+    with module.down_proj.device:
+        stored = StoredExperts(index, module.down_proj.shape, module.nvfp4_spec)
+    for projection in PROJECTIONS:
+        for expert, matrix in enumerate(getattr(module, projection)):
+            stored.nvfp4_store.load(expert, projection, matrix)
+    stored.nvfp4_store.finish_loading(required=True)
+    return stored

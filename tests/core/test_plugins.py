@@ -1,0 +1,119 @@
+import sys
+
+import pluggy
+import pytest
+import torch
+from tiny import tiny_config, tiny_model
+
+from nvfp4_plugins.errors import GapError, SettingError
+from nvfp4_plugins.plugins import Feature, Launch, Rollout
+from nvfp4_plugins.plugins.manager import Plugins, split_command_line
+
+OUTSIDER = """
+from nvfp4_plugins.plugins import hookimpl
+
+@hookimpl
+def options():
+    return ["unit"]
+
+@hookimpl
+def configure(options):
+    return {"unit": options.get("unit", "tokens")}
+
+@hookimpl
+def rollout_metrics(rollout, settings):
+    return {f"count/{settings['unit']}": int(rollout.mask.sum())}
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs the plugin `count` the way pip would."""
+
+    def run(source):
+        (tmp_path / "count_plugin.py").write_text(source)
+        (info := tmp_path / "count-1.dist-info").mkdir()
+        (info / "METADATA").write_text("Name: count\nVersion: 1\n")
+        (info / "entry_points.txt").write_text("[nvfp4_plugins]\ncount = count_plugin\n")
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield run
+    sys.modules.pop("count_plugin", None)
+
+
+def configured(*arguments, **launch):
+    requests, _ = split_command_line(["--plugin", "nvfp4", *arguments])
+    plugins = Plugins.requested(requests)
+    plugins.configure(Launch(tiny_config(), **launch), requests)
+    return Plugins(plugins.settings)  # as a worker rebuilds them
+
+
+def rollout(gaps, step=1):
+    """The last token is masked."""
+    gaps = torch.tensor([[*gaps, float("nan")]])
+    return Rollout(step, gaps, torch.zeros_like(gaps), torch.arange(gaps.numel())[None] < gaps.numel() - 1, (0.8, 1.28))
+
+
+def test_flags_repeat_and_an_outsider_runs_beside_ours(install):
+    install(OUTSIDER)
+    requests, rest = split_command_line(
+        ["a=1", "--plugin=count", "--count", "unit=x=y", "--cfg", "job", "--plugin", "nvfp4"]
+    )
+    assert (requests, rest) == ({"count": {"unit": "x=y"}, "nvfp4": {}}, ["a=1", "--cfg", "job"])
+    metrics = configured("--plugin", "count", "--count", "unit=words").merged(
+        "rollout_metrics", rollout=rollout([0.0, 0])
+    )
+    assert metrics["count/words"] == metrics["nvfp4/compared_tokens"] == 2
+    with pytest.raises(SettingError, match="no effect without --plugin count"):
+        configured("--count", "unit=words")
+
+
+def test_a_misspelt_hook_and_a_missing_plugin_are_errors(install):
+    install(OUTSIDER.replace("rollout_metrics", "rollout_metric"))
+    with pytest.raises(pluggy.PluginValidationError, match="rollout_metric"):
+        configured("--plugin", "count")
+    with pytest.raises(SettingError, match="not installed on this node"):
+        Plugins({"absent": {}})
+
+
+def test_gap_metrics_are_absolute_and_ignore_masked_tokens():
+    plugins = configured("--nvfp4", "alignment=experts")
+    metrics = plugins.merged("rollout_metrics", rollout=rollout([0.5, -0.5, 0.125, -0.125] + [0.0] * 196))
+    assert metrics == {
+        "nvfp4/logprob_gap_mean": 1.25 / 200,
+        "nvfp4/logprob_gap_p99": 0.125,
+        "nvfp4/logprob_gap_max": 0.5,
+        "nvfp4/compared_tokens": 200,
+        "nvfp4/outside_clip_fraction": 0.01,
+    }
+    assert plugins.merged("rollout_metrics", rollout=rollout([])) == {"nvfp4/compared_tokens": 0}
+
+
+@pytest.mark.parametrize("gap", [1e-9, float("nan")])
+def test_under_strict_any_gap_is_a_fault_unless_the_distribution_was_changed(capsys, gap):
+    faulty = rollout([0.0, gap])
+    with pytest.raises(GapError, match="first token 1 of sequence 0"):
+        configured().merged("rollout_metrics", rollout=faulty)
+    assert configured("--nvfp4", "on_gap=warn").merged("rollout_metrics", rollout=faulty)["nvfp4/logprob_gap_max"] != 0
+    assert "1 of 2 tokens differ" in capsys.readouterr().out
+    configured(features=[Feature("modified_distribution", "top_p=0.9", "")]).merged("rollout_metrics", rollout=faulty)
+    assert "tokens differ" not in capsys.readouterr().out
+
+
+def test_a_jump_is_reported_with_its_step(capsys):
+    plugins = configured("--nvfp4", "alignment=experts")
+    for step, gap in enumerate([0.05, 0.06, 0.1, 0.04, 3.8, 0.05], 1):
+        plugins.merged("rollout_metrics", rollout=rollout([gap], step))
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "jumped" in line)
+    assert "step 5" in line and "from 0.055 to 3.8" in line and "prefix cache" in line
+
+
+def test_the_reference_policy_follows_the_actor_unless_told_otherwise():
+    for options, converted in (((), True), (("--nvfp4", "reference=bf16"), False)):
+        configured(*options).call("prepare_learner", model=(model := tiny_model()), role="reference")
+        assert hasattr(model.config, "nvfp4") == converted
+
+
+def test_a_model_that_does_not_fit_one_card_is_refused():
+    with pytest.raises(SettingError, match="of one card"):
+        configured(sampler_memory=1000)

@@ -1,0 +1,50 @@
+"""The gap at Qwen3-30B-A3B's widths, with vLLM's own defaults wherever an offline machine allows them."""
+
+import random
+
+import pytest
+from engines import WITHOUT_LIBRARIES, gaps, random_prompts, sample, sync
+from helpers import DEVICE
+from tiny import QWEN3_30B_WIDTHS, tiny_model
+
+from nvfp4_plugins import ExecutionSpec, convert
+
+VOCABULARY = 151936
+
+
+@pytest.mark.parametrize("alignment", ["strict", "experts"])
+def test_100_000_sampled_tokens(tmp_path, alignment):
+    from vllm import LLM
+
+    model = tiny_model(device=DEVICE, **QWEN3_30B_WIDTHS, num_hidden_layers=8, vocab_size=VOCABULARY)
+    model.config.architectures = [type(model).__name__]
+    convert(model, ExecutionSpec(alignment=alignment)).config.save_pretrained(tmp_path)
+    llm = LLM(
+        str(tmp_path),
+        quantization="nvfp4_plugins",
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        # The learner shares the card.
+        gpu_memory_utilization=0.1,
+        kv_cache_memory_bytes=6 << 30,
+        **(WITHOUT_LIBRARIES if alignment == "experts" else {}),
+    )
+    sync(llm, model)
+
+    # Responses end at different times, so the batch takes every size from 300 down to 1. The long prompts exceed
+    # one step's budget of tokens, so they are prefilled in chunks, beside other sequences' decoding.
+    chance = random.Random(0)
+    lengths = [chance.randint(1, 1500) for _ in range(290)] + [7680] * 10
+    tokens = [chance.randint(100, 560) for _ in range(290)] + [512] * 10
+    samples = sample(llm, random_prompts(lengths, VOCABULARY), tokens)
+    # These find their keys in the prefix cache, where prefill and decoding left them.
+    cached = []
+    samples += sample(llm, [sequence[:-70] for sequence, _ in samples[-40:]], 70, cached=cached)
+    assert min(cached) > 0 and max(len(sequence) for sequence, _ in samples) == 8192
+
+    gap = gaps(model, samples)
+    print(
+        f"{alignment}: {int((gap != 0).sum())} of {len(gap)} tokens differ, mean {gap.mean():.4f}, max {gap.max():.4f}"
+    )
+    assert len(gap) >= 100_000
+    assert not gap.any() if alignment == "strict" else gap.mean() > 1e-3

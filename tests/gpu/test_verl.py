@@ -1,0 +1,53 @@
+"""Real verl with real vLLM, colocated, with CUDA graphs and level-2 sleep. Each test takes minutes."""
+
+import runpy
+
+import pytest
+import torch
+from helpers import DEVICE, ROOT
+from runs import ACTOR, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train
+from tiny import QWEN3_30B_WIDTHS, tiny_model
+
+
+@pytest.fixture
+def wide(tmp_path):
+    """Two layers at Qwen3-30B-A3B's widths, with a vocabulary that is padded beyond the tokenizer's."""
+    tiny_model(device=DEVICE, **QWEN3_30B_WIDTHS, vocab_size=4096).save_pretrained(tmp_path / "wide")
+    runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")["write_tokenizer"](tmp_path / "wide")
+    torch.cuda.empty_cache()
+    return f"{MODEL}.path={tmp_path}/wide", f"{ACTOR}.optim.lr=3e-6", "data.max_response_length=96"
+
+
+def report(run):
+    for name in ("nvfp4/logprob_gap_max", "nvfp4/compared_tokens", "nvfp4/sync_seconds", "critic/score/mean"):
+        print(name, [round(value, 3) for value in run.series(name)])
+
+
+def test_strict_with_fsdp2(tmp_path, wide):
+    run = train(tmp_path, *wide, "trainer.total_training_steps=20")
+    run.assert_trained(20)
+    report(run)
+    assert set(run.series("nvfp4/logprob_gap_max")) == {0}
+
+
+def test_strict_with_fsdp1_offload_a_reference_and_a_temperature(tmp_path, wide):
+    settings = f"{ACTOR}.strategy=fsdp", f"{ACTOR}.fsdp_config.param_offload=True", f"{ACTOR}.use_kl_loss=True"
+    settings += f"{ROLLOUT}.temperature=0.7", "--nvfp4", "bf16_last_layers=0.5"
+    run = train(tmp_path, *wide, *settings, "trainer.total_training_steps=20")
+    run.assert_trained(20)
+    report(run)
+    assert set(run.series("nvfp4/logprob_gap_max")) == {0}
+
+
+def test_experts_alignment(tmp_path, wide):
+    run = train(tmp_path, *wide, *WITHOUT_LIBRARIES, "--nvfp4", "alignment=experts", "trainer.total_training_steps=10")
+    run.assert_trained(10)
+    report(run)
+    assert min(run.series("nvfp4/logprob_gap_mean")) > 0 and max(run.series("nvfp4/logprob_gap_mean")) < 0.3
+
+
+def test_the_quickstart(tmp_path):
+    run = train(tmp_path)
+    run.assert_trained(30)
+    report(run)
+    assert set(run.series("nvfp4/logprob_gap_max")) == {0} and run.series("critic/score/mean")[-1] > 0.5

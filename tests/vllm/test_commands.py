@@ -1,0 +1,79 @@
+"""`vllm serve`, `nvfp4 diagnose` and `nvfp4 doctor`, each in processes of its own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import plants
+import pytest
+from engines import WITHOUT_LIBRARIES, gaps
+from helpers import DEVICE, GPU
+from tiny import byte_tokenizer, tiny_model
+
+from nvfp4_plugins import ExecutionSpec, convert
+from nvfp4_plugins.diagnosis.diagnose import Request, diagnose
+
+SMALL = {"kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.05}
+
+
+def test_serve_quantizes_a_bf16_checkpoint_as_its_record_says(tmp_path):
+    model = convert(tiny_model(device=DEVICE), ExecutionSpec.preset("miles"))
+    model.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", tmp_path, "--quantization=nvfp4_plugins"]
+    command += ["--host=127.0.0.1", f"--port={port}", *(f"--{name}={value}" for name, value in SMALL.items())]
+    body = {"prompt": [5, 6, 7], "max_tokens": 20, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    direct, answer = urllib.request.build_opener(urllib.request.ProxyHandler({})), None
+    with subprocess.Popen(command, env={**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None
+                try:
+                    answer = json.load(direct.open(request))["choices"][0]
+                    break
+                except urllib.error.URLError:
+                    time.sleep(0.5)
+        finally:
+            server.terminate()
+    samples = [(body["prompt"] + answer["token_ids"], answer["logprobs"]["token_logprobs"])]
+    assert gaps(model, samples).max() == 0
+    assert gaps(convert(model, ExecutionSpec()), samples).max() > 0
+
+
+@pytest.mark.parametrize(
+    ("alignment", "plant", "causes"),
+    [
+        ("strict", None, ["clean"]),
+        ("experts", plants.scale, ["weight_scale", "attention"]),
+        (None, None, ["attention"]),
+    ],
+    ids=["strict", "planted", "bf16"],
+)
+def test_diagnose(tmp_path, alignment, plant, causes):
+    if GPU and alignment is None and Path(sys.prefix, "offline").exists():
+        pytest.importorskip("liger_kernel", reason="vLLM's BF16 experts need the peers pack")
+    tiny_model(device=DEVICE).save_pretrained(tmp_path)
+    spec = alignment and ExecutionSpec(alignment=alignment)
+    arguments = SMALL | (WITHOUT_LIBRARIES if GPU and alignment != "strict" else {})
+    settings = {"engine_arguments": arguments, "prepare_sampler": plant, "sequences": 8, "control": False}
+    report = diagnose(Request(str(tmp_path), "vllm", spec, spec, **settings))
+    assert [finding["cause"] for finding in report["findings"]] == causes
+    assert (report["logprob_gap"]["max"] == 0) == (alignment == "strict")
+    assert report["layers"][0]["weights"] == {"experts": 6, "differing": {}}
+
+
+def test_doctor():
+    done = subprocess.run([Path(sys.prefix, "bin", "nvfp4"), "doctor"], capture_output=True, text=True)
+    print(done.stdout)
+    assert done.returncode == 0 and "vllm seams" in done.stdout and done.stdout.count("self-check passed") == 4
