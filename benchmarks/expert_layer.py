@@ -2,14 +2,14 @@
 
 import argparse
 import functools
-import json
-from pathlib import Path
 
 import peers
 import torch
+from results import FOLDER, save
 from timing import ceilings, graph_microseconds, microseconds
 
 from nvfp4_plugins import ExecutionSpec, experts, pack_experts, quantize
+from nvfp4_plugins.diagnosis.plots import line_plot
 from nvfp4_plugins.reference import experts as reference
 
 SPEC = ExecutionSpec()
@@ -89,7 +89,7 @@ def learner(shape, card, rivals):
         def step(forward=forward):
             return torch.autograd.grad(forward(), leaves, grad)
 
-        times = {"forward": microseconds(forward), "forward and backward": microseconds(step)}
+        times = {"forward": microseconds(forward), "forward and backward": microseconds(step, 200)}
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         step()
@@ -107,7 +107,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--without", nargs="*", choices=[*peers.SAMPLERS, *peers.LEARNERS], default=[])
-    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
     arguments = parser.parse_args()
     samplers, learners = (
         {name: make for name, make in group.items() if name not in arguments.without}
@@ -119,7 +118,7 @@ def main():
     print(
         f"{card['card']}: copies {card['bytes_per_us'] / 1e6:.2f} TB/s, BF16 {card['flops_per_us'] / 1e6:.0f} TFLOP/s"
     )
-    results = {"version": 1, **card, "sampler": {}, "learner": {}}
+    results = {**card, "sampler": {}, "learner": {}}
     for shape in arguments.shapes:
         if shape.startswith("inner"):
             baseline = {name: make for name, make in samplers.items() if name == "vLLM BF16"}
@@ -128,8 +127,11 @@ def main():
         results["sampler"][shape] = sampler(shape, False, card, TOKENS, samplers)
         results["sampler"][f"{shape}, skewed"] = sampler(shape, True, card, TOKENS, samplers)
         results["learner"][shape] = learner(shape, card, learners)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "expert_layer.json").write_text(json.dumps(results, indent=1))
+    save("expert_layer", results)
+    if rows := results["sampler"].get("qwen3-30b"):
+        series = {name: [(row["tokens"], row[name]) for row in rows] for name in list(rows[0])[2:]}
+        plot = line_plot(series, "tokens", f"microseconds per layer, {card['card']}", log_x=True)
+        (FOLDER / "expert_layer.svg").write_text(plot)
 
 
 if __name__ == "__main__":

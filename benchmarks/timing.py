@@ -4,9 +4,9 @@ import torch
 import triton
 
 
-def microseconds(run):
-    """The median time of a call. L2 is flushed before each."""
-    return 1e3 * triton.testing.do_bench(run, warmup=5, rep=40, return_mode="median")
+def microseconds(run, milliseconds=40):
+    """The median time of a call, over about that many milliseconds. L2 is flushed before each."""
+    return 1e3 * triton.testing.do_bench(run, warmup=5, rep=milliseconds, return_mode="median")
 
 
 def graph_microseconds(calls):

@@ -12,7 +12,7 @@ shift || true
 use() {
   bin=$(ci/env.sh "$1")/bin
   # These need libraries that the packs leave out.
-  if [[ -f $bin/../offline ]]; then export VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0; fi
+  if [[ -f $bin/../offline ]]; then export VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0 VLLM_USE_V2_MODEL_RUNNER=0; fi
 }
 isolated() { HF_HUB_OFFLINE=1 ci/loopback.sh "$bin/python" -m pytest "$@"; }
 use_gpu() {

@@ -2,20 +2,21 @@
 
 import runpy
 
-import pytest
 import torch
 from helpers import DEVICE, ROOT
 from runs import ACTOR, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train
 from tiny import QWEN3_30B_WIDTHS, tiny_model
 
 
-@pytest.fixture
-def wide(tmp_path):
-    """Two layers at Qwen3-30B-A3B's widths, with a vocabulary that is padded beyond the tokenizer's."""
-    tiny_model(device=DEVICE, **QWEN3_30B_WIDTHS, vocab_size=4096).save_pretrained(tmp_path / "wide")
-    runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")["write_tokenizer"](tmp_path / "wide")
+TASK = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
+
+
+def wide(folder, vocabulary=4096):
+    """Two layers at Qwen3-30B-A3B's widths. By default the vocabulary is padded beyond the tokenizer's."""
+    tiny_model(device=DEVICE, **QWEN3_30B_WIDTHS, vocab_size=vocabulary).save_pretrained(folder / "wide")
+    TASK["write_tokenizer"](folder / "wide")
     torch.cuda.empty_cache()
-    return f"{MODEL}.path={tmp_path}/wide", f"{ACTOR}.optim.lr=3e-6", "data.max_response_length=96"
+    return f"{MODEL}.path={folder}/wide", f"{ACTOR}.optim.lr=3e-6", "data.max_response_length=96"
 
 
 def report(run):
@@ -23,24 +24,26 @@ def report(run):
         print(name, [round(value, 3) for value in run.series(name)])
 
 
-def test_strict_with_fsdp2(tmp_path, wide):
-    run = train(tmp_path, *wide, "trainer.total_training_steps=20")
+def test_strict_with_fsdp2(tmp_path):
+    run = train(tmp_path, *wide(tmp_path), "trainer.total_training_steps=20")
     run.assert_trained(20)
     report(run)
     assert set(run.series("nvfp4/logprob_gap_max")) == {0}
 
 
-def test_strict_with_fsdp1_offload_a_reference_and_a_temperature(tmp_path, wide):
+def test_strict_with_fsdp1_offload_a_reference_and_a_temperature(tmp_path):
     settings = f"{ACTOR}.strategy=fsdp", f"{ACTOR}.fsdp_config.param_offload=True", f"{ACTOR}.use_kl_loss=True"
     settings += f"{ROLLOUT}.temperature=0.7", "--nvfp4", "bf16_last_layers=0.5"
-    run = train(tmp_path, *wide, *settings, "trainer.total_training_steps=20")
+    run = train(tmp_path, *wide(tmp_path), *settings, "trainer.total_training_steps=20")
     run.assert_trained(20)
     report(run)
     assert set(run.series("nvfp4/logprob_gap_max")) == {0}
 
 
-def test_experts_alignment(tmp_path, wide):
-    run = train(tmp_path, *wide, *WITHOUT_LIBRARIES, "--nvfp4", "alignment=experts", "trainer.total_training_steps=10")
+def test_experts_alignment(tmp_path):
+    # No padding: at this level only the sampler masks it, as in stock verl.
+    settings = *wide(tmp_path, len(TASK["TOKENS"])), *WITHOUT_LIBRARIES
+    run = train(tmp_path, *settings, "--nvfp4", "alignment=experts", "trainer.total_training_steps=10")
     run.assert_trained(10)
     report(run)
     assert min(run.series("nvfp4/logprob_gap_mean")) > 0 and max(run.series("nvfp4/logprob_gap_mean")) < 0.3

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 
-import cloudpickle
 import ray
 
 from nvfp4_plugins.errors import SyncError
@@ -42,7 +41,7 @@ def plant(trainer_class):
         step = sync(trainer, update)
         if trainer.global_steps == FAULTS.get("corrupt_sampler"):
             server = trainer.checkpoint_manager.replicas[0].servers[0]
-            ray.get(server.collective_rpc.remote(cloudpickle.dumps(flip_codes)))
+            ray.get(server.collective_rpc.remote(flip_codes))
         return step
 
     trainer_class._sync = faulty

@@ -1,0 +1,26 @@
+"""Qwen3-30B-A3B's architecture with random weights that route as widely as trained ones."""
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+
+def make_config(layers):
+    """The config's defaults are that model's widths."""
+    sizes = {"num_hidden_layers": layers, "head_dim": 128, "max_position_embeddings": 40960}
+    return Qwen3MoeConfig(**sizes, norm_topk_prob=True, architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16")
+
+
+@torch.no_grad()
+def randomize(model):
+    """Large embeddings keep tokens apart in every layer. With small ones all tokens would choose the same experts."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1:
+            parameter.fill_(1)
+        elif parameter.dtype == torch.bfloat16:
+            parameter.normal_(0, 1 if "embed_tokens" in name else 0.02)
+    return model
+
+
+def make_model(layers):
+    with torch.device("cuda"):
+        return randomize(AutoModelForCausalLM.from_config(make_config(layers), dtype=torch.bfloat16))

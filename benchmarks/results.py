@@ -1,0 +1,15 @@
+"""Where the benchmarks keep their figures. BENCHMARK_DIR moves them from outputs/benchmarks."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+
+FOLDER = Path(os.environ.get("BENCHMARK_DIR", Path(__file__).parents[1] / "outputs" / "benchmarks"))
+
+
+def save(name, results):
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    record = {"version": 1, "card": torch.cuda.get_device_name(), "results": results}
+    (FOLDER / f"{name}.json").write_text(json.dumps(record, indent=1))
