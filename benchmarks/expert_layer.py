@@ -8,8 +8,9 @@ import torch
 from results import FOLDER, save
 from timing import ceilings, graph_microseconds, microseconds
 
-from nvfp4_plugins import ExecutionSpec, experts, pack_experts, quantize
+from nvfp4_plugins import ExecutionSpec, experts, pack_experts
 from nvfp4_plugins.diagnosis.plots import line_plot
+from nvfp4_plugins.ops.experts import pack_weight
 from nvfp4_plugins.reference import experts as reference
 
 SPEC = ExecutionSpec()
@@ -97,7 +98,7 @@ def learner(shape, card, rivals):
         print(f"{name:>14}", *(f"{key} {value:.0f}" for key, value in result[name].items()), sep="   ", flush=True)
 
     moved = sum(weight.nbytes for weight in weights) + pack_experts(*weights, SPEC).nbytes
-    time = graph_microseconds([lambda: [quantize(weight) for weight in weights]])
+    time = graph_microseconds([lambda: [pack_weight(weight, SPEC) for weight in weights]])
     result["weight quantization"] = {"microseconds": time, "share of copy": moved / time / card["bytes_per_us"]}
     print(f"weight quantization: {time:.0f} us, {moved / time / card['bytes_per_us']:.0%} of the copy bandwidth")
     return result

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 BLOCK = 16
+TILE_ROWS, TILE_VALUES = 128, 64
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 Domain = Literal["row", "expert", "tensor"]
@@ -42,24 +43,65 @@ class QuantizedTensor(NamedTuple):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return (self.block_values() * self.outer_scale.unsqueeze(-1)).to(dtype)
 
-    def select(self, index: int | slice) -> "QuantizedTensor":
-        return QuantizedTensor(*(part[index] for part in self))
+
+class PackedWeight(NamedTuple):
+    """Quantized experts of shape [E, N, K], in the layout that kernels read, samplers hold and the sync sends.
+
+    Tiles of 128 rows by 64 values are contiguous, so a GEMM streams them in whole cache lines. Zeros pad the edges.
+    """
+
+    codes: Tensor
+    """uint8 [E, N/128, K/64, 128, 32]"""
+    block_scales: Tensor
+    """uint8 [E, N/128, K/64, 128, 4], the bits of E4M3."""
+    outer_scale: Tensor
+    """float32 [E, N]"""
+
+    @classmethod
+    def empty(cls, shape: Sequence[int], device: torch.device | None = None) -> "PackedWeight":
+        """Only the padding is set."""
+        experts, n, k = shape
+        new = torch.zeros if n % TILE_ROWS or k % TILE_VALUES else torch.empty
+        tiles = experts, -(-n // TILE_ROWS), -(-k // TILE_VALUES), TILE_ROWS
+        return cls(
+            new(*tiles, TILE_VALUES // 2, dtype=torch.uint8, device=device),
+            new(*tiles, TILE_VALUES // BLOCK, dtype=torch.uint8, device=device),
+            torch.empty(experts, n, dtype=torch.float32, device=device),
+        )
+
+    @classmethod
+    def tiled(cls, weight: QuantizedTensor) -> "PackedWeight":
+        def tile(part: Tensor, width: int) -> Tensor:
+            padded = torch.nn.functional.pad(part, (0, -part.shape[2] % width, 0, -part.shape[1] % TILE_ROWS))
+            return padded.unflatten(2, (-1, width)).unflatten(1, (-1, TILE_ROWS)).transpose(2, 3).contiguous()
+
+        scales = tile(weight.block_scales.view(torch.uint8), TILE_VALUES // BLOCK)
+        return cls(tile(weight.codes, TILE_VALUES // 2), scales, weight.outer_scale)
+
+    def expert(self, index: int, k: int) -> QuantizedTensor:
+        """The inverse of `tiled`, for one expert."""
+        n = self.outer_scale.shape[1]
+        codes, scales = (part[index].transpose(1, 2).flatten(2).flatten(0, 1)[:n] for part in self[:2])
+        scales = scales[:, : k // BLOCK].view(torch.float8_e4m3fn)
+        return QuantizedTensor(codes[:, : k // 2], scales, self.outer_scale[index])
 
 
-Weight = QuantizedTensor | Tensor
+Weight = PackedWeight | Tensor
 """An expert weight as a sampler holds it: packed, or BF16 in the layers that stay so."""
 
 
-def weight_parts(weight: Weight) -> list[Tensor]:
-    return list(weight) if isinstance(weight, QuantizedTensor) else [weight]
-
-
-def weight_from_parts(parts: list[Tensor]) -> Weight:
-    return parts[0] if len(parts) == 1 else QuantizedTensor(*parts)
+def experts_and_rows(weight: Weight) -> tuple[int, int]:
+    experts, rows = (weight.outer_scale if isinstance(weight, PackedWeight) else weight).shape[:2]
+    return experts, rows
 
 
 def named_parts(weight: Weight) -> dict[str, Tensor]:
-    """The parts as they are stored and sent. Block scales go as bytes, as collectives know no FP8."""
-    if isinstance(weight, QuantizedTensor):
-        return weight._replace(block_scales=weight.block_scales.view(torch.uint8))._asdict()
-    return {"bf16": weight}
+    return weight._asdict() if isinstance(weight, PackedWeight) else {"bf16": weight}
+
+
+def weight_parts(weight: Weight) -> list[Tensor]:
+    return list(named_parts(weight).values())
+
+
+def weight_from_parts(parts: list[Tensor]) -> Weight:
+    return parts[0] if len(parts) == 1 else PackedWeight(*parts)

@@ -100,10 +100,9 @@ def compare_insides(ours: Inside | None, theirs: Inside | None) -> dict[str, flo
         return result
     result |= {"fc1": distance(ours.fc1, theirs.fc1), "fc2": distance(ours.fc2, theirs.fc2)}
     if ours.operands and theirs.operands:
-        pairs = [(named_parts(a), named_parts(b)) for a, b in zip(ours.operands, theirs.operands)]
-        codes, scales = (
-            torch.cat([(a[part] ^ b[part]).flatten() for a, b in pairs]) for part in ("codes", "block_scales")
-        )
+        pairs = list(zip(ours.operands, theirs.operands))
+        codes = torch.cat([(a.codes ^ b.codes).flatten() for a, b in pairs])
+        scales = torch.cat([(a.block_scales.float() - b.block_scales.float()).flatten() for a, b in pairs])
         result["codes"] = (torch.cat([codes & 15, codes >> 4]) != 0).double().mean().item()
         result["scales"] = (scales != 0).double().mean().item()
     return result

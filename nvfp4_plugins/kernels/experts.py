@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..format import QuantizedTensor, Weight, weight_parts
+from ..format import PackedWeight, Weight, experts_and_rows
 from ..spec import ExecutionSpec
 from .gemm import grouped_gemm, weight_gradient
 from .packed_gemm import packed_gemm
@@ -15,17 +15,16 @@ from .routing import Routes, combine, route
 
 def expert_linear(x: Tensor, routes: Routes, weight: Weight, spec: ExecutionSpec, *, second: bool) -> Tensor:
     """FC1 on tokens, or FC2 on FC1's rows."""
-    sources = None if second else routes.tokens
-    if not isinstance(weight, QuantizedTensor):
-        return grouped_gemm(rounded(x, None, gated=second), sources, routes.offsets, weight)
+    if not isinstance(weight, PackedWeight):
+        return grouped_gemm(rounded(x, None, gated=second), routes, weight, by_token=not second)
     values, outer = operand(x, gated=second, quantize=spec.activation_scale != "none", four_over_six=spec.four_over_six)
-    return packed_gemm(values, outer, sources, routes.offsets, weight)
+    return packed_gemm(values, outer, routes, weight, by_token=not second)
 
 
 def forward(
     hidden: Tensor, index: Tensor, weights: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
 ) -> tuple[Tensor, Tensor, Tensor]:
-    routes = route(index, len(weight_parts(down_proj)[0]))
+    routes = route(index, experts_and_rows(down_proj)[0], packed=isinstance(down_proj, PackedWeight))
     fc1 = expert_linear(hidden, routes, gate_up_proj, spec, second=False)
     fc2 = expert_linear(fc1, routes, down_proj, spec, second=True)
     return combine(fc2, routes, weights), fc1, fc2
@@ -72,20 +71,20 @@ def backward(
         return rounded(x, domain, gated=gated, four_over_six=spec.four_over_six)  # type: ignore[arg-type]
 
     # The order frees each large temporary before the next is made.
-    routes = route(index, len(down_proj))
+    routes = route(index, len(down_proj), packed=False)
     (rows, width), inner = fc2.shape, down_proj.shape[2]
     d_y, d_weights = torch.empty_like(fc2), torch.empty_like(weights)
     _combine_backward[(rows,)](
         grad, fc2, routes.rows, routes.slots, weights, d_y, d_weights, width, index.shape[1],
         triton.next_power_of_2(width),
     )  # fmt: skip
-    d_h = grouped_gemm(d_y, None, routes.offsets, prime(down_proj, spec.weight_scale).mT)
+    d_h = grouped_gemm(d_y, routes, prime(down_proj, spec.weight_scale).mT)
     d_down_proj = weight_gradient(d_y, prime(fc1, spec.activation_scale, gated=True), routes.offsets)
     del d_y
     d_fc1 = torch.empty_like(fc1)
     _swiglu_backward[(rows, triton.cdiv(inner, 1024))](d_h, fc1, d_fc1, inner, 1024)
     del d_h
-    d_rows = grouped_gemm(d_fc1, None, routes.offsets, prime(gate_up_proj, spec.weight_scale).mT)
+    d_rows = grouped_gemm(d_fc1, routes, prime(gate_up_proj, spec.weight_scale).mT)
     d_hidden = combine(d_rows, routes, None)
     del d_rows
     inputs = prime(hidden, spec.activation_scale).index_select(0, routes.tokens)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import launch
-from .routing import find_tile, most_tiles
+from .routing import Routes, read_tile
 
 
 @triton.jit
@@ -58,12 +58,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @triton.jit
 def _grouped_gemm(
-    X: tl.tensor, SOURCES: tl.tensor, OFFSETS: tl.tensor, W: tl.tensor, Y: tl.tensor,
-    E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, N_STEP: tl.constexpr, K_STEP: tl.constexpr,
+    X: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor, W: tl.tensor, Y: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, N_STEP: tl.constexpr, K_STEP: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
-    expert, first, end = find_tile(OFFSETS, tl.program_id(0) // COLUMN_TILES, E, BM)
+    expert, first, end = read_tile(TILES, tl.program_id(0) // COLUMN_TILES)
     if first >= end:
         return
     rows = first + tl.arange(0, BM)
@@ -78,17 +78,15 @@ def _grouped_gemm(
     tl.store(Y + rows.to(tl.int64)[:, None] * N + n[None, :], acc.to(tl.bfloat16), live)
 
 
-def grouped_gemm(x: Tensor, sources: Tensor | None, offsets: Tensor, weight: Tensor) -> Tensor:
-    """Row r of the result is x[sources[r]], or x[r], times the transposed weight of r's expert.
+def grouped_gemm(x: Tensor, routes: Routes, weight: Tensor, *, by_token: bool = False) -> Tensor:
+    """Each row of x, or the row of its token, times the transposed weight of its expert.
 
     The weight is contiguous, or the transpose (`.mT`) of a contiguous one.
     """
-    experts, n, k = weight.shape
-    rows = len(x if sources is None else sources)
-    y = x.new_empty(rows, n)
-    settings = launch.grouped_gemm(rows, experts, x.device)
-    grid = (most_tiles(rows, experts, settings["BM"]) * triton.cdiv(n, settings["BN"]),)
-    _grouped_gemm[grid](x, sources, offsets, weight, y, experts, n, k, *weight.stride()[1:], **settings)
+    _, n, k = weight.shape
+    y, sources = x.new_empty(len(routes.tokens), n), routes.tokens if by_token else None
+    grid = (len(routes.tiles) * triton.cdiv(n, routes.settings["BN"]),)
+    _grouped_gemm[grid](x, sources, routes.tiles, weight, y, n, k, *weight.stride()[1:], **routes.settings)
     return y
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import triton
 
+from ..format import TILE_ROWS
+
 Settings = dict[str, Any]
 
 
@@ -39,19 +41,13 @@ def route(count: int, top_k: int) -> Settings:
     return {"SLOTS": slots, "STEP": step, "num_warps": warps}
 
 
-def packed_gemm(rows: int, experts: int, n: int, k: int, device: torch.device) -> Settings:
+def packed_gemm(rows: int, experts: int, device: torch.device) -> Settings:
     load = rows / experts
     if not _is_hopper(device):
-        return _tiles(16 if load <= 16 else 64, 64, 128, 4, 3)
+        return _tiles(16 if load <= 16 else 64, TILE_ROWS, 64, 4, 4)
     if rows <= 16:
-        return _tiles(16, 128, 256, 4, 4)
-    if load <= 10:
-        return _tiles(16, 128, 128, 4, 3)
-    if load <= 32:
-        return _tiles(32, 128, 128, 4, 3)
-    if load <= 64:
-        return _tiles(64, 128, 128, 8, 3)
-    return _tiles(128, 128, 64, 4, 4)
+        return _tiles(16, TILE_ROWS, 256, 4, 4)
+    return _tiles(16 if load <= 10 else 32 if load <= 24 else 64 if load <= 96 else 128, TILE_ROWS, 64, 4, 4)
 
 
 def grouped_gemm(rows: int, experts: int, device: torch.device) -> Settings:

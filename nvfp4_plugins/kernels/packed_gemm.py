@@ -11,14 +11,15 @@ words. Nibbles `pair` and `pair + 4` of a word fill one register. So the tensor 
 and `quantize.operand` writes the activations in that order. It is the same for every tile shape.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..format import QuantizedTensor
-from . import launch
-from .routing import find_tile, most_tiles
+from ..format import PackedWeight
+from .routing import Routes, read_tile
 
 
 @triton.jit
@@ -56,51 +57,50 @@ def decode(words: tl.tensor, scale_bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_columns(at: tl.tensor, column: tl.tensor, END: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    return tl.load(at + column) if END % STEP == 0 else tl.load(at + column, column < END, 0)
+def _in_tiles(BN: tl.constexpr, COLUMNS: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
+    """Offsets of [BN, COLUMNS] items in consecutive tiles that are ACROSS items wide."""
+    row, column = tl.arange(0, BN)[:, None], tl.arange(0, COLUMNS)[None, :]
+    return row * ACROSS + (column if COLUMNS == ACROSS else column // ACROSS * (BN * ACROSS) + column % ACROSS)
 
 
 @triton.jit
 def _packed_gemm(
-    X: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, OFFSETS: tl.tensor,
+    X: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor,
     WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, Y: tl.tensor,
-    E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PADDED: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
-    expert, first, end = find_tile(OFFSETS, tl.program_id(0) // COLUMN_TILES, E, BM)
+    """K is padded, and BN is the height of the weight's tiles."""
+    BANDS: tl.constexpr = (N + BN - 1) // BN
+    band = tl.program_id(0) % BANDS
+    expert, first, end = read_tile(TILES, tl.program_id(0) // BANDS)
     if first >= end:
         return
     rows = first + tl.arange(0, BM)
-    sources = tl.minimum(rows, end - 1)
-    if SOURCES is not None:
-        sources = tl.load(SOURCES + sources)
-    n = tl.program_id(0) % COLUMN_TILES * BN + tl.arange(0, BN)
-    w_rows = expert * N + (n if N % BN == 0 else tl.minimum(n, N - 1))
+    live = rows < end
+    sources = rows if SOURCES is None else tl.load(SOURCES + rows, live, 0)
+    x_outer = tl.load(X_OUTER + sources, live, 0.0)
 
-    x_at = X + sources.to(tl.int64)[:, None] * PADDED
-    words_at, scales_at = WORDS + w_rows[:, None] * (K // 8), SCALES + w_rows[:, None] * (K // 16)
+    x_at = X + sources.to(tl.int64)[:, None] * K + tl.arange(0, BK)[None, :]
+    words_at, scales_at = _in_tiles(BN, BK // 8, 8), _in_tiles(BN, BK // 16, 4)
     acc = tl.zeros((BN, BM), tl.float32)
-    for step in range((K + BK - 1) // BK):
-        words = _load_columns(words_at, step * (BK // 8) + tl.arange(0, BK // 8)[None, :], K // 8, BK // 8)
-        scales = _load_columns(scales_at, step * (BK // 16) + tl.arange(0, BK // 16)[None, :], K // 16, BK // 16)
-        x = _load_columns(x_at, step * BK + tl.arange(0, BK)[None, :], PADDED, BK)
-        acc = tl.dot(decode(words, scales), x.T, acc)
+    for step in range(K // BK):
+        words = tl.load(WORDS + (expert * BANDS + band) * (BN * K // 8) + step * (BN * BK // 8) + words_at)
+        scales = tl.load(SCALES + (expert * BANDS + band) * (BN * K // 16) + step * (BN * BK // 16) + scales_at)
+        acc = tl.dot(decode(words, scales), tl.load(x_at + step * BK, live[:, None], 0.0).T, acc)
 
-    outer = tl.load(X_OUTER + sources)[None, :] * tl.load(W_OUTER + w_rows)[:, None]
+    n = band * BN + tl.arange(0, BN)
+    outer = x_outer[None, :] * tl.load(W_OUTER + expert * N + n, n < N, 0.0)[:, None]
     y = (acc * 256.0 * outer).to(tl.bfloat16)
-    tl.store(Y + rows.to(tl.int64)[None, :] * N + n[:, None], y, (rows < end)[None, :] & (n < N)[:, None])
+    tl.store(Y + rows.to(tl.int64)[None, :] * N + n[:, None], y, live[None, :] & (n < N)[:, None])
 
 
-def packed_gemm(x: Tensor, x_outer: Tensor, sources: Tensor | None, offsets: Tensor, weight: QuantizedTensor) -> Tensor:
-    """Row r of the result is x[sources[r]], or x[r], times the transposed weight of r's expert."""
-    (experts, n), k = weight.outer_scale.shape, weight.codes.shape[2] * 2
-    rows = len(x if sources is None else sources)
-    y = x.new_empty(rows, n)
-    settings = launch.packed_gemm(rows, experts, n, k, x.device)
-    grid = (most_tiles(rows, experts, settings["BM"]) * triton.cdiv(n, settings["BN"]),)
-    words, scales = weight.codes.view(torch.int32), weight.block_scales.view(torch.uint8)
-    _packed_gemm[grid](
-        x, x_outer, sources, offsets, words, scales, weight.outer_scale, y, experts, n, k, x.shape[1], **settings
-    )
+def packed_gemm(x: Tensor, x_outer: Tensor, routes: Routes, weight: PackedWeight, *, by_token: bool) -> Tensor:
+    """Each row of x, or the row of its token, times the transposed weight of its expert."""
+    n, k = weight.outer_scale.shape[1], x.shape[1]
+    y, sources = x.new_empty(len(routes.tokens), n), routes.tokens if by_token else None
+    settings = {**routes.settings, "BK": math.gcd(k, routes.settings["BK"])}
+    _packed_gemm[(len(routes.tiles) * weight.codes.shape[1],)](
+        x, x_outer, sources, routes.tiles, weight.codes.view(torch.int32), weight.block_scales, weight.outer_scale, y,
+        n, k, **settings,
+    )  # fmt: skip
     return y

@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..format import Domain, QuantizedTensor
+from ..format import TILE_ROWS, TILE_VALUES, Domain, PackedWeight, QuantizedTensor
 from ..reference.quantize import domain_amax
 from . import launch
 from .rounding import encode, swiglu
+
+_TILE_ROWS, _TILE_VALUES = tl.constexpr(TILE_ROWS), tl.constexpr(TILE_VALUES)
 
 
 @triton.jit
@@ -26,18 +28,31 @@ def _load_rows(
     return tl.reshape(x, (ROWS, WIDTH // 16, 16)), rows
 
 
+@triton.jit
+def _offsets(rows: tl.tensor, columns: tl.tensor, N: tl.constexpr, K: tl.constexpr, VALUES: tl.constexpr) -> tl.tensor:
+    """Where items of VALUES values each go: row-major, or given N rows per expert, in `PackedWeight`'s tiles."""
+    if N is None:
+        return rows[:, None] * (K // VALUES) + columns
+    else:
+        ACROSS: tl.constexpr = _TILE_VALUES // VALUES
+        expert, n = rows.to(tl.int32) // N, rows.to(tl.int32) % N
+        band = expert.to(tl.int64) * triton.cdiv(N, _TILE_ROWS) + n // _TILE_ROWS
+        first = (band * (triton.cdiv(K, _TILE_VALUES) * _TILE_ROWS) + n % _TILE_ROWS) * ACROSS
+        return first[:, None] + (columns // ACROSS * (_TILE_ROWS * ACROSS) + columns % ACROSS)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _pack(
     X: tl.tensor, AMAX: tl.tensor, WORDS: tl.tensor, SCALES: tl.tensor, OUTER: tl.tensor, count: int,
-    K: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     x, rows = _load_rows(X, count, K, False, ROWS, WIDTH)
     _, codes, scales, outer = encode(x, AMAX, rows, FOUR_OVER_SIX)
     words = tl.sum(tl.reshape(codes, (ROWS, WIDTH // 8, 8)) << (4 * tl.arange(0, 8))[None, None, :], 2)
     finite = (outer == outer)[:, None]
     word, block = tl.arange(0, WIDTH // 8)[None, :], tl.arange(0, WIDTH // 16)[None, :]
-    tl.store(WORDS + rows[:, None] * (K // 8) + word, tl.where(finite, words, 0), word < K // 8)
-    tl.store(SCALES + rows[:, None] * (K // 16) + block, tl.where(finite, scales, 0), block < K // 16)
+    tl.store(WORDS + _offsets(rows, word, N, K, 8), tl.where(finite, words, 0), word < K // 8)
+    tl.store(SCALES + _offsets(rows, block, N, K, 16), tl.where(finite, scales, 0), block < K // 16)
     tl.store(OUTER + rows, outer)
 
 
@@ -75,18 +90,29 @@ def _amax(x: Tensor, domain: Domain) -> Tensor | None:
     return None if domain == "row" else domain_amax(x, domain)
 
 
-def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
-    result, count = QuantizedTensor.empty(x.shape, x.device), x.numel() // x.shape[-1]
+def _fill(
+    result: QuantizedTensor | PackedWeight, x: Tensor, n: int | None, domain: Domain, four_over_six: bool
+) -> None:
+    count, k = result.outer_scale.numel(), x.shape[-1]
     words, scales = result.codes.view(torch.int32), result.block_scales.view(torch.uint8)
-    grid, settings = launch.rows(count, x.shape[-1])
-    _pack[grid](x, _amax(x, domain), words, scales, result.outer_scale, count, x.shape[-1], four_over_six, **settings)
+    grid, settings = launch.rows(count, k)
+    _pack[grid](x, _amax(x, domain), words, scales, result.outer_scale, count, n, k, four_over_six, **settings)
+
+
+def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
+    _fill(result := QuantizedTensor.empty(x.shape, x.device), x, None, domain, four_over_six)
+    return result
+
+
+def pack(weight: Tensor, domain: Domain, four_over_six: bool) -> PackedWeight:
+    _fill(result := PackedWeight.empty(weight.shape, weight.device), weight, weight.shape[1], domain, four_over_six)
     return result
 
 
 def operand(x: Tensor, *, gated: bool, quantize: bool, four_over_six: bool) -> tuple[Tensor, Tensor]:
     """Rows of x, or of SwiGLU of x, as `packed_gemm` reads them, and their outer scales."""
     count, k = len(x), x.shape[1] // (2 if gated else 1)
-    padded = triton.cdiv(k, 64) * 64
+    padded = triton.cdiv(k, TILE_VALUES) * TILE_VALUES
     y, outer = x.new_empty(count, padded), x.new_empty(count, dtype=torch.float32)
     grid, settings = launch.rows(count, k)
     _operand[grid](x, y, outer, count, k, padded, gated, quantize, four_over_six, **settings)

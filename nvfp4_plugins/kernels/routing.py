@@ -19,6 +19,10 @@ class Routes(NamedTuple):
     """[tokens, top_k]: each token's rows by ascending expert, or -1."""
     slots: Tensor
     """[tokens, top_k]: the column of the index that each of those came from."""
+    tiles: Tensor
+    """[tiles, 3]: the expert, first row and end of the rows of each GEMM tile. Spare tiles have no rows."""
+    settings: launch.Settings
+    """The GEMM settings that the tiles were cut for."""
 
 
 @triton.jit
@@ -32,13 +36,37 @@ def _load_ids(
     return tl.where(inside, tl.where((ids >= 0) & (ids < E), ids, E), E + 1)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
+def _cut_tiles(
+    INDEX: tl.tensor, TILES: tl.tensor, count: int, most: int,
+    E: tl.constexpr, TOP_K: tl.constexpr, BM: tl.constexpr, SLOTS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    BINS: tl.constexpr = max(32, triton.next_power_of_2(E))
+    expert, sizes = tl.arange(0, BINS), tl.zeros((BINS,), tl.int32)
+    for first in range(0, count, STEP):
+        ids = tl.ravel(_load_ids(INDEX, first + tl.arange(0, STEP), count, E, TOP_K, SLOTS))
+        sizes += tl.histogram(ids, BINS, mask=ids < E)
+    ends, tiles = tl.cumsum(sizes, 0), tl.cdiv(sizes, BM)
+    at = TILES + 3 * (tl.cumsum(tiles, 0) - tiles)
+    for tile in range(tl.max(tiles)):
+        tl.store(at + 3 * tile, expert, tile < tiles)
+        tl.store(at + 3 * tile + 1, ends - sizes + tile * BM, tile < tiles)
+        tl.store(at + 3 * tile + 2, ends, tile < tiles)
+    for spare in range(3 * tl.sum(tiles), 3 * most, BINS):
+        tl.store(TILES + spare + expert, 0, spare + expert < 3 * most)
+
+
+@triton.jit(do_not_specialize=["count", "most"])
 def _route(
-    INDEX: tl.tensor, OFFSETS: tl.tensor, TOKENS: tl.tensor, ROWS: tl.tensor, SLOT_OF: tl.tensor, count: int,
-    E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr, STEP: tl.constexpr,
+    INDEX: tl.tensor, OFFSETS: tl.tensor, TOKENS: tl.tensor, ROWS: tl.tensor, SLOT_OF: tl.tensor, TILES: tl.tensor,
+    count: int, most: int, E: tl.constexpr, TOP_K: tl.constexpr, BM: tl.constexpr, SLOTS: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per expert reads the whole index, so none waits for another and there are no atomics."""
-    expert = tl.program_id(0)
+    expert = tl.program_id(0) - 1
+    if expert < 0:
+        _cut_tiles(INDEX, TILES, count, most, E, TOP_K, BM, SLOTS, STEP)
+        return
     earlier = tl.zeros((STEP, SLOTS), tl.int32)
     for first in range(0, count, STEP):
         earlier += (_load_ids(INDEX, first + tl.arange(0, STEP), count, E, TOP_K, SLOTS) < expert).to(tl.int32)
@@ -58,31 +86,24 @@ def _route(
         start += tl.sum(per_token)
 
 
-def route(index: Tensor, experts: int) -> Routes:
-    count, top_k = index.shape
-    sizes = (experts + 1,), (count * top_k,), index.shape, index.shape
-    routes = Routes(*(index.new_empty(size, dtype=torch.int32) for size in sizes))
-    _route[(experts + 1,)](index, *routes, count, experts, top_k, **launch.route(count, top_k))
-    return routes
+def route(index: Tensor, experts: int, *, packed: bool) -> Routes:
+    (count, top_k), rows = index.shape, index.numel()
+    settings = (launch.packed_gemm if packed else launch.grouped_gemm)(rows, experts, index.device)
+    # A bound on the number of tiles that needs no look at the routing.
+    used = min(rows, experts)
+    most = used + (rows - used) // settings["BM"]
+    sizes = (experts + 1,), (rows,), index.shape, index.shape, (most, 3)
+    offsets, tokens, by_token, slots, tiles = (index.new_empty(size, dtype=torch.int32) for size in sizes)
+    _route[(experts + 2,)](
+        index, offsets, tokens, by_token, slots, tiles, count, most, experts, top_k, settings["BM"],
+        **launch.route(count, top_k),
+    )  # fmt: skip
+    return Routes(offsets, tokens, by_token, slots, tiles, settings)
 
 
 @triton.jit
-def find_tile(OFFSETS: tl.tensor, tile: tl.tensor, E: tl.constexpr, BM: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The expert, first row and end of the rows for a tile. Tiles beyond the last get no rows."""
-    e = tl.arange(0, triton.next_power_of_2(E))
-    starts, ends = tl.load(OFFSETS + e, e < E, 0), tl.load(OFFSETS + e + 1, e < E, 0)
-    tiles = tl.cdiv(ends - starts, BM)
-    within = tile - (tl.cumsum(tiles, 0) - tiles)
-    found = (within >= 0) & (within < tiles)
-    # One reduction carries both: the expert in the high half, the first row in the low.
-    both = tl.sum(tl.where(found, (e.to(tl.int64) << 32) + starts + within * BM, 0))
-    return both >> 32, both.to(tl.int32), tl.sum(tl.where(found, ends, 0))
-
-
-def most_tiles(rows: int, experts: int, tile: int) -> int:
-    """A bound on the number of row tiles that needs no look at the routing."""
-    used = min(rows, experts)
-    return used + (rows - used) // tile
+def read_tile(TILES: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, ...]:
+    return tl.load(TILES + 3 * tile).to(tl.int64), tl.load(TILES + 3 * tile + 1), tl.load(TILES + 3 * tile + 2)
 
 
 @triton.jit

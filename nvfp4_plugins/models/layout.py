@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from ..errors import SettingError
+from ..format import PackedWeight
 from ..ops.experts import check_shapes
 from ..spec import ExecutionSpec
 
@@ -97,11 +98,11 @@ def skeleton(config: Any, trust_remote_code: bool = False) -> Any:
 
 def sampler_bytes(model: nn.Module, spec: ExecutionSpec) -> int:
     """The size of the weights that a sampler holds."""
-    total = sum(2 * parameter.numel() for parameter in model.parameters())
+    total, meta = sum(2 * parameter.numel() for parameter in model.parameters()), torch.device("meta")
     for index, (_, module) in find_experts(model, spec).items():
         if spec.for_layer(index, layer_count(model.config)).quantized:
             for weight in module.parameters():
-                total += weight.numel() * 9 // 16 + 4 * weight.shape[:2].numel() - 2 * weight.numel()
+                total += sum(part.nbytes for part in PackedWeight.empty(weight.shape, meta)) - 2 * weight.numel()
     return total
 
 

@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 
 from ..errors import SettingError
-from ..format import QuantizedTensor, Weight, weight_from_parts, weight_parts
+from ..format import PackedWeight, Weight, experts_and_rows, weight_from_parts, weight_parts
 from ..reference import experts as reference
 from ..spec import ExecutionSpec
 from .backend import backend, on_device
-from .quantize import check_width, quantize
+from .quantize import check_width, readable
 
 
 def pack_weight(weight: Tensor, spec: ExecutionSpec) -> Weight:
     """Any number of whole experts, [E, N, K], as the spec stores them."""
     if spec.weight_scale == "none":
         return weight.detach().bfloat16().contiguous()
-    return quantize(weight, spec.weight_scale, spec.four_over_six)
+    if not len(weight):
+        return PackedWeight.empty(weight.shape, weight.device)
+    with on_device(weight):
+        return backend("quantize", weight.device).pack(readable(weight), spec.weight_scale, spec.four_over_six)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +35,12 @@ class PackedExperts:
 
     def __call__(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         gate_up, down = weight_parts(self.gate_up_proj), weight_parts(self.down_proj)
-        inputs = _inputs(hidden.detach(), top_k_index, top_k_weights.detach(), down[0].shape[1])
+        inputs = _inputs(hidden.detach(), top_k_index, top_k_weights.detach(), experts_and_rows(self.down_proj)[1])
         return _packed(*inputs, gate_up, down, self.spec.key).to(hidden.dtype)
 
     def trace(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The output, with FC1's and FC2's for the rows of `reference.experts.route`."""
-        inputs = _inputs(hidden, top_k_index, top_k_weights, weight_parts(self.down_proj)[0].shape[1])
+        inputs = _inputs(hidden, top_k_index, top_k_weights, experts_and_rows(self.down_proj)[1])
         return _call("forward", self.spec.key, *inputs, self.gate_up_proj, self.down_proj)
 
     @property
@@ -56,7 +59,7 @@ def pack_experts(gate_up_proj: Tensor, down_proj: Tensor, spec: ExecutionSpec) -
 
 
 def is_finite(weight: Weight) -> Tensor:
-    values = weight.outer_scale if isinstance(weight, QuantizedTensor) else weight
+    values = weight.outer_scale if isinstance(weight, PackedWeight) else weight
     return torch.stack(values.aminmax()).isfinite().all()
 
 

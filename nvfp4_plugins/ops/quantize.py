@@ -28,9 +28,12 @@ def quantize(x: Tensor, domain: Domain = "row", four_over_six: bool = False) -> 
     if not x.is_floating_point() or x.dim() < (2 if domain == "expert" else 1):
         raise SettingError(f"cannot quantize a {x.dtype} tensor of shape {tuple(x.shape)} by {domain}")
     check_width("the last dimension", x.shape[-1])
-    # FP32 masters are rounded as they are read, which saves a copy.
-    x = x.detach() if x.dtype == torch.float32 else x.detach().bfloat16()
-    return QuantizedTensor(*_quantize(x.contiguous(), domain, four_over_six))
+    return QuantizedTensor(*_quantize(readable(x), domain, four_over_six))
+
+
+def readable(x: Tensor) -> Tensor:
+    """As the quantizers take it. They round FP32 masters to BF16 as they read them, which saves a copy."""
+    return (x if x.dtype == torch.float32 else x.bfloat16()).detach().contiguous()
 
 
 @torch.library.custom_op("nvfp4_plugins::quantize", mutates_args=())

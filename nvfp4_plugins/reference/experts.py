@@ -8,9 +8,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..format import Domain, QuantizedTensor, Weight, weight_parts
+from ..format import Domain, PackedWeight, QuantizedTensor, Weight, experts_and_rows
 from ..spec import ExecutionSpec
 from .quantize import quantize
+
+Matrix = QuantizedTensor | Tensor
 
 
 def route(index: Tensor, experts: int) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
@@ -24,18 +26,18 @@ def route(index: Tensor, experts: int) -> Iterator[tuple[int, slice, Tensor, Ten
         start += count
 
 
-def operand(x: Tensor, spec: ExecutionSpec) -> Weight:
+def operand(x: Tensor, spec: ExecutionSpec) -> Matrix:
     """An activation as the GEMM sees it."""
     return x if spec.activation_scale == "none" else quantize(x, spec.activation_scale, spec.four_over_six)
 
 
-def linear(x: Weight, weight: Weight) -> Tensor:
+def linear(x: Matrix, weight: Matrix) -> Tensor:
     """x @ weight.T in FP32. The sum is taken in FP64, where its order does not show."""
     (a, a_outer), (b, b_outer) = _factors(x), _factors(weight)
     return (a @ b.T).float() * (a_outer[:, None] * b_outer)
 
 
-def _factors(x: Weight) -> tuple[Tensor, Tensor]:
+def _factors(x: Matrix) -> tuple[Tensor, Tensor]:
     if isinstance(x, QuantizedTensor):
         return x.block_values(torch.float64), x.outer_scale
     return x.double(), x.new_ones(len(x), dtype=torch.float32)
@@ -56,21 +58,21 @@ def fc2_input(gate_up: Tensor, p: Tensor, spec: ExecutionSpec) -> Tensor:
     return (h.float() * p if spec.router_weight == "before_fc2" else h).bfloat16()
 
 
-def _select(weight: Weight, expert: int) -> Weight:
-    return weight.select(expert) if isinstance(weight, QuantizedTensor) else weight[expert]
+def _select(weight: Weight, expert: int, k: int) -> Matrix:
+    return weight.expert(expert, k) if isinstance(weight, PackedWeight) else weight[expert]
 
 
 def forward(
     hidden: Tensor, index: Tensor, weights: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the layer's output, and FC1's and FC2's by row."""
-    experts, width = weight_parts(gate_up_proj)[0].shape[:2]
+    experts, width = experts_and_rows(gate_up_proj)
     out = torch.zeros_like(hidden, dtype=torch.float32)
     fc1, fc2 = hidden.new_zeros(index.numel(), width), hidden.new_zeros(index.numel(), hidden.shape[1])
     for expert, rows, tokens, slots in route(index, experts):
         p = weights[tokens, slots, None].float()
-        fc1[rows] = gate_up = linear(operand(hidden[tokens], spec), _select(gate_up_proj, expert))
-        fc2[rows] = linear(operand(fc2_input(gate_up, p, spec), spec), _select(down_proj, expert))
+        fc1[rows] = gate_up = linear(operand(hidden[tokens], spec), _select(gate_up_proj, expert, hidden.shape[1]))
+        fc2[rows] = linear(operand(fc2_input(gate_up, p, spec), spec), _select(down_proj, expert, width // 2))
         out.index_add_(0, tokens, fc2[rows].float() * (p if spec.router_weight == "after_fc2" else 1.0))
     return out.bfloat16(), fc1, fc2
 

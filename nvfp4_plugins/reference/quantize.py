@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..format import BLOCK, Domain, QuantizedTensor
+from ..format import BLOCK, Domain, PackedWeight, QuantizedTensor
 
 FLT_MAX = torch.finfo(torch.float32).max
 _CHUNK = 1 << 18  # elements at a time, to keep the FP32 temporaries in cache
@@ -23,6 +23,10 @@ def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
     codes, scales, outer = (torch.cat(part) for part in zip(*chunks))
     lead = x.shape[:-1]
     return QuantizedTensor(codes.view(*lead, -1), scales.view(*lead, -1), outer.view(lead))
+
+
+def pack(weight: Tensor, domain: Domain, four_over_six: bool) -> PackedWeight:
+    return PackedWeight.tiled(quantize(weight, domain, four_over_six))
 
 
 def _quantize_rows(rows: Tensor, amax: Tensor, four_over_six: bool) -> tuple[Tensor, Tensor, Tensor]:

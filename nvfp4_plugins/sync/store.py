@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SettingError, SyncError
-from ..format import QuantizedTensor, Weight, named_parts
+from ..format import PackedWeight, Weight, named_parts, weight_from_parts
 from ..ops.experts import PackedExperts, check_shapes, is_finite, pack_weight
 from ..spec import ExecutionSpec
 
@@ -24,7 +24,7 @@ class ExpertStore:
         check_shapes(*map(torch.Size, self._shapes.values()))
         self._names: dict[tuple[str, str], str] = {}
         for projection, shape in self._shapes.items():
-            weight = QuantizedTensor.empty(shape) if spec.quantized else torch.empty(shape, dtype=torch.bfloat16)
+            weight = PackedWeight.empty(shape) if spec.quantized else torch.empty(shape, dtype=torch.bfloat16)
             for part, tensor in named_parts(weight).items():
                 name = self._names[projection, part] = _STEMS[projection] + _SUFFIXES[part]
                 module.register_parameter(name, nn.Parameter(tensor.zero_(), requires_grad=False))
@@ -39,8 +39,7 @@ class ExpertStore:
         return PackedExperts(self._weight("gate_up_proj"), self._weight("down_proj"), self.spec)
 
     def _weight(self, projection: str) -> Weight:
-        parts = [tensor for (name, _), tensor in self.parts().items() if name == projection]
-        return QuantizedTensor(parts[0], parts[1].view(torch.float8_e4m3fn), parts[2]) if parts[1:] else parts[0]
+        return weight_from_parts([tensor for (name, _), tensor in self.parts().items() if name == projection])
 
     @torch.no_grad()
     def load(self, expert: int, projection: str, matrix: Tensor) -> None:

@@ -6,7 +6,7 @@ from compiler import compile_only
 
 from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.kernels import experts, strict
-from nvfp4_plugins.kernels.quantize import quantize
+from nvfp4_plugins.kernels.quantize import pack
 from nvfp4_plugins.sequences import Sequences
 
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 have the least of the cards that take sm_80's tiles
@@ -30,7 +30,7 @@ def test_experts(monkeypatch, capability):
     compiled = compile_only(monkeypatch, capability)
     weights = empty(128, 1536, 2048), empty(128, 2048, 768)
     for spec, counts in ((ExecutionSpec(), (1, 256, 1024, 16384)), (ExecutionSpec.preset("miles"), (16384,))):
-        packed = [quantize(weight, spec.weight_scale, spec.four_over_six) for weight in weights]
+        packed = [pack(weight, spec.weight_scale, spec.four_over_six) for weight in weights]
         for count in counts:
             inputs = empty(count, 2048), empty(count, 8, dtype=torch.int64), empty(count, 8)
             experts.forward(*inputs, *weights, spec.unquantized())

@@ -15,7 +15,7 @@ from helpers import (
 
 from nvfp4_plugins import ExecutionSpec, experts, pack_experts, quantize
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.format import E2M1_VALUES
+from nvfp4_plugins.format import E2M1_VALUES, PackedWeight
 from nvfp4_plugins.spec import PRESETS
 
 DEFAULT = ExecutionSpec()
@@ -70,7 +70,7 @@ def test_domains_and_fp32_masters():
         assert scales // 2 < len(got.outer_scale.unique()) <= scales
         assert all(map(same_bits, got, quantize(x.bfloat16(), domain)))
         assert relative_error(got.dequantize(), x) < 0.11
-    assert all(map(same_bits, quantize(x, "expert").select(1), quantize(x[1], "tensor")))
+    assert all(map(same_bits, PackedWeight.tiled(quantize(x, "expert")).expert(1, 32), quantize(x[1], "tensor")))
     assert relative_error(quantize(x, four_over_six=True).dequantize(), x) < relative_error(quantize(x).dequantize(), x)
 
 

@@ -7,7 +7,6 @@ from helpers import DEVICE, ROOT
 from runs import ACTOR, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train
 from tiny import QWEN3_30B_WIDTHS, tiny_model
 
-
 TASK = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
 
 

@@ -19,6 +19,7 @@ from nvfp4_plugins import ExecutionSpec, experts, pack_experts, quantize
 from nvfp4_plugins.format import weight_parts
 from nvfp4_plugins.kernels.experts import expert_linear
 from nvfp4_plugins.kernels.routing import route
+from nvfp4_plugins.ops.experts import pack_weight
 from nvfp4_plugins.reference import experts as reference
 
 DEFAULT = ExecutionSpec()
@@ -35,10 +36,13 @@ def expected(packed, hidden, index, weights):
 
 def test_routes_are_the_references():
     index = torch.randint(-1, 7, (300, 3), device=DEVICE)  # with repeats, -1 and an id beyond the last
-    routes = route(index, 6)
+    routes = route(index, 6, packed=True)
+    tiles, size = [], routes.settings["BM"]
     for expert, rows, tokens, _ in reference.route(index, 6):
         assert routes.offsets[expert : expert + 2].tolist() == [rows.start, rows.stop]
         assert routes.tokens[rows].tolist() == tokens.tolist()
+        tiles += [[expert, first, rows.stop] for first in range(rows.start, rows.stop, size)]
+    assert routes.tiles[: len(tiles)].tolist() == tiles and not routes.tiles[len(tiles) :].any()
     ids = torch.where(index < 0, 6, index)
     assert torch.equal(routes.slots.long(), ids.argsort(dim=1, stable=True))
     assert torch.equal(routes.rows < 0, ids.sort(1).values == 6)
@@ -47,13 +51,13 @@ def test_routes_are_the_references():
 @pytest.mark.parametrize("spread", [0.0, 1.5])
 @pytest.mark.parametrize("tokens", [8, 2048] if GPU else [20])
 def test_a_linear_has_the_references_bits(tokens, spread):
-    weight = quantize(randn(4, 2 * INNER, H, spread=spread / 2))
+    weight = pack_weight(randn(4, 2 * INNER, H, spread=spread / 2), DEFAULT)
     x, index = randn(tokens, H, spread=spread), torch.arange(4, device=DEVICE).expand(tokens, 4).contiguous()
-    got = expert_linear(x, route(index, 4), weight, DEFAULT, second=False)
-    want = torch.cat([reference.linear(quantize(x), weight.select(e)) for e in range(4)]).bfloat16()
+    got = expert_linear(x, route(index, 4, packed=True), weight, DEFAULT, second=False)
+    want = torch.cat([reference.linear(quantize(x), weight.expert(e, H)) for e in range(4)]).bfloat16()
     print(f"equal to the reference: {share_equal(got, want):.6%} of {got.numel()}")
     assert share_equal(got, want) >= 0.9999
-    control = torch.cat([reference.linear(quantize(x, "tensor"), weight.select(e)) for e in range(4)]).bfloat16()
+    control = torch.cat([reference.linear(quantize(x, "tensor"), weight.expert(e, H)) for e in range(4)]).bfloat16()
     assert share_equal(got, control) < 0.5
 
 
@@ -72,7 +76,7 @@ def test_learner_and_sampler_agree_and_follow_the_reference(spec):
 
 @each_spec
 def test_a_token_does_not_depend_on_its_batch(spec):
-    counts = [1, 2, 8, 31, 33, 64, 128, 129, 192, 193, 384, 385, 513, 768, 769, 1536, 1537, 4096] if GPU else [1, 14]
+    counts = [1, 2, 3, 8, 31, 33, 64, 128, 129, 160, 161, 384, 385, 513, 768, 769, 1536, 1537, 4096] if GPU else [1, 14]
     total = 16384 if GPU else 30
     weights, inputs = layer_weights(E, H, INNER), routed(total, H, E, TOP_K)
     whole, packed = experts(*inputs, *weights, spec), pack_experts(*weights, spec)

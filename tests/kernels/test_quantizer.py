@@ -5,9 +5,9 @@ import triton.language as tl
 from helpers import DEVICE, check_vectors, randn, same_bits, vector_files
 
 from nvfp4_plugins import quantize
-from nvfp4_plugins.format import QuantizedTensor
+from nvfp4_plugins.format import PackedWeight, QuantizedTensor
 from nvfp4_plugins.kernels.packed_gemm import decode
-from nvfp4_plugins.kernels.quantize import rounded
+from nvfp4_plugins.kernels.quantize import pack, rounded
 from nvfp4_plugins.reference import experts as reference
 from nvfp4_plugins.reference.quantize import quantize as reference_quantize
 
@@ -22,11 +22,12 @@ def test_outside_vectors(path):
     ("domain", "width"), [("row", 16), ("row", 704), ("row", 2048), ("expert", 96), ("tensor", 160)]
 )
 def test_equals_the_reference(domain, width, four_over_six):
-    x = randn(3, 4099 if DEVICE.type == "cuda" else 9, width, spread=3.0)
+    x = randn(3, 4099 if DEVICE.type == "cuda" else 131, width, spread=3.0)
     x[0, 0], x[0, 1, :16], x[1, 2, 0] = 0, -0.0, 1e7
     x[2] *= 2.0**-120
     want = reference_quantize(x.cpu(), domain, four_over_six)
     assert all(map(same_bits, quantize(x, domain, four_over_six), want))
+    assert all(map(same_bits, pack(x, domain, four_over_six), PackedWeight.tiled(want)))
     assert same_bits(rounded(x, domain, four_over_six=four_over_six), want.dequantize(torch.bfloat16))
     assert not same_bits(quantize(x, domain, not four_over_six).codes, want.codes)
 
