@@ -3,17 +3,10 @@
 # Usage: ci/test.sh [core|verl|pretrained|gpu|gpu-vllm|gpu-verl] [PYTEST ARGUMENTS]
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export VLLM_NO_USAGE_STATS=1 RAY_USAGE_STATS_ENABLED=0 HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1
-export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
-unset PYTHONDONTWRITEBYTECODE
+source ci/settings.sh
 suite=${1:-all}
 shift || true
 
-use() {
-  bin=$(ci/env.sh "$1")/bin
-  # These need libraries that the packs leave out.
-  if [[ -f $bin/../offline ]]; then export VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0 VLLM_USE_V2_MODEL_RUNNER=0; fi
-}
 isolated() { HF_HUB_OFFLINE=1 ci/loopback.sh "$bin/python" -m pytest "$@"; }
 use_gpu() {
   use gpu

@@ -27,7 +27,6 @@ Kind = Literal[
     "speculative_decoding",
     "blocks_strict",
     "modified_distribution",
-    "copied_logprobs",
 ]
 
 
@@ -69,7 +68,7 @@ class Correction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rollout:
-    """A batch that the learner has scored and not yet trained on. Tensors are [sequences, response length]."""
+    """Sequences that the learner has scored itself, with the sampler's weights. Tensors are [sequences, response length]."""
 
     step: int
     learner_logprobs: torch.Tensor
@@ -134,7 +133,12 @@ def export_weights(model: torch.nn.Module, settings: Any) -> Exporter | None:
 
 @hookspec
 def rollout_metrics(rollout: Rollout, settings: Any) -> Mapping[str, float] | None:
-    """Metrics for the host's logger. Not called where the host copies the sampler's log-probabilities."""
+    """Metrics for the host's logger. A `GapError` stops the run."""
+
+
+@hookspec
+def stops_on_any_gap(settings: Any) -> bool | None:
+    """True if `rollout_metrics` raises on any difference. A host may then take the sampler's values for its own."""
 
 
 @hookspec

@@ -119,6 +119,10 @@ class Nvfp4:
         return {f"nvfp4/{name}": value for name, value in metrics.items()}
 
     @hookimpl
+    def stops_on_any_gap(self, settings: Mapping[str, Any]) -> bool:
+        return settings["exact"] and settings["on_gap"] == "stop"
+
+    @hookimpl
     def step_metrics(self, step: Step) -> dict[str, float]:
         metrics = {"sync_bytes": step.sync_bytes, "sync_seconds": step.sync_seconds}
         metrics |= {f"sync_{name}": value for name, value in step.export_statistics.items()}
@@ -149,9 +153,6 @@ def _cautions(launch: Launch, spec: ExecutionSpec) -> list[str]:
         f"{feature} can make the sampler's distribution differ from the learner's, which biases the importance ratio. "
         "A gap is then no fault, and the correction absorbs it"
         for feature in launch.having("modified_distribution")
-    ]
-    lines += [
-        f"{feature} skips the learner's scoring: no gap is measured" for feature in launch.having("copied_logprobs")
     ]
     if launch.updates_per_rollout > 1 and spec.activation_scale != "none":
         lines.append(

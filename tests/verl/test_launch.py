@@ -171,3 +171,19 @@ def test_without_the_flag_verl_is_untouched():
         "'nvfp4_plugins.learners.verl.entry' in sys.modules, 'nvfp4_plugins.ops' in sys.modules)"
     )
     assert python("-c", code, "--plugin", "theirs").stdout.splitlines()[-1] == "['--plugin', 'theirs'] False True False"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "scoring"),
+    [
+        ([], "skipped"),
+        ([f"{ACTOR}.ppo_epochs=2"], "own"),
+        ([f"{ROLLOUT}.top_p=0.9"], "own"),
+        (["--nvfp4", "on_gap=warn"], "own"),
+        (["--nvfp4", "alignment=experts"], "own"),
+        ([f"{CORRECTION}.bypass_mode=True"], "bypassed"),
+    ],
+)
+def test_the_scoring_pass_is_skipped_only_where_nothing_is_lost(launch, arguments, scoring):
+    config = launch("data.train_batch_size=256", *arguments)
+    assert json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])["scoring"] == scoring

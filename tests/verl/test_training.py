@@ -4,6 +4,8 @@ import json
 from statistics import mean
 
 import pytest
+import torch
+import torch.distributed.tensor
 from runs import ACTOR, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train
 
 from nvfp4_plugins import ExecutionSpec, record
@@ -44,19 +46,29 @@ def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
 
 
 def test_a_resumed_run_carries_on_and_a_later_gap_saves_its_evidence(quickstart, tmp_path):
+    """With one update per rollout there is no scoring pass, so the update itself must find the gap, and not step."""
     saved = quickstart.folder / "checkpoints" / "global_step_30"
     config = json.loads((saved / "actor" / "huggingface" / "config.json").read_text())
     assert record.read_record(config["nvfp4"]) == ExecutionSpec(alignment="strict")
 
     resume = "trainer.resume_mode=resume_path", f"trainer.resume_from_path={saved}", "trainer.total_training_steps=33"
-    run = train(tmp_path, *resume, corrupt_sampler=31, skip_sync=31)
+    run = train(
+        tmp_path, *resume, f"{ACTOR}.ppo_mini_batch_size=16", "trainer.save_freq=31", corrupt_sampler=31, skip_sync=31
+    )
     assert run.code != 0 and "step 32: alignment is strict, but" in run.output
     assert run.series("nvfp4/logprob_gap_max") == [0] and "NOTICED sampler" in run.log
+    assert "skipping the scoring pass" in run.output and run.series("actor/entropy")[0] > 0
+    assert run.series("nvfp4/compared_tokens") == [round(128 * run.series("response_length/mean")[0])]
+    assert run.series("actor/grad_norm")[0] > 0 and run.series("nvfp4/sync_changed_fraction") == [1]
     assert run.series(REWARD)[0] > mean(quickstart.series(REWARD)[-5:]) - 0.2
     evidence = tmp_path / "checkpoints" / "global_step_32"
     line = json.loads((evidence / "nvfp4_gap.jsonl").read_text())
     assert line["learner_logprob"] != line["sampler_logprob"] and len(line["prompt_token_ids"]) >= 4
-    assert list((evidence / "actor").glob("model_*.pt"))
+    before, kept = (
+        torch.load(tmp_path / "checkpoints" / f"global_step_{step}" / "actor" / "model_world_size_1_rank_0.pt")
+        for step in (31, 32)
+    )
+    assert all(torch.equal(before[name].to_local(), kept[name].to_local()) for name in before)
 
 
 def test_a_gap_at_the_first_step_stops_the_run(tmp_path):
@@ -71,3 +83,12 @@ def test_experts_alignment_leaves_a_gap_for_tis(tmp_path):
     run.assert_trained(4)
     assert min(run.series("nvfp4/logprob_gap_mean")) > 0
     assert 1 not in run.series("rollout_corr/rollout_is_mean") and "alignment  experts" in run.output
+
+
+def test_bypass_mode_still_measures_the_gap(tmp_path):
+    bypass = "algorithm.rollout_correction.bypass_mode=True", "--nvfp4", "on_gap=warn", "trainer.total_training_steps=3"
+    run = train(tmp_path, *bypass, corrupt_sampler=1, skip_sync=2)
+    assert run.code == 0 and "NOTICED sampler" in run.log, run.output
+    assert min(run.series("actor/grad_norm")) > 0 and set(run.series("nvfp4/sync_changed_fraction")) == {1}
+    assert [gap > 0 for gap in run.series("nvfp4/logprob_gap_max")] == [False, True, False]
+    assert "step 2: alignment is strict, but" in run.output and "step 2: after the last sync" in run.output

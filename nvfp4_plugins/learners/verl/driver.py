@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from omegaconf import OmegaConf
 
@@ -46,16 +46,24 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
     for key, supported in _REQUIRED.items():
         if plain(config, key) not in supported:
             raise SettingError(f"{key}={plain(config, key)} does not support --plugin: set it to {supported[0]}")
-    plugins.configure(read_launch(config, overrides), requests)
+    launch = read_launch(config, overrides)
+    plugins.configure(launch, requests)
     require_seams("verl", seams.RELEASE, seams.DRIVER + seams.LEARNER)
 
     changes = _sampler_changes(config, plugins) | _correction_changes(config, plugins, overrides)
+    bucket = plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
+    job = Job(plugins, bucket, _scoring(config, plugins, launch.updates_per_rollout))
+    if job.scoring == "skipped":
+        print("nvfp4: skipping the scoring pass, as the rollout's one update checks every token", flush=True)
+        changes[f"{ACTOR}.calculate_entropy"] = True
+    elif job.scoring == "bypassed":
+        print("nvfp4: with bypass_mode the gap covers the tokens of each rollout's first update", flush=True)
     for key, value in changes.items():
         if plain(config, key) != value:
             shown = f"{{{', '.join(f'{name}: ...' for name in value)}}}" if isinstance(value, dict) else value
             print(f"nvfp4: set {key}={shown} (was {plain(config, key)})", flush=True)
             OmegaConf.update(config, key, value, merge=False, force_add=True)
-    _reach_workers(config, plugins)
+    _reach_workers(config, job)
 
     from .trainer import TaskRunner
 
@@ -95,10 +103,16 @@ def _correction_changes(config: Any, plugins: Plugins, overrides: Sequence[str])
     return changes
 
 
-def _reach_workers(config: Any, plugins: Plugins) -> None:
+def _scoring(config: Any, plugins: Plugins, updates: int) -> Literal["own", "bypassed", "skipped"]:
+    if plain(config, f"{CORRECTION}.bypass_mode"):
+        return "bypassed"
+    # With several updates the later ones' tokens would go unchecked.
+    return "skipped" if updates == 1 and any(plugins.call("stops_on_any_gap")) else "own"
+
+
+def _reach_workers(config: Any, job: Job) -> None:
     libraries = plain(config, f"{MODEL}.external_lib") or []
     libraries = [libraries] if isinstance(libraries, str) else libraries
     OmegaConf.update(config, f"{MODEL}.external_lib", [*libraries, f"{__package__}.engine"], merge=False)
-    job = Job(plugins, plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20)
     for name, value in job.environment().items():
         OmegaConf.update(config, f"{ENVIRONMENT}.{name}", value.replace("${", r"\${"), force_add=True)

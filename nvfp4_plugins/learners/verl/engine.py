@@ -13,9 +13,11 @@ from verl.utils.device import get_device_id
 from verl.utils.fsdp_utils import fsdp_version, load_fsdp_model_to_gpu, offload_fsdp_model_to_cpu
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import FSDPEngineWithLMHead
+from verl.workers.utils.padding import response_from_nested
 
 from ...models import strict
 from .job import VENDOR, current_job
+from .scored import Scored, read_scored
 
 
 @dataclasses.dataclass
@@ -36,6 +38,16 @@ def take_status() -> Status:
     status = dataclasses.replace(_status)
     _status.clipped_shares = []
     return status
+
+
+_first_update: list[Scored] = []
+
+
+def take_first_update() -> list[Scored]:
+    """Every rank's sequences of the first update since the last sync, where there is no scoring pass."""
+    sequences = _first_update.copy()
+    _first_update.clear()
+    return sequences
 
 
 @dataclasses.dataclass
@@ -73,6 +85,9 @@ class Engine(FSDPEngineWithLMHead):
         if self._strict:
             model.forward = MethodType(_strict_forward, model)
         self._clipped = torch.zeros(2, dtype=torch.float64)
+        # A list during a rollout's first update, if that must be compared with the sampler.
+        self._scored: list[Scored] | None = None
+        self._halted = False
         return model
 
     def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -90,6 +105,9 @@ class Engine(FSDPEngineWithLMHead):
         if not forward_only and "actor/pg_clipfrac" in output["metrics"]:
             share, tokens = output["metrics"]["actor/pg_clipfrac"].aggregate(), int(micro_batch["loss_mask"].sum())
             self._clipped += torch.tensor([share * tokens, tokens])
+        if not forward_only and self._scored is not None:
+            learner = response_from_nested(output["model_output"]["log_probs"], micro_batch["response_mask"])
+            self._scored += read_scored(micro_batch, learner)
         return loss, output
 
     def optimizer_step(self) -> float:
@@ -98,9 +116,21 @@ class Engine(FSDPEngineWithLMHead):
         clipped, tokens = counts.tolist()
         if tokens:
             _status.clipped_shares.append(clipped / tokens)
-        return super().optimizer_step()
+        if self._scored is not None:
+            self._report_first_update(self._scored)
+            self._scored = None
+        # The trainer is about to stop, and saves the weights that showed the gap.
+        return 0.0 if self._halted else super().optimizer_step()
+
+    def _report_first_update(self, own: list[Scored]) -> None:
+        ranks: list[Any] = [None] * self.get_data_parallel_size()
+        torch.distributed.all_gather_object(ranks, own, group=self.get_data_parallel_group())
+        _first_update[:] = [sequence for rank in ranks for sequence in rank]
+        stops = any(current_job().plugins.call("stops_on_any_gap"))
+        self._halted = stops and any(map(Scored.differs, _first_update))
 
     def get_per_tensor_param(self, *arguments: Any, **keywords: Any) -> tuple[Iterator[tuple[str, Tensor]], Any]:
+        self._scored = None if current_job().scoring == "own" else []
         if self._exporter is None:
             stream, adapters = super().get_per_tensor_param(*arguments, **keywords)
             return self._counted(stream), adapters

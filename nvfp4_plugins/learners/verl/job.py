@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import os
-from typing import Any
+from typing import Any, Literal
 
 from ...errors import SettingError
 from ...plugins.manager import Plugins
@@ -18,9 +18,14 @@ VENDOR = "nvfp4_plugins"
 class Job:
     plugins: Plugins
     bucket_bytes: int
+    scoring: Literal["own", "bypassed", "skipped"]
+    """The learner's pass before the updates: run, left out by the user's `bypass_mode`, or left out by us.
+
+    Without it the first update's forward pass is compared with the sampler.
+    """
 
     def environment(self) -> dict[str, str]:
-        text = json.dumps({"plugins": self.plugins.settings, "bucket_bytes": self.bucket_bytes})
+        text = json.dumps({**vars(self), "plugins": self.plugins.settings})
         return {VARIABLE: text, "VERL_ENGINE_VENDOR": VENDOR}
 
 
@@ -29,4 +34,4 @@ def current_job() -> Job:
     if VARIABLE not in os.environ:
         raise SettingError("this Ray worker did not get the job's runtime environment: let verl call ray.init itself")
     data: dict[str, Any] = json.loads(os.environ[VARIABLE])
-    return Job(Plugins(data["plugins"]), data["bucket_bytes"])
+    return Job(Plugins(data.pop("plugins")), **data)

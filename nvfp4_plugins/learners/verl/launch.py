@@ -59,7 +59,6 @@ _RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
     # A custom loop can pass penalties per request, or edit the context.
     (f"{ROLLOUT}.agent.agent_loop_config_path", (None,), "modified_distribution"),
     (f"{ROLLOUT}.agent.agent_loop_manager_class", (None,), "modified_distribution"),
-    ("algorithm.rollout_correction.bypass_mode", (False,), "copied_logprobs"),
 ]
 
 
@@ -82,7 +81,7 @@ def read_launch(config: Any, overrides: Sequence[str]) -> Launch:
         trust_remote_code=plain(config, f"{MODEL}.trust_remote_code"),
         sampler_memory=card and int(card * rollout.gpu_memory_utilization),
         resumed_config=_resumed_config(config.trainer),
-        updates_per_rollout=max(1, config.data.train_batch_size // actor.ppo_mini_batch_size) * actor.ppo_epochs,
+        updates_per_rollout=-(-config.data.train_batch_size // actor.ppo_mini_batch_size) * actor.ppo_epochs,
     )
 
 

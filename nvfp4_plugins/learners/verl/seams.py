@@ -14,7 +14,14 @@ DRIVER = (
     "verl.trainer.ppo.v1.trainer_base:TRAINER_REGISTRY",
     *(
         f"{_TRAINER}.{name}"
-        for name in ("on_init_end", "on_step_end", "_compute_old_log_prob", "_compute_metrics", "_save_checkpoint")
+        for name in (
+            "on_init_end",
+            "on_step_end",
+            "_compute_old_log_prob",
+            "_update_actor",
+            "_compute_metrics",
+            "_save_checkpoint",
+        )
     ),
     "verl.single_controller.base.worker:Worker.execute_func_rank_zero",
     "verl.utils.checkpoint.checkpoint_manager:find_latest_ckpt_path",

@@ -1,6 +1,5 @@
 """verl's synchronous trainer with the plugins' metrics, and a check that every sync landed."""
 
-import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,11 +12,10 @@ from verl.trainer.ppo.v1.trainer_base import TRAINER_REGISTRY
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
 from ...errors import GapError, SyncError
-from ...plugins.hookspecs import Rollout, Step
-from .engine import take_status
+from ...plugins.hookspecs import Step
+from .engine import take_first_update, take_status
 from .job import current_job
-
-SEQUENCE_FORMAT_VERSION = 1
+from .scored import FIELDS, Scored, as_rollout, read_scored
 
 
 class Trainer(PPOTrainerSync):
@@ -50,51 +48,43 @@ class Trainer(PPOTrainerSync):
         return Step(status.sync_bytes, seconds, status.export_statistics, status.clipped_shares)
 
     def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        batch = super()._compute_old_log_prob(batch, metrics)
-        correction = self.config.algorithm.get("rollout_correction") or {}
-        if correction.get("bypass_mode") or not self._plugins.implement("rollout_metrics"):
+        where = {"keys": batch.keys, "partition_id": batch.partition_id}
+        if current_job().scoring == "skipped":
+            data = transfer_queue.kv_batch_get(**where, select_fields=["rollout_log_probs"])
+            transfer_queue.kv_batch_put(**where, fields=data.rename_key_("rollout_log_probs", "old_log_probs"))
             return batch
-        data = _fetch(batch, "old_log_probs", "rollout_log_probs", "response_mask").to_padded_tensor()
+        batch = super()._compute_old_log_prob(batch, metrics)
+        if current_job().scoring == "own" and self._plugins.implement("rollout_metrics"):
+            data = transfer_queue.kv_batch_get(**where, select_fields=[*FIELDS, "old_log_probs"])
+            self._compare(read_scored(data, data["old_log_probs"]))
+        return batch
+
+    def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        batch = super()._update_actor(batch, metrics)
+        if current_job().scoring == "skipped":
+            metrics["actor/entropy"] = metrics["actor/entropy_loss"]  # which the scoring pass would have logged
+        if current_job().scoring != "own":
+            self._compare(self.actor_rollout_wg.execute_func_rank_zero(take_first_update))
+        return batch
+
+    def _compare(self, sequences: list[Scored]) -> None:
         actor = self.config.actor_rollout_ref.actor
-        low, high = (
-            actor.clip_ratio if ratio is None else ratio for ratio in (actor.clip_ratio_low, actor.clip_ratio_high)
-        )
-        sides = data["old_log_probs"], data["rollout_log_probs"]
-        rollout = Rollout(self.global_steps, *sides, data["response_mask"].bool(), (1 - low, 1 + high))
+        low, high = (actor.clip_ratio if x is None else x for x in (actor.clip_ratio_low, actor.clip_ratio_high))
+        rollout = as_rollout(self.global_steps, sequences, (1 - low, 1 + high))
         try:
             self._plugin_metrics |= self._plugins.merged("rollout_metrics", rollout=rollout)
         except GapError as fault:
             if not self._has_trained:
                 raise
             self._save_checkpoint()
-            path = self._save_sequence(batch, rollout, fault)
+            path = Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}", "nvfp4_gap.jsonl")
+            sequences[fault.sequence].save(fault.token, path)
             raise GapError(f"{fault}. Saved the checkpoint of the weights before this step, and {path}") from None
-        return batch
-
-    def _save_sequence(self, batch: Any, rollout: Rollout, fault: GapError) -> Path:
-        """As a prompts file for `nvfp4 diagnose`: the context of the first token that differs."""
-        data, at = _fetch(batch, "prompts", "responses"), (fault.sequence, fault.token)
-        prompt, response = (data[field][fault.sequence].tolist() for field in ("prompts", "responses"))
-        line = {
-            "version": SEQUENCE_FORMAT_VERSION,
-            "prompt_token_ids": prompt + response[: fault.token],
-            "prompt_length": len(prompt),
-            "continuation_token_ids": response[fault.token :],
-            "learner_logprob": rollout.learner_logprobs[at].item(),
-            "sampler_logprob": rollout.sampler_logprobs[at].item(),
-        }
-        path = Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}", "nvfp4_gap.jsonl")
-        path.write_text(json.dumps(line) + "\n")
-        return path
 
     def _compute_metrics(self, batch: Any, metrics: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
         super()._compute_metrics(batch, metrics, *arguments, **keywords)
         metrics.update(self._plugin_metrics)
         self._plugin_metrics = {}
-
-
-def _fetch(batch: Any, *fields: str) -> Any:
-    return transfer_queue.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
 
 
 class _TaskRunner(TaskRunnerV1.__ray_actor_class__):

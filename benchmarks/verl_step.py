@@ -1,0 +1,82 @@
+"""Whole verl steps and their weight syncs: 8 layers, 128 responses of 1,024 tokens, with the flag and without."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from statistics import mean
+
+import torch
+from qwen3 import make_model
+from results import FOLDER, save
+
+HERE = Path(__file__).resolve().parent
+QUICKSTART = HERE.parent / "recipes" / "quickstart"
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+ENGINE = f"+{ROLLOUT}.engine_kwargs.vllm"
+LAUNCH = [
+    "data.max_response_length=1024",
+    f"{ROLLOUT}.ignore_eos=True",
+    f"{ROLLOUT}.max_model_len=2048",
+    f"{ROLLOUT}.cudagraph_capture_sizes=[8,32,64,96,128]",
+    f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=2048",
+    f"{ENGINE}.kv_cache_memory_bytes={4 << 30}",
+    f"{ACTOR}.ppo_mini_batch_size=4",
+    f"{ACTOR}.optim.lr=1e-6",
+    # Without FlashAttention, stock transformers would attend over a packed batch with a dense mask.
+    "actor_rollout_ref.model.use_remove_padding=False",
+]
+STOCK = [
+    "actor_rollout_ref.model.external_lib=bf16_sync",
+    f"{ENGINE}.attention_backend=TRITON_ATTN",
+    f"{ENGINE}.kernel_config={{moe_backend:triton,ir_op_priority:{{rms_norm:[native],fused_add_rms_norm:[native]}}}}",
+    f"{ENGINE}.compilation_config={{custom_ops:[none],"
+    "pass_config:{fuse_norm_quant:false,fuse_act_quant:false,fuse_allreduce_rms:false}}",
+]
+STAGES = ("step", "gen", "old_log_prob", "update_actor", "update_weights")
+
+
+def write_model(folder):
+    """Its tokenizer covers the vocabulary, so that sampled tokens, and with them the routes, vary."""
+    from transformers import AutoTokenizer
+
+    model = make_model(8)
+    model.save_pretrained(folder)
+    runpy.run_path(QUICKSTART / "echo_task.py")["write_tokenizer"](folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+    description = json.loads(tokenizer.to_str())
+    vocabulary = description["model"]["vocab"]
+    vocabulary |= {f"{index}"[::-1] + "x": index for index in range(len(vocabulary), model.config.vocab_size)}
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+
+
+def seconds(name, model, steps, arguments):
+    """Each stage's time in every step but the first, which compiles."""
+    paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "QUICKSTART_DIR": str(FOLDER / name), "PYTHONPATH": paths}
+    own = f"actor_rollout_ref.model.path={model}", f"trainer.total_training_steps={steps}"
+    subprocess.run([sys.executable, QUICKSTART / "run.py", *LAUNCH, *own, *arguments], env=environment, check=True)
+    rows = [json.loads(line)["data"] for line in (FOLDER / name / "metrics.jsonl").read_text().splitlines()]
+    return [{stage: row[f"timing_s/{stage}"] for stage in STAGES} for row in rows[1:]]
+
+
+def main():
+    model = FOLDER / "qwen3-8-layers"
+    write_model(model)
+    torch.cuda.empty_cache()
+    stock = seconds("stock", model, 5, STOCK)
+    arms = {
+        "stock": stock[0::2],
+        "stock sending BF16": stock[1::2],
+        "nvfp4": seconds("nvfp4", model, 3, ["--plugin=nvfp4"]),
+    }
+    results = {name: {stage: mean(row[stage] for row in rows) for stage in STAGES} for name, rows in arms.items()}
+    for name, times in results.items():
+        print(f"{name:>20}", *(f"{stage} {time:.2f} s" for stage, time in times.items()), sep="   ")
+    save("verl_step", results)
+
+
+if __name__ == "__main__":
+    main()
