@@ -25,8 +25,9 @@ LAUNCH = [
     f"{ENGINE}.kv_cache_memory_bytes={4 << 30}",
     f"{ACTOR}.ppo_mini_batch_size=4",
     f"{ACTOR}.optim.lr=1e-6",
-    # Without FlashAttention, stock transformers would attend over a packed batch with a dense mask.
+    # Without FlashAttention, stock verl would attend over a packed batch with a dense mask, and score row by row.
     "actor_rollout_ref.model.use_remove_padding=False",
+    "actor_rollout_ref.model.use_fused_kernels=True",
 ]
 STOCK = [
     "actor_rollout_ref.model.external_lib=bf16_sync",
@@ -40,13 +41,10 @@ STAGES = ("step", "gen", "old_log_prob", "update_actor", "update_weights")
 
 def write_model(folder):
     """Its tokenizer covers the vocabulary, so that sampled tokens, and with them the routes, vary."""
-    from transformers import AutoTokenizer
-
     model = make_model(8)
     model.save_pretrained(folder)
     runpy.run_path(QUICKSTART / "echo_task.py")["write_tokenizer"](folder)
-    tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
-    description = json.loads(tokenizer.to_str())
+    description = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = description["model"]["vocab"]
     vocabulary |= {f"{index}"[::-1] + "x": index for index in range(len(vocabulary), model.config.vocab_size)}
     (folder / "tokenizer.json").write_text(json.dumps(description))

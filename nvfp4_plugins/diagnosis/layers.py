@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checksum import checksum
 from ..format import QuantizedTensor, named_parts, weight_parts
 from ..models.layout import PROJECTIONS
 from ..ops.experts import PackedExperts
 from ..ops.quantize import quantize
 from ..reference import experts as reference
-from ..sync.wire import checksum
 
 Digests = dict[tuple[str, str], Tensor]
 """A checksum per expert, by projection and part."""

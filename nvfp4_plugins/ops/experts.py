@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ..checksum import checksum
 from ..errors import SettingError
 from ..format import PackedWeight, Weight, experts_and_rows, weight_from_parts, weight_parts
 from ..reference import experts as reference
@@ -23,6 +25,23 @@ def pack_weight(weight: Tensor, spec: ExecutionSpec) -> Weight:
         return PackedWeight.empty(weight.shape, weight.device)
     with on_device(weight):
         return backend("quantize", weight.device).pack(readable(weight), spec.weight_scale, spec.four_over_six)
+
+
+_packed_weights = WeakIdKeyDictionary()
+
+
+def _pack_or_reuse(weight: Tensor, spec: ExecutionSpec) -> Weight:
+    """On the CPU a checksum costs a small part of quantizing. On a GPU both are one pass over the weight.
+
+    The key is the content, as optimizers write through `.data`. Among several ranks the copy would stay unsharded.
+    """
+    sharded = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+    if sharded or not (weight.is_cpu and spec.quantized):
+        return pack_weight(weight, spec)
+    key = spec.weight_scale, spec.four_over_six, weight.shape, int(checksum(weight))
+    if weight not in _packed_weights or _packed_weights[weight][0] != key:
+        _packed_weights[weight] = key, pack_weight(weight, spec)
+    return _packed_weights[weight][1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +141,7 @@ def _(hidden: Tensor, *unused: Any) -> Tensor:
 def _forward(
     hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, spec: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    packed = (pack_weight(weight, ExecutionSpec.from_key(spec)) for weight in (gate_up, down))
+    packed = (_pack_or_reuse(weight, ExecutionSpec.from_key(spec)) for weight in (gate_up, down))
     return _call("forward", spec, hidden, index, weights, *packed)
 
 

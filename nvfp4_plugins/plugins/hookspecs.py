@@ -68,7 +68,7 @@ class Correction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rollout:
-    """Sequences that the learner has scored itself, with the sampler's weights. Tensors are [sequences, response length]."""
+    """What the learner has scored itself, with the sampler's weights. Tensors are [sequences, response length]."""
 
     step: int
     learner_logprobs: torch.Tensor

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checksum import checksum
 from ..errors import SyncError
 from ..ops.backend import describe
 from ..spec import ExecutionSpec
@@ -69,10 +70,10 @@ class Receiver:
             elif name == wire.CHECKSUMS:
                 state.expected = wire.decode(tensor)
             elif piece := wire.Piece.parse(name):
-                state.sums[name] = wire.checksum(self._place(piece, tensor).copy_(tensor))
+                state.sums[name] = checksum(self._place(piece, tensor).copy_(tensor))
                 state.pieces.append(piece)
             else:
-                state.sums[name] = wire.checksum(tensor).to(self._device)
+                state.sums[name] = checksum(tensor).to(self._device)
                 if name in self._accepted:
                     dense.append((name, tensor))
                 else:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from ..checksum import checksum
 from ..errors import SyncError
 from ..format import named_parts
 from ..models.layout import PROJECTIONS, checkpoint_names, find_experts, layer_count
@@ -50,7 +51,7 @@ class Sender:
         for source, name, tensor in self._tensors(state, device, max_bytes):
             if tensor.is_floating_point():
                 finite[source] = finite.get(source, True) & is_finite(tensor)
-            sums[name] = wire.checksum(tensor)
+            sums[name] = checksum(tensor)
             yield name, tensor
 
         # Read once, at the end, so that the device never waits for the host.

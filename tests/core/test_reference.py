@@ -16,6 +16,7 @@ from helpers import (
 from nvfp4_plugins import ExecutionSpec, experts, pack_experts, quantize
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.format import E2M1_VALUES, PackedWeight
+from nvfp4_plugins.reference import quantize as reference_quantize
 from nvfp4_plugins.spec import PRESETS
 
 DEFAULT = ExecutionSpec()
@@ -148,3 +149,27 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(SettingError, match=message):
             call()
+
+
+def test_unchanged_weights_are_quantized_once_and_the_cache_cannot_go_stale(monkeypatch):
+    inputs, matrices = routed(9, 64, 3, 2), [torch.nn.Parameter(w) for w in layer_weights(3, 64, 32)]
+    pack, calls = reference_quantize.pack, []
+    monkeypatch.setattr(reference_quantize, "pack", lambda *arguments: calls.append(1) or pack(*arguments))
+
+    def packings(spec=DEFAULT):
+        want = pack_experts(*matrices, spec)(*inputs)
+        calls.clear()
+        got = experts(*inputs, *matrices, spec)
+        assert same_bits(got, want)
+        if got.requires_grad:
+            got.sum().backward()
+        return len(calls)
+
+    with torch.no_grad():
+        assert packings() == 2
+    assert packings() == packings() == 0
+    torch.optim.Adam(matrices, 0.01).step()
+    assert packings() == 2
+    matrices[1].data[0, 0, 0] += 100  # which no version counter sees
+    assert packings() == 1
+    assert packings(ExecutionSpec.preset("miles")) == 2

@@ -7,6 +7,7 @@ from samplers import Holder
 from tiny import tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
+from nvfp4_plugins.checksum import checksum
 from nvfp4_plugins.errors import SyncError
 from nvfp4_plugins.sync import wire
 from nvfp4_plugins.sync.sender import Sender
@@ -172,10 +173,10 @@ def test_a_non_finite_weight_stops_the_sync_by_name(name, bad):
 
 def test_the_checksum_sees_any_flipped_bit_and_swapped_words():
     data = torch.randint(256, (40001,), dtype=torch.uint8)
-    want, chance = wire.checksum(data), random.Random(0)
-    assert wire.checksum(torch.cat([data[:3], data])[3:]) == want
+    want, chance = checksum(data), random.Random(0)
+    assert checksum(torch.cat([data[:3], data])[3:]) == want
     for _ in range(300):
         flipped, swapped, (i, j) = data.clone(), data.clone(), chance.sample(range(5000), 2)
         flipped[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
         swapped[:40000].view(-1, 8)[[i, j]] = data[:40000].view(-1, 8)[[j, i]]
-        assert wire.checksum(flipped) != want != wire.checksum(swapped)
+        assert checksum(flipped) != want != checksum(swapped)

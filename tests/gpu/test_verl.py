@@ -4,7 +4,7 @@ import runpy
 
 import torch
 from helpers import DEVICE, ROOT
-from runs import ACTOR, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train
+from runs import ACTOR, ENGINE, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train
 from tiny import QWEN3_30B_WIDTHS, tiny_model
 
 TASK = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
@@ -15,7 +15,8 @@ def wide(folder, vocabulary=4096):
     tiny_model(device=DEVICE, **QWEN3_30B_WIDTHS, vocab_size=vocabulary).save_pretrained(folder / "wide")
     TASK["write_tokenizer"](folder / "wide")
     torch.cuda.empty_cache()
-    return f"{MODEL}.path={folder}/wide", f"{ACTOR}.optim.lr=3e-6", "data.max_response_length=96"
+    cache = f"{ENGINE}.kv_cache_memory_bytes={12 << 30}"
+    return f"{MODEL}.path={folder}/wide", f"{ACTOR}.optim.lr=3e-6", "data.max_response_length=96", cache
 
 
 def report(run):

@@ -91,6 +91,15 @@ def test_awkward_sizes(hidden, inner):
     assert share_equal(packed(*inputs), expected(packed, *inputs)) > 0.999
 
 
+@needs_gpu
+@pytest.mark.parametrize(("count", "top_k"), [(512, 10), (60, 4), (1, 1)])
+def test_other_numbers_of_experts(count, top_k):
+    packed = pack_experts(*layer_weights(count, 256, 64), DEFAULT)
+    for tokens in (1, 100, 3000):
+        inputs = routed(tokens, 256, count, top_k)
+        assert share_equal(packed(*inputs), expected(packed, *inputs)) > 0.999
+
+
 @pytest.mark.parametrize("junk", [float("nan"), float("inf"), 3e38])
 def test_junk_in_padding_rows_and_scratch_touches_no_other_token(junk):
     packed, (hidden, index, weights) = pack_experts(*layer_weights(E, H, INNER), DEFAULT), routed(8, H, E, TOP_K)

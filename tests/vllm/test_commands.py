@@ -13,7 +13,7 @@ from pathlib import Path
 import plants
 import pytest
 from engines import WITHOUT_LIBRARIES, gaps
-from helpers import DEVICE, GPU
+from helpers import DEVICE, GPU, ROOT
 from tiny import byte_tokenizer, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
@@ -61,8 +61,13 @@ def test_serve_quantizes_a_bf16_checkpoint_as_its_record_says(tmp_path):
     ids=["strict", "planted", "bf16"],
 )
 def test_diagnose(tmp_path, alignment, plant, causes):
-    if GPU and alignment is None and Path(sys.prefix, "offline").exists():
-        pytest.importorskip("liger_kernel", reason="vLLM's BF16 experts need the peers pack")
+    if (
+        GPU
+        and alignment is None
+        and Path(sys.prefix, "offline").exists()
+        and not (ROOT / ".hosts/peers.tar.xz").exists()
+    ):
+        pytest.skip("vLLM's BF16 experts need the peers pack")
     tiny_model(device=DEVICE).save_pretrained(tmp_path)
     spec = alignment and ExecutionSpec(alignment=alignment)
     arguments = SMALL | (WITHOUT_LIBRARIES if GPU and alignment != "strict" else {})
