@@ -35,9 +35,7 @@ case $suite in
     ;;
   pretrained)
     use pretrained
-    for model in ibm-granite/granite-3.1-1b-a400m-instruct HuggingFaceTB/SmolLM2-135M-Instruct; do
-      "$bin/hf" download --quiet "$model" --exclude 'onnx/*' --exclude 'runs/*'
-    done
+    "$bin/python" tests/support/pretrained.py
     isolated tests/pretrained "$@"
     ;;
   gpu)

@@ -26,7 +26,7 @@ from .statistics import CLIP_RANGE, DRAWS, Gaps
 from .verdict import Report, find_causes
 
 FORMAT_VERSION = 1
-_NOISE_SEQUENCES = 64
+_NOISE_SEQUENCES = 16
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,6 +31,7 @@ _TOPICS = (
     "the speed of sound",
     "leap years",
 )
+BUILT_IN = [task.format(topic) for task in _TASKS for topic in _TOPICS]
 
 
 def load_prompts(path: Path | None, tokenizer: Any, vocabulary: int, count: int, seed: int) -> list[list[int]]:
@@ -39,7 +40,7 @@ def load_prompts(path: Path | None, tokenizer: Any, vocabulary: int, count: int,
         chance = random.Random(seed)
         return [chance.choices(range(vocabulary), k=chance.randint(8, 40)) for _ in range(count)]
     if path is None:
-        texts = [task.format(topic) for task in _TASKS for topic in _TOPICS][:count]
+        texts = BUILT_IN[:count]
         chats = [[{"role": "user", "content": text}] for text in texts]
         return [_encode(prompt, tokenizer, vocabulary) for prompt in (chats if tokenizer.chat_template else texts)]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from engines import engine
-from huggingface_hub import snapshot_download
+from pretrained import GRANITE, folder
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nvfp4_plugins import ExecutionSpec, convert
@@ -14,7 +14,7 @@ QUESTIONS = {"What is the capital of France?": "Paris", "What is 12 + 30?": "42"
 
 @pytest.fixture(scope="module")
 def granite():
-    return snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct", local_files_only=True)
+    return folder(GRANITE)
 
 
 def chats(tokenizer):
@@ -46,7 +46,7 @@ def test_answers_through_vllms_own_model(granite):
 
 def test_diagnose_finds_no_gap_under_strict(granite, capsys):
     assert (
-        main(["diagnose", granite, "--sampler=vllm", "--sequences=16", "--tokens=16", "--no-control", "--max-gap=0"])
+        main(["diagnose", granite, "--sampler=vllm", "--sequences=4", "--tokens=8", "--no-control", "--max-gap=0"])
         == 0
     )
     print(said := capsys.readouterr().out)

@@ -3,7 +3,7 @@
 import json
 
 import torch
-from huggingface_hub import snapshot_download
+from pretrained import SMOLLM, folder
 from runs import ACTOR, MODEL, ROLLOUT, train
 from transformers import AutoModelForCausalLM, AutoTokenizer, MixtralConfig
 
@@ -27,7 +27,7 @@ def upcycle(source, target):
 
 
 def test_two_grpo_steps(tmp_path):
-    upcycle(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", local_files_only=True), tmp_path / "mixtral")
+    upcycle(folder(SMOLLM), tmp_path / "mixtral")
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name an animal."}]
     row = {"data_source": "short", "prompt": chat, "reward_model": {"style": "rule", "ground_truth": ""}}
     (tmp_path / "animals.jsonl").write_text((json.dumps(row) + "\n") * 8)
