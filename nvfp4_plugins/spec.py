@@ -113,6 +113,8 @@ class ExecutionSpec:
             raise SettingError("a spec is a mapping of keys to values, such as `preset: miles`")
         fields = {str(name): value for name, value in data.items()}
         version = fields.pop("version", FORMAT_VERSION)
+        if type(version) is not int:
+            raise SettingError(f"spec version {version!r} is not a whole number: write `version: {FORMAT_VERSION}`")
         if version != FORMAT_VERSION:
             raise SettingError(f"spec version {version!r} is not {FORMAT_VERSION}: upgrade nvfp4-plugins to read it")
         return cls.preset(fields.pop("preset", "default")).replace(**fields)

@@ -14,6 +14,7 @@ MAX_LINE = 1 << 20
 MAX_PROMPT = 32768
 """Tokens."""
 _KEYS = ("prompt_token_ids", "prompt", "messages", "text")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _TASKS = (
     "Explain {} to a student, step by step.",
@@ -115,7 +116,7 @@ def _field(record: Any) -> Any:
     for key in _KEYS:
         if record.get(key) is not None:
             return record[key]
-    raise SettingError(f"no field named {' or '.join(_KEYS)}; it has {', '.join(record) or 'none'}")
+    raise SettingError(f"no value in a field named {' or '.join(_KEYS)}; it has {', '.join(record) or 'none'}")
 
 
 def _encode(prompt: Any, tokenizer: Any, vocabulary: int) -> list[int]:
@@ -142,6 +143,9 @@ def _encode_chat(messages: list[Any], tokenizer: Any) -> list[int]:
     for message in messages:
         if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise SettingError("each chat message needs a text `role` and a text `content`")
+        # Many chat templates drop a message whose role they do not know.
+        if message["role"] not in _ROLES:
+            raise SettingError(f"the role {message['role']!r} is not one of {', '.join(_ROLES)}: rename it")
     if not tokenizer.chat_template:
         raise SettingError("the tokenizer has no chat template: give plain text")
     # A conversation that ends with its answer, as in fine-tuning data, is sampled from before that answer.

@@ -55,6 +55,7 @@ def test_verls_parquet_is_read_no_further_than_needed(tmp_path):
         ("a.parquet", "a", "arquet"),
         ("a.jsonl", '"a"\n{"prompt":\n"b"}', "line 2 is not one whole JSON value"),
         ("a.jsonl", '{"question": "a"}', "it has question"),
+        ("a.jsonl", '[{"role": "User", "content": "a"}]', "line 1: the role 'User' is not one of"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "given twice"),
         ("a.jsonl", '{"prompt": 12}', "line 1: '12' is not a text"),
         ("a.json", '[{"prompt": "a"}, {"prompt": "b"}]', "each chat message needs"),

@@ -78,6 +78,7 @@ def test_spec_files_as_editors_save_them(tmp_path, encoding):
         ("weight_scale: none", "activation_scale=none"),
         ("alignment: [strict]", "not one of"),
         ("version: 2", "upgrade"),
+        ("version: '1'", "write `version: 1`"),
         ("", "mapping"),
         ("a: [", "not valid YAML"),
         ("#" * 70000, "larger than 64 KiB"),
