@@ -14,7 +14,7 @@ h2 { margin: 2rem 0 0.3rem; font-size: 1.15rem; }
 .clean { border-color: #009e73; background: #ecf8f3; }
 .note { color: #555; margin: 0.2rem 0; overflow-wrap: anywhere; }
 .wide { overflow-x: auto; }
-svg { max-width: 100%; vertical-align: top; }
+svg { max-width: 100%; height: auto; vertical-align: top; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: 0.25rem 0.7rem; border-bottom: 1px solid #ddd; text-align: right; vertical-align: top;
   white-space: pre-wrap; }

@@ -7,7 +7,7 @@ from html import escape
 Series = Mapping[str, Sequence[Sequence[float]]]
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#555555")
-_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 64, 540, 14, 274
+_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 540, 64, 510, 14, 274
 
 
 class _Axis:
@@ -50,8 +50,11 @@ def line_plot(series: Series, x_label: str, y_label: str, *, log_x: bool) -> str
         parts += [] if log_x else [f'<circle cx="{a}" cy="{b}" r="2.5" fill="{colour}"/>' for a, b in places]
         parts.append(f'<path d="M{_LEFT} {row}h22" {style}/>')
         parts.append(f'<text x="{_LEFT + 28}" y="{row + 4}">{escape(name)}{"" if points else ": 0 throughout"}</text>')
-    frame = f'viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" font-family="sans-serif" font-size="12" role="img"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {frame}><title>{escape(y_label)}</title>{"".join(parts)}</svg>'
+    frame = (
+        f'viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" height="{height}" font-family="sans-serif" font-size="12"'
+    )
+    title = f"<title>{escape(y_label)}</title>"
+    return f'<svg xmlns="http://www.w3.org/2000/svg" role="img" {frame}>{title}{"".join(parts)}</svg>'
 
 
 def tail_plot(tails: Series) -> str:
