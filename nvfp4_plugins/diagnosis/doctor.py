@@ -1,6 +1,7 @@
 """Checks an installation: versions, entry points, the hosts' seams, the card and the kernels."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, entry_points, version
 from typing import Literal, NamedTuple
@@ -79,7 +80,9 @@ def _seams() -> Iterator[Result]:
     for host, seams in HOSTS.items():
         if _installed(host) is None:
             continue
-        missing = missing_seams(seams.SEAMS)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # verl warns of each optional engine that is not installed
+            missing = missing_seams(seams.SEAMS)
         for seam in missing:
             yield Result("FAILED", f"{host} seam", f"{seam}: install {host}=={seams.RELEASE} with its dependencies")
         if not missing:
