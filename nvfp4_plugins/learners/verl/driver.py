@@ -1,5 +1,6 @@
 """Runs the plugins' driver hooks on verl's final config, and changes that config as they ask."""
 
+import json
 import sys
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -77,7 +78,8 @@ def _sampler_changes(config: Any, plugins: Plugins) -> dict[str, Any]:
         if name == "hf_overrides":
             # verl applies override_config to the learner alone, which would make the two sides different models.
             shared = {name: value for name, value in model_overrides(config).items() if name not in _LEARNER_ONLY}
-            value = {**shared, **(plain(config, key) or {}), **value}
+            own = plain(config, key) or {}
+            value = {**shared, **(json.loads(own) if isinstance(own, str) else own), **value}
         changes[key] = value
     if plugins.implement("export_weights"):
         key = f"{ENGINE}.worker_extension_cls"
