@@ -19,18 +19,18 @@ ENGINE = f"+{ROLLOUT}.engine_kwargs.vllm"
 LAUNCH = [
     "data.max_response_length=1024",
     f"{ROLLOUT}.ignore_eos=True",
+    f"{ROLLOUT}.tensor_model_parallel_size=1",
     f"{ROLLOUT}.max_model_len=2048",
     f"{ROLLOUT}.cudagraph_capture_sizes=[8,32,64,96,128]",
     f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=2048",
     f"{ENGINE}.kv_cache_memory_bytes={4 << 30}",
     f"{ACTOR}.ppo_mini_batch_size=4",
     f"{ACTOR}.optim.lr=1e-6",
-    # Without FlashAttention, stock verl would attend over a packed batch with a dense mask, and score row by row.
+    # Without FlashAttention, stock verl would attend over a packed batch with a dense mask.
     "actor_rollout_ref.model.use_remove_padding=False",
-    "actor_rollout_ref.model.use_fused_kernels=True",
 ]
 STOCK = [
-    "actor_rollout_ref.model.external_lib=bf16_sync",
+    "actor_rollout_ref.model.external_lib=stock_verl",
     f"{ENGINE}.attention_backend=TRITON_ATTN",
     f"{ENGINE}.kernel_config={{moe_backend:triton,ir_op_priority:{{rms_norm:[native],fused_add_rms_norm:[native]}}}}",
     f"{ENGINE}.compilation_config={{custom_ops:[none],"

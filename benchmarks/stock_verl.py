@@ -1,8 +1,13 @@
-"""Makes stock verl, which sends its FP32 masters, send BF16 after every odd step. `model.external_lib` imports this."""
+"""Two changes to stock verl for `verl_step.py`, through `model.external_lib`.
+
+It sends BF16 instead of its FP32 masters after every odd step. And it scores in one call: without FlashAttention,
+which its users have, it would score token by token.
+"""
 
 import itertools
 
-from verl.workers.engine.fsdp import FSDPEngine
+import torch
+from verl.workers.engine.fsdp import FSDPEngine, transformer_impl
 
 _export, _steps = FSDPEngine.get_per_tensor_param, itertools.count()
 
@@ -19,4 +24,10 @@ def _alternating(engine, *arguments, **keywords):
         del engine.module.state_dict
 
 
+def _logprobs(logits, labels, inplace_backward=True):
+    with torch.autocast(logits.device.type, enabled=False):
+        return -torch.nn.functional.cross_entropy(logits, labels, reduction="none").float()
+
+
 FSDPEngine.get_per_tensor_param = _alternating
+transformer_impl.logprobs_from_logits = _logprobs
