@@ -1,4 +1,5 @@
 import random
+import weakref
 
 import pytest
 import torch
@@ -180,3 +181,12 @@ def test_the_checksum_sees_any_flipped_bit_and_swapped_words():
         flipped[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
         swapped[:40000].view(-1, 8)[[i, j]] = data[:40000].view(-1, 8)[[j, i]]
         assert checksum(flipped) != want != checksum(swapped)
+
+
+def test_the_sender_holds_one_packed_weight_at_a_time():
+    model, alive, most = tiny_model(num_hidden_layers=6), weakref.WeakSet(), 0
+    for name, tensor in Sender(model, ExecutionSpec())(model.state_dict(), torch.device("cpu"), 5000, 1):
+        if ".codes." in name:
+            alive.add(tensor.untyped_storage())
+            most = max(most, len(alive))
+    assert most == 1

@@ -37,7 +37,8 @@ class Run:
         """What holds in every training test."""
         assert self.code == 0, self.output
         assert len(norms := self.series("actor/grad_norm")) == steps and min(norms) > 0
-        assert min(self.series("nvfp4/sync_changed_fraction")) > 0.5
+        # The codes are a third of the tensors. A small step leaves the largest weights, and so the scales, as they are.
+        assert min(self.series("nvfp4/sync_changed_fraction")) >= 1 / 3
         assert "NOTICED learner" in self.log and "NOTICED sampler" in self.log
         tokens = [round(length * sequences) for length in self.series("response_length/mean")]
         assert self.series("nvfp4/compared_tokens") == tokens

@@ -53,7 +53,7 @@ FAMILIES = {
     "olmoe": {"num_experts": 6},
     "granitemoe": {"num_local_experts": 6, "attention_multiplier": 0.2, **GRANITE},
     "deepseek_v3": {**GROUPED, **LATENT, "num_key_value_heads": 4},
-    "glm4_moe": {**GROUPED, "head_dim": 16},
+    "glm4_moe": {**GROUPED, "head_dim": 32},
 }
 STRICT_FAMILIES = ["qwen3_moe", "mixtral", "granitemoe", "qwen2_moe"]
 QWEN3_30B_WIDTHS = {

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from hydra import compose, initialize_config_module
 from runs import ACTOR, ENGINE, MODEL, ROLLOUT
 from tiny import tiny_config
@@ -187,3 +188,14 @@ def test_without_the_flag_verl_is_untouched():
 def test_the_scoring_pass_is_skipped_only_where_nothing_is_lost(launch, arguments, scoring):
     config = launch("data.train_batch_size=256", *arguments)
     assert json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])["scoring"] == scoring
+
+
+def test_extreme_ratios_stay_finite_under_the_correction_that_we_switch_on(launch):
+    from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
+
+    correction = launch().algorithm.rollout_correction
+    learner = torch.tensor([[1000.0, -1000.0, 0.0, 1000.0]], requires_grad=True)
+    weights = compute_rollout_correction_and_rejection_mask(
+        learner, torch.zeros(1, 4), torch.tensor([[1, 1, 1, 0]]), correction.rollout_is, correction.rollout_is_threshold
+    )[0].batch["rollout_is_weights"]
+    assert weights[0].tolist() == pytest.approx([2, 0, 1, 0], abs=1e-6) and not weights.requires_grad

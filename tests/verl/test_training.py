@@ -85,9 +85,10 @@ def test_experts_alignment_leaves_a_gap_for_tis(tmp_path):
     assert 1 not in run.series("rollout_corr/rollout_is_mean") and "alignment  experts" in run.output
 
 
-def test_bypass_mode_still_measures_the_gap(tmp_path):
+def test_bypass_mode_still_measures_the_gap_on_two_ranks(tmp_path):
     bypass = "algorithm.rollout_correction.bypass_mode=True", "--nvfp4", "on_gap=warn", "trainer.total_training_steps=3"
-    run = train(tmp_path, *bypass, corrupt_sampler=1, skip_sync=2)
+    ranks = "trainer.n_gpus_per_node=2", "+ray_kwargs.ray_init.num_gpus=2"
+    run = train(tmp_path, *bypass, *ranks, corrupt_sampler=1, skip_sync=2)
     assert run.code == 0 and "NOTICED sampler" in run.log, run.output
     assert min(run.series("actor/grad_norm")) > 0 and set(run.series("nvfp4/sync_changed_fraction")) == {1}
     assert [gap > 0 for gap in run.series("nvfp4/logprob_gap_max")] == [False, True, False]

@@ -54,10 +54,19 @@ def test_strict_gap_is_zero_from_a_checkpoint_and_after_a_sync(tmp_path, family)
         assert gaps(model, sample(llm, prompts())).max() == 0
 
 
-@pytest.mark.parametrize(("family", "preset"), [("qwen3_moe", "miles"), ("mixtral", "default"), ("qwen2_moe", "w4a16")])
+@pytest.mark.parametrize(
+    ("family", "preset"),
+    [
+        ("qwen3_moe", "miles"),
+        ("mixtral", "default"),
+        ("qwen2_moe", "w4a16"),
+        ("olmoe", "minite"),
+        ("glm4_moe", "default"),
+    ],
+)
 def test_vllms_own_models_hold_the_learners_experts(tmp_path, family, preset):
-    spec = ExecutionSpec.preset(preset, alignment="experts", bf16_last_layers=0.5)
-    model = learner(tmp_path, spec, family, num_attention_heads=2, num_key_value_heads=1)
+    spec = ExecutionSpec.preset(preset, alignment="experts", bf16_last_layers=0.4)
+    model = learner(tmp_path, spec, family, num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1)
     with engine(tmp_path, spec) as llm:
         assert_same_experts(llm, model, spec)
         aligned = gaps(model, sample(llm, prompts())).median()
@@ -85,6 +94,9 @@ def test_a_synced_engine_equals_a_fresh_load(tmp_path, alignment):
         addresses = [parameter.data_ptr() for parameter in held.parameters()]
         before = sample(llm, asked)
         assert before != want
+        # Sleep would lose a tensor that is no parameter or buffer.
+        ours = [*expert_stores(held), *(m for m in held.modules() if hasattr(m, "nvfp4_store"))]
+        assert not [value for owner in ours for value in vars(owner).values() if isinstance(value, torch.Tensor)]
         if GPU:
             llm.sleep(level=2)
             llm.wake_up()
