@@ -19,8 +19,12 @@ def expect_noticed(kind, sync, error):
         print(f"NOTICED {kind}", flush=True)
 
 
-def pretend_to_export():
+def pretend_to_export(worker):
     sys.modules["nvfp4_plugins.learners.verl.engine"]._status.exports += 1
+
+
+def lose_the_stream(trainer):
+    ray.get([worker.__ray_call__.remote(pretend_to_export) for worker in trainer.actor_rollout_wg.workers])
 
 
 def flip_codes(worker):
@@ -36,8 +40,7 @@ def plant(trainer_class):
     def faulty(trainer, update):
         if trainer.global_steps == FAULTS.get("skip_sync"):
             expect_noticed("learner", lambda: sync(trainer, lambda: None), SyncError)
-            lost = lambda: trainer.actor_rollout_wg.execute_func_rank_zero(pretend_to_export)  # noqa: E731
-            expect_noticed("sampler", lambda: sync(trainer, lost), Exception)
+            expect_noticed("sampler", lambda: sync(trainer, lambda: lose_the_stream(trainer)), Exception)
         step = sync(trainer, update)
         if trainer.global_steps == FAULTS.get("corrupt_sampler"):
             server = trainer.checkpoint_manager.replicas[0].servers[0]
