@@ -1,6 +1,7 @@
 """The sampler's side of a sync."""
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -26,7 +27,8 @@ class _Round:
     sums: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     pieces: list[wire.Piece] = dataclasses.field(default_factory=list)
     written: set[str] = dataclasses.field(default_factory=set)
-    error: Exception | None = None
+    error: str | None = None
+    """As text: an exception's frames would keep views of the transport's buffer, which then cannot close."""
 
 
 class Receiver:
@@ -56,8 +58,10 @@ class Receiver:
         if self._round.error is None:
             try:
                 self._receive(tensors)
-            except Exception as error:
-                self._round.error = error
+            except SyncError as error:
+                self._round.error = str(error)
+            except Exception:
+                self._round.error = f"the sampler failed to load the sync:\n{traceback.format_exc()}"
 
     def _receive(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         state, dense = self._round, []
@@ -124,7 +128,7 @@ class Receiver:
         """Raises unless the whole stream arrived intact and rewrote every weight."""
         state, self._round, self.version = self._round, _Round(), None
         if state.error is not None:
-            raise state.error
+            raise SyncError(state.error)
         if state.header is None or state.expected is None:
             raise SyncError(
                 f"the sync lacks {wire.CHECKSUMS if state.header else wire.HEADER}: is the plugin's learner on?"

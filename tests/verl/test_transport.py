@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import threading
 
 import pytest
 import torch
@@ -27,13 +27,15 @@ def carry(monkeypatch):
     def run(stream, holder):
         """Through buckets of 1 MiB. Returns their number."""
         buckets = []
-        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
+        with tempfile.TemporaryDirectory() as folder:
             sender = transport.BucketedWeightSender(f"ipc://{folder}/socket", 1, use_shm=True)
-            sent = thread.submit(asyncio.run, sender.async_send_weights(stream))
+            sending = threading.Thread(target=asyncio.run, args=[sender.async_send_weights(stream)], daemon=True)
+            sending.start()
             transport.BucketedWeightReceiver(f"ipc://{folder}/socket", CPU, use_shm=True).receive_weights(
                 lambda tensors, last: buckets.append(holder.receiver.receive(tensors))
             )
-            sent.result(timeout=60)
+            sending.join(60)
+            assert not sending.is_alive()
         holder.receiver.finish()
         return len(buckets)
 
