@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..sequences import KEY_TILE, Sequences
 from . import launch
+from .sizes import next_power_of_2
 
 TILE = tl.constexpr(KEY_TILE)
 SEGMENT = tl.constexpr(1024)
@@ -122,7 +123,7 @@ def _merge_parts(
     start = tl.load(STARTS + sequence)
     if tl.load(STARTS + sequence + 1) == start:
         return
-    BM: tl.constexpr = triton.next_power_of_2(GROUP)
+    BM: tl.constexpr = next_power_of_2(GROUP)
     m, d = tl.arange(0, BM), tl.arange(0, D)
     row = start.to(tl.int64) * HEADS + tl.program_id(1) * GROUP + tl.minimum(m, GROUP - 1)
     top, total, acc = tl.full((BM,), NO_SCORE, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM, D), tl.float32)
@@ -170,7 +171,7 @@ def _write_cache(
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(SLOTS + token).to(tl.int64)
-    head, d = tl.arange(0, triton.next_power_of_2(HEADS))[:, None], tl.arange(0, D)[None, :]
+    head, d = tl.arange(0, next_power_of_2(HEADS))[:, None], tl.arange(0, D)[None, :]
     source, live = (token * HEADS + head) * D + d, (head < HEADS) & (slot >= 0)
     target = slot // PAGE * PAGE_STEP + slot % PAGE * KEY_STEP + head * HEAD_STEP + d
     tl.store(K_CACHE + target, tl.load(K + source, live), live)

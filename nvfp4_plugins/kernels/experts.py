@@ -11,6 +11,7 @@ from .gemm import grouped_gemm, weight_gradient
 from .packed_gemm import packed_gemm
 from .quantize import operand, rounded
 from .routing import Routes, combine, route
+from .sizes import next_power_of_2
 
 
 def expert_linear(x: Tensor, routes: Routes, weight: Weight, spec: ExecutionSpec, *, second: bool) -> Tensor:
@@ -21,13 +22,33 @@ def expert_linear(x: Tensor, routes: Routes, weight: Weight, spec: ExecutionSpec
     return packed_gemm(values, outer, routes, weight, by_token=not second)
 
 
+def _linears(
+    hidden: Tensor, index: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
+) -> tuple[Routes, Tensor, Tensor]:
+    routes = route(index, experts_and_rows(down_proj)[0], packed=isinstance(down_proj, PackedWeight))
+    fc1 = expert_linear(hidden, routes, gate_up_proj, spec, second=False)
+    return routes, fc1, expert_linear(fc1, routes, down_proj, spec, second=True)
+
+
 def forward(
     hidden: Tensor, index: Tensor, weights: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
 ) -> tuple[Tensor, Tensor, Tensor]:
-    routes = route(index, experts_and_rows(down_proj)[0], packed=isinstance(down_proj, PackedWeight))
-    fc1 = expert_linear(hidden, routes, gate_up_proj, spec, second=False)
-    fc2 = expert_linear(fc1, routes, down_proj, spec, second=True)
-    return combine(fc2, routes, weights), fc1, fc2
+    routes, fc1, fc2 = _linears(hidden, index, gate_up_proj, down_proj, spec)
+    return combine(fc2, routes.rows, routes.slots, weights), fc1, fc2
+
+
+def by_slot(
+    hidden: Tensor, index: Tensor, weights: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
+) -> Tensor:
+    routes, _, fc2 = _linears(hidden, index, gate_up_proj, down_proj, spec)
+    rows = torch.empty_like(routes.rows).scatter_(1, routes.slots.long(), routes.rows).view(-1, 1)
+    return combine(fc2, rows, rows, None).view(*index.shape, -1)
+
+
+def combine_slots(y: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec) -> Tensor:
+    ids, slots = index.sort(stable=True)
+    rows = slots + torch.arange(0, index.numel(), index.shape[1], device=y.device)[:, None]
+    return combine(y.flatten(0, 1), rows.masked_fill_(ids < 0, -1), slots, weights)
 
 
 @triton.jit
@@ -76,7 +97,7 @@ def backward(
     d_y, d_weights = torch.empty_like(fc2), torch.empty_like(weights)
     _combine_backward[(rows,)](
         grad, fc2, routes.rows, routes.slots, weights, d_y, d_weights, width, index.shape[1],
-        triton.next_power_of_2(width),
+        next_power_of_2(width),
     )  # fmt: skip
     d_h = grouped_gemm(d_y, routes, prime(down_proj, spec.weight_scale).mT)
     d_down_proj = weight_gradient(d_y, prime(fc1, spec.activation_scale, gated=True), routes.offsets)
@@ -85,7 +106,7 @@ def backward(
     _swiglu_backward[(rows, triton.cdiv(inner, 1024))](d_h, fc1, d_fc1, inner, 1024)
     del d_h
     d_rows = grouped_gemm(d_fc1, routes, prime(gate_up_proj, spec.weight_scale).mT)
-    d_hidden = combine(d_rows, routes, None)
+    d_hidden = combine(d_rows, routes.rows, routes.slots, None)
     del d_rows
     inputs = prime(hidden, spec.activation_scale).index_select(0, routes.tokens)
     return d_hidden, d_weights, weight_gradient(d_fc1, inputs, routes.offsets), d_down_proj

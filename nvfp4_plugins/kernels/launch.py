@@ -10,6 +10,7 @@ import torch
 import triton
 
 from ..format import TILE_ROWS
+from .sizes import next_power_of_2
 
 Settings = dict[str, Any]
 
@@ -26,7 +27,7 @@ def _tiles(bm: int, bn: int, bk: int, warps: int, stages: int) -> Settings:
 
 def rows(count: int, width: int, *, fixed: bool = False) -> tuple[tuple[int], Settings]:
     """Grid and settings for a kernel that holds whole rows. One that adds floats along them needs `fixed` settings."""
-    padded = max(64, triton.next_power_of_2(width))
+    padded = max(64, next_power_of_2(width))
     per_program = max(1, 1024 // padded)
     # Few rows finish soonest spread over many threads, and many rows with the least exchange between warps.
     per_warp = 256 if fixed or count <= 2048 else 1024
@@ -36,7 +37,7 @@ def rows(count: int, width: int, *, fixed: bool = False) -> tuple[tuple[int], Se
 
 
 def route(count: int, top_k: int) -> Settings:
-    slots = triton.next_power_of_2(top_k)
+    slots = next_power_of_2(top_k)
     step, warps = (32, 1) if count <= 32 else (256, 8) if count <= 512 else (1024, 16)
     return {"SLOTS": slots, "STEP": step, "num_warps": warps}
 
@@ -81,7 +82,7 @@ def attention(decoding: bool, group: int, head_size: int, device: torch.device) 
         bm, warps, stages = 128, 8, 3
     else:
         bm, warps, stages = 64, 4, 2 if head_size <= 128 else 1
-    return {"BM": max(bm, triton.next_power_of_2(group)), "num_warps": warps, "num_stages": stages}
+    return {"BM": max(bm, next_power_of_2(group)), "num_warps": warps, "num_stages": stages}
 
 
 def attention_splits(sequences: int, kv_heads: int) -> int:

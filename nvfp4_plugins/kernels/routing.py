@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import launch
+from .sizes import next_power_of_2
 
 
 class Routes(NamedTuple):
@@ -41,7 +42,7 @@ def _cut_tiles(
     INDEX: tl.tensor, TILES: tl.tensor, count: int, most: int,
     E: tl.constexpr, TOP_K: tl.constexpr, BM: tl.constexpr, SLOTS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    BINS: tl.constexpr = max(32, triton.next_power_of_2(E))
+    BINS: tl.constexpr = max(32, next_power_of_2(E))
     expert, sizes = tl.arange(0, BINS), tl.zeros((BINS,), tl.int32)
     for first in range(0, count, STEP):
         ids = tl.ravel(_load_ids(INDEX, first + tl.arange(0, STEP), count, E, TOP_K, SLOTS))
@@ -124,10 +125,10 @@ def _combine(
     tl.store(OUT + token * N + n, total.to(tl.bfloat16), n < N)
 
 
-def combine(y: Tensor, routes: Routes, weights: Tensor | None) -> Tensor:
-    """Each token's rows, times their weights, added in FP32 by ascending expert."""
-    (count, top_k), n = routes.rows.shape, y.shape[1]
+def combine(y: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
+    """Each token's rows, times their weights, added in FP32 in their order. `rows` and `slots` are as in `Routes`."""
+    (count, top_k), n = rows.shape, y.shape[1]
     out = y.new_empty(count, n)
     grid = (count, triton.cdiv(n, 1024))
-    _combine[grid](y, routes.rows, routes.slots, weights, out, n, top_k, 1024, enable_fp_fusion=False)
+    _combine[grid](y, rows, slots, weights, out, n, top_k, 1024, enable_fp_fusion=False)
     return out

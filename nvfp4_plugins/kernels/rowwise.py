@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import launch
+from .sizes import next_power_of_2
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -34,7 +35,7 @@ def _rope(
     X: tl.tensor, COS: tl.tensor, SIN: tl.tensor, Y: tl.tensor, HEADS: tl.constexpr, HALF: tl.constexpr
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    head, d = tl.arange(0, triton.next_power_of_2(HEADS))[:, None], tl.arange(0, HALF)[None, :]
+    head, d = tl.arange(0, next_power_of_2(HEADS))[:, None], tl.arange(0, HALF)[None, :]
     cos, sin = tl.load(COS + token * HALF + d).to(tl.float32), tl.load(SIN + token * HALF + d).to(tl.float32)
     at, live = (token * HEADS + head) * (2 * HALF) + d, head < HEADS
     a, b = tl.load(X + at, live).to(tl.float32), tl.load(X + at + HALF, live).to(tl.float32)
@@ -53,7 +54,7 @@ def _top_k(
     LOGITS: tl.tensor, WEIGHTS: tl.tensor, INDEX: tl.tensor, E: tl.constexpr, TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, e = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(E))
+    token, e = tl.program_id(0).to(tl.int64), tl.arange(0, next_power_of_2(E))
     logits = tl.load(LOGITS + token * E + e, e < E, -float("inf")).to(tl.float32) + 0.0
     # One integer orders the experts: the BF16 logit, then the lower id. It is distinct even for NaN.
     bits = logits.to(tl.int32, bitcast=True)

@@ -57,6 +57,11 @@ class PackedExperts:
         inputs = _inputs(hidden.detach(), top_k_index, top_k_weights.detach(), experts_and_rows(self.down_proj)[1])
         return _packed(*inputs, gate_up, down, self.spec.key).to(hidden.dtype)
 
+    def by_slot(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """FC2's outputs as [T, K, H], for `combine`. An id outside these experts gets zeros."""
+        inputs = _inputs(hidden, top_k_index, top_k_weights, experts_and_rows(self.down_proj)[1])
+        return _call("by_slot", self.spec.key, *inputs, self.gate_up_proj, self.down_proj)
+
     def trace(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The output, with FC1's and FC2's for the rows of `reference.experts.route`."""
         inputs = _inputs(hidden, top_k_index, top_k_weights, experts_and_rows(self.down_proj)[1])
@@ -65,6 +70,11 @@ class PackedExperts:
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for weight in (self.gate_up_proj, self.down_proj) for part in weight_parts(weight))
+
+
+def combine(by_slot: Tensor, top_k_index: Tensor, top_k_weights: Tensor, spec: ExecutionSpec) -> Tensor:
+    """The layer's output from its experts', wherever each of those ran."""
+    return _call("combine_slots", spec.key, by_slot, top_k_index.contiguous(), top_k_weights.bfloat16().contiguous())
 
 
 def pack_experts(gate_up_proj: Tensor, down_proj: Tensor, spec: ExecutionSpec) -> PackedExperts:

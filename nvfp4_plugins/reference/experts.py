@@ -77,6 +77,25 @@ def forward(
     return out.bfloat16(), fc1, fc2
 
 
+def by_slot(
+    hidden: Tensor, index: Tensor, weights: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
+) -> Tensor:
+    fc2 = forward(hidden, index, weights, gate_up_proj, down_proj, spec)[2]
+    y = hidden.new_zeros(*index.shape, hidden.shape[1])
+    for _, rows, tokens, slots in route(index, experts_and_rows(down_proj)[0]):
+        y[tokens, slots] = fc2[rows]
+    return y
+
+
+def combine_slots(y: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec) -> Tensor:
+    p = weights.float() if spec.router_weight == "after_fc2" else torch.ones_like(weights)
+    terms, tokens = y.float() * p.masked_fill(index < 0, 0).unsqueeze(-1), torch.arange(len(y), device=y.device)
+    out = torch.zeros_like(terms[:, 0])
+    for slots in index.argsort(stable=True).T:
+        out += terms[tokens, slots]
+    return out.bfloat16()
+
+
 def backward(
     grad: Tensor,
     hidden: Tensor,

@@ -92,7 +92,9 @@ def test_attention_is_the_same_packed_chunked_and_decoded(heads, kv_heads, size)
 
     width, starts = -(-max(lengths) // 64), sequences.keys.tolist()
     table = torch.randperm(len(lengths) * width, device=DEVICE).int().view(-1, width)
-    caches = torch.full((2, table.numel(), 64, kv_heads, size), torch.nan, dtype=q.dtype, device=DEVICE).unbind()
+    caches = torch.full((table.numel(), kv_heads, 64, 2 * size), torch.nan, dtype=q.dtype, device=DEVICE)
+    # As newer vLLM lays it out, or as SGLang does.
+    caches = caches.transpose(1, 2).chunk(2, -1) if size == 128 else caches.view(2, -1, 64, kv_heads, size).unbind()
 
     def check(spans):
         """Each span is (sequence, first query, end)."""

@@ -1,0 +1,77 @@
+"""No bit depends on the number of a sampler's ranks. On a GPU this runs the kernels, with the ranks on one card."""
+
+import pytest
+import torch
+from helpers import DEVICE, GPU, layer_weights, routed, same_bits
+from learning import stream
+from threads import on_ranks
+from tiny import QWEN3_30B_WIDTHS, tiny_model
+
+from nvfp4_plugins import ExecutionSpec, convert, pack_experts
+from nvfp4_plugins.errors import SettingError
+from nvfp4_plugins.models.batches import find_sequences
+from nvfp4_plugins.ops import strict as ops
+from nvfp4_plugins.samplers.strict import StrictModel
+from nvfp4_plugins.samplers.weights import connect
+from nvfp4_plugins.sync.store import StoredExperts
+
+SPEC = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
+FOREIGN = [] if GPU else [ExecutionSpec(router_weight="before_fc2")]
+
+
+def stored(weights, spec, ranks):
+    with DEVICE:
+        experts = StoredExperts(0, weights[1].shape, spec, ranks)
+    for projection, weight in zip(("gate_up_proj", "down_proj"), weights):
+        for expert, matrix in enumerate(weight):
+            experts.nvfp4_store.load(expert, projection, matrix)
+    return experts
+
+
+@pytest.mark.parametrize("spec", [SPEC, SPEC.unquantized(), *FOREIGN])
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_expert_layer(spec, size):
+    weights, inputs = layer_weights(10, 128, 64), routed(33, 128, 10, 4)
+    inputs[1][3, 1] = -1
+    want = pack_experts(*weights, spec)(*inputs)
+    assert all(same_bits(got, want) for got in on_ranks(size, lambda ranks: stored(weights, spec, ranks)(*inputs)))
+
+    def as_engines_add(ranks):
+        store = stored(weights, spec, ranks).nvfp4_store
+        return store.packed()(inputs[0], inputs[1] - store.held.start, inputs[2])
+
+    assert not same_bits(sum(on_ranks(size, as_engines_add)), want)
+
+
+def test_more_ranks_than_experts_are_refused():
+    with pytest.raises(SettingError, match="4 ranks cannot share 3 experts"):
+        on_ranks(4, lambda ranks: stored(layer_weights(3, 32, 32), SPEC, ranks))
+
+
+WIDE = [("qwen3_moe", 8, {**QWEN3_30B_WIDTHS, "num_experts": 16})]
+TINY = [("qwen3_moe", 2, {}), ("qwen2_moe", 4, {}), ("mixtral", 4, {}), ("granitemoe", 2, {})]
+
+
+@pytest.mark.parametrize(("family", "size", "changes"), WIDE if GPU else TINY)
+def test_the_strict_model(family, size, changes):
+    """With more ranks than key heads, biases, a shared expert and a tied head."""
+    model = convert(tiny_model(family, device=DEVICE, vocab_size=336, **changes), SPEC)
+    ids, positions = torch.randint(336, (1, 70), device=DEVICE), torch.arange(70, device=DEVICE)
+    packed, sequences = list(stream(model, max_bytes=5000)), find_sequences(ids, None, None, None)
+
+    @torch.no_grad()
+    def logits(ranks):
+        with DEVICE:
+            shard = StrictModel(model.config, SPEC, ranks)
+        receiver = connect(shard, ranks, None).receiver
+        receiver.receive(packed)
+        receiver.finish()
+        assert sum(p.nbytes for p in shard.parameters()) < 0.8 * sum(tensor.nbytes for _, tensor in packed)
+
+        def attend(module, q, k, v):
+            return ops.attention(q, k, v, sequences, module.scaling)
+
+        return shard.compute_logits(shard.decode(shard.embed_input_ids(ids[0]), positions, attend))
+
+    want = model(ids, use_cache=False).logits[0]
+    assert all(same_bits(got, want) for got in on_ranks(size, logits))
