@@ -10,6 +10,8 @@ KEY = "nvfp4"
 FORMAT_VERSION = 1
 METHOD = "nvfp4_plugins"
 """The name of the engines' quantization method that runs what the record says."""
+STRICT_ARCHITECTURE = "Nvfp4StrictForCausalLM"
+"""The name of the model class that engines run under strict alignment."""
 
 
 def make_record(spec: ExecutionSpec) -> dict[str, Any]:

@@ -58,7 +58,8 @@ def find_experts(model: nn.Module, spec: ExecutionSpec) -> dict[int, tuple[str, 
     for name, module in found.values():
         if reason := _foreign_layout(module):
             raise SettingError(f"the experts of {config.model_type} are not supported: {name} {reason}")
-        check_shapes(module.gate_up_proj.shape, module.down_proj.shape)
+        # ZeRO-3 empties a parameter, and keeps its shape beside it.
+        check_shapes(*(getattr(weight, "ds_shape", weight.shape) for weight in (module.gate_up_proj, module.down_proj)))
     if spec.quantized and not any(spec.for_layer(index, layer_count(config)).quantized for index in found):
         raise SettingError(f"bf16_last_layers={spec.bf16_last_layers} leaves no expert layer to quantize: lower it")
     return found

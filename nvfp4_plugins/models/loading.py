@@ -13,6 +13,11 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def card_memory(share: float) -> int | None:
+    """That share of one card, in bytes, if this process can see a card."""
+    return int(torch.cuda.get_device_properties(0).total_memory * share) if torch.cuda.is_available() else None
+
+
 def load_config(path: str) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
@@ -34,5 +39,7 @@ def load_tokenizer(path: str) -> Any | None:
 
 def load_model(path: str, **arguments: Any) -> Any:
     transformers.logging.disable_progress_bar()
-    model = auto_class(load_config(path)).from_pretrained(path, **{"dtype": torch.bfloat16, **arguments})
+    # Newer releases would fetch kernels from the hub.
+    settings = {"dtype": torch.bfloat16, "use_kernels": False, **arguments}
+    model = auto_class(load_config(path)).from_pretrained(path, **settings)
     return model.to(default_device()).requires_grad_(False)

@@ -126,7 +126,7 @@ def install(model: Any) -> None:
         if suffix := next(filter(type(module).__name__.endswith, _BY_CLASS_SUFFIX), None):
             forwards[module] = _BY_CLASS_SUFFIX[suffix]
     forwards[model.base_model] = _decoder
-    if hasattr(model, "lm_head"):
+    if isinstance(getattr(model, "lm_head", None), nn.Linear):
         forwards[model.lm_head] = _head
     for module, forward in forwards.items():
         module.forward = MethodType(forward, module)
@@ -154,13 +154,8 @@ def remove(model: nn.Module) -> None:
         del module.forward
 
 
-def _logits(config: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-    logits = ops.linear(hidden, weight)
+def scaled(config: Any, logits: Tensor) -> Tensor:
     return logits / config.logits_scaling if hasattr(config, "logits_scaling") else logits
-
-
-def logits(model: Any, hidden: Tensor) -> Tensor:
-    return model.lm_head(hidden, functools.partial(_logits, model.config))
 
 
 def score(
@@ -172,7 +167,7 @@ def score(
     """
 
     def chunk(hidden: Tensor, weight: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.score(_logits(model.config, hidden, weight), ids, temperature, limit)
+        return ops.score(scaled(model.config, ops.linear(hidden, weight)), ids, temperature, limit)
 
     def whole(hidden: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
         training = torch.is_grad_enabled()

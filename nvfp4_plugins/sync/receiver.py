@@ -51,6 +51,10 @@ class Receiver:
         self.version: int | None = None
         """Of the weights that the sampler holds. None before the first sync and after a failed one."""
 
+    def restart(self) -> None:
+        """Forgets a sync that was cut short."""
+        self._round = _Round()
+
     @torch.no_grad()
     def receive(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Errors wait for `finish`: a sender that gets no answer to a bucket would wait for ever."""
@@ -74,7 +78,7 @@ class Receiver:
             elif name == wire.CHECKSUMS:
                 state.expected = wire.decode(tensor)
             elif piece := wire.Piece.parse(name):
-                state.sums[name] = checksum(self._place(piece, tensor).copy_(tensor))
+                state.sums[name] = checksum(self._write(piece, tensor))
                 state.pieces.append(piece)
             else:
                 state.sums[name] = checksum(tensor).to(self._device)
@@ -96,16 +100,20 @@ class Receiver:
         self._accepted.add(name)
         return written
 
-    def _place(self, piece: wire.Piece, tensor: Tensor) -> Tensor:
-        parts = self._stores[piece.layer].parts() if piece.layer in self._stores else {}
-        if (piece.projection, piece.part) not in parts:
+    def _write(self, piece: wire.Piece, tensor: Tensor) -> Tensor:
+        """Keeps this rank's experts. Returns the piece, from the sampler's own memory where that holds all of it."""
+        store = self._stores.get(piece.layer)
+        if store is None or (part := store.parts().get((piece.projection, piece.part))) is None:
             raise SyncError(f"the sampler does not know the tensor {piece.name}")
-        target = parts[piece.projection, piece.part][piece.first : piece.end]
-        if (target.shape, target.dtype) != (tensor.shape, tensor.dtype):
-            raise SyncError(
-                f"{piece.name} is {tensor.dtype} {tuple(tensor.shape)}, not {target.dtype} {tuple(target.shape)}"
-            )
-        return target
+        shape = (len(range(store.experts)[piece.first : piece.end]), *part.shape[1:])
+        if (shape, part.dtype) != (tensor.shape, tensor.dtype):
+            raise SyncError(f"{piece.name} is {tensor.dtype} {tuple(tensor.shape)}, not {part.dtype} {shape}")
+        first, end = max(piece.first, store.held.start), min(piece.end, store.held.stop)
+        if first < end:
+            target = part[first - store.held.start : end - store.held.start]
+            if len(target.copy_(tensor[first - piece.first : end - piece.first])) == len(tensor):
+                return target
+        return tensor.to(self._device)
 
     def _shake_hands(self, header: dict[str, Any]) -> None:
         if header["format"] != wire.FORMAT_VERSION:
@@ -155,5 +163,9 @@ class Receiver:
                     raise SyncError(f"the sync does not hold each expert of layer {index}'s {projection}.{part} once")
 
     def require(self, version: int) -> None:
-        if self.version != version:
-            raise SyncError(f"a sync was skipped: the sampler holds weight version {self.version}, not {version}")
+        require_version(self.version, version)
+
+
+def require_version(held: int | None, version: int) -> None:
+    if held != version:
+        raise SyncError(f"a sync was skipped: the sampler holds weight version {held}, not {version}")

@@ -23,7 +23,7 @@ class Sender:
     def __init__(self, model: Any, spec: ExecutionSpec) -> None:
         self._spec = spec
         self._dense = checkpoint_names(model, spec)
-        self._buffers = {name for name, _ in model.named_buffers()}
+        self._buffers = {name: buffer.element_size() for name, buffer in model.named_buffers()}
         self._experts = {
             index: (name, spec.for_layer(index, layer_count(model.config)))
             for index, (name, _) in find_experts(model, spec).items()
@@ -60,17 +60,18 @@ class Sender:
                 raise SyncError(f"{source} holds a NaN or an infinity: resume from a checkpoint before the divergence")
         checksums = dict(zip(sums, torch.stack(list(sums.values())).tolist()))
         changed = [value != self._previous.get(name) for name, value in checksums.items() if wire.Piece.parse(name)]
-        self._previous, self.statistics = checksums, {"changed_fraction": sum(changed) / len(changed)}
+        # One number for all the weights, small enough for any logger's floats.
+        self.statistics = {
+            "changed_fraction": sum(changed) / len(changed),
+            "checksum": hash(tuple(checksums.values())) % 2**24,
+        }
+        self._previous = checksums
         yield wire.CHECKSUMS, wire.encode(checksums, device)
 
     def _tensors(
         self, state: Mapping[str, Tensor], device: torch.device, max_bytes: int
     ) -> Iterator[tuple[str, str, Tensor]]:
-        """(name in the model, name on the wire, tensor)"""
-        for source, name in self._dense.items():
-            tensor = state[source].detach().to(device, non_blocking=True)
-            tensor = tensor if source in self._buffers else tensor.bfloat16()
-            yield source, name, (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).contiguous()
+        """(name in the model, name on the wire, tensor). Laid back to back, each starts aligned for its dtype."""
         for index, (module, spec) in self._experts.items():
             for projection in PROJECTIONS:
                 source = f"{module}.{projection}"
@@ -79,6 +80,11 @@ class Sender:
                     for first in range(0, len(tensor), step):
                         piece = wire.Piece(index, projection, part, first, min(first + step, len(tensor)))
                         yield source, piece.name, tensor[piece.first : piece.end]
+        for source in sorted(self._dense, key=lambda source: -self._buffers.get(source, 2)):
+            tensor = state[source].detach().to(device, non_blocking=True)
+            tensor = tensor if source in self._buffers else tensor.bfloat16()
+            tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            yield source, self._dense[source], tensor.contiguous()
 
 
 def _pack_then_gather(weight: Tensor, spec: ExecutionSpec) -> Iterator[tuple[str, Tensor]]:

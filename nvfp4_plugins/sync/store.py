@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from ..errors import SettingError, SyncError
 from ..format import PackedWeight, Weight, named_parts, weight_from_parts
-from ..ops.experts import PackedExperts, check_shapes, is_finite, pack_weight
+from ..ops.experts import PackedExperts, check_shapes, combine, is_finite, pack_weight
+from ..ranks import ALONE, Ranks
 from ..spec import ExecutionSpec
 
 # The engines' loaders look for these names.
@@ -14,13 +15,21 @@ _SUFFIXES = {"codes": "", "bf16": "", "block_scales": "_scale", "outer_scale": "
 
 
 class ExpertStore:
-    """The tensors are parameters of an engine's module, so that the engine's sleep and offload manage them."""
+    """The tensors are parameters of an engine's module, so that the engine's sleep and offload manage them.
+
+    Each rank holds a range of whole experts: a share of FC2's input would have another outer scale.
+    """
 
     def __init__(
-        self, module: nn.Module, layer: int, experts: int, hidden: int, inner: int, spec: ExecutionSpec
-    ) -> None:
+        self, module: nn.Module, layer: int, experts: int, hidden: int, inner: int, spec: ExecutionSpec,
+        ranks: Ranks = ALONE,
+    ) -> None:  # fmt: skip
+        if experts < ranks.size:
+            raise SettingError(f"{ranks.size} ranks cannot share {experts} experts: lower the tensor parallel size")
         self._module, self.layer, self.experts, self.spec = module, layer, experts, spec
-        self._shapes = {"gate_up_proj": (experts, 2 * inner, hidden), "down_proj": (experts, hidden, inner)}
+        self._ranks, self.held = ranks, ranks.share(experts)
+        count = len(self.held)
+        self._shapes = {"gate_up_proj": (count, 2 * inner, hidden), "down_proj": (count, hidden, inner)}
         check_shapes(*map(torch.Size, self._shapes.values()))
         self._names: dict[tuple[str, str], str] = {}
         for projection, shape in self._shapes.items():
@@ -28,8 +37,14 @@ class ExpertStore:
             for part, tensor in named_parts(weight).items():
                 name = self._names[projection, part] = _STEMS[projection] + _SUFFIXES[part]
                 module.register_parameter(name, nn.Parameter(tensor.zero_(), requires_grad=False))
-        self._halves: dict[int, dict[str, Tensor]] = {}
-        self._loaded: set[tuple[str, int]] = set()
+        self.forget_loading()
+
+    def __call__(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The whole layer's output, with the same bits on any number of ranks."""
+        if self._ranks.size == 1:
+            return self.packed()(hidden, top_k_index, top_k_weights)
+        own = self.packed().by_slot(hidden, top_k_index - self.held.start, top_k_weights)
+        return combine(self._ranks.merge(own), top_k_index, top_k_weights, self.spec)
 
     def parts(self) -> dict[tuple[str, str], Tensor]:
         """By projection and part, as `named_parts` calls it."""
@@ -47,9 +62,13 @@ class ExpertStore:
         where, parts = f"{projection} of expert {expert} in layer {self.layer}", self.parts()
         device = next(iter(parts.values())).device
         if device.type == "meta":
-            raise SyncError("the engine's layer-by-layer reload is not supported: call the model's load_weights")
+            raise SyncError("the engine's layer-by-layer reload cannot load packed experts: run `nvfp4 patch apply`")
         if matrix.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise SettingError(f"{where} is {matrix.dtype}: use an unquantized checkpoint")
+        if not 0 <= expert < self.experts:
+            raise SettingError(f"{where} is beyond the model's {self.experts} experts")
+        if expert not in self.held:
+            return
         if projection in ("gate_proj", "up_proj"):
             # They may share an outer scale, so the first waits, as a copy: a transport reuses its buffers.
             halves = self._halves.setdefault(expert, {})
@@ -58,20 +77,24 @@ class ExpertStore:
                 return
             del self._halves[expert]
             projection, matrix = "gate_up_proj", torch.cat([halves["gate_proj"], halves["up_proj"]])
-        if matrix.shape != self._shapes[projection][1:] or not 0 <= expert < self.experts:
-            raise SettingError(f"{where}, of shape {tuple(matrix.shape)}, does not fit {self._shapes[projection]}")
+        if matrix.shape != self._shapes[projection][1:]:
+            raise SettingError(f"{where} has shape {tuple(matrix.shape)}, not {self._shapes[projection][1:]}")
         for part, tensor in named_parts(pack_weight(matrix.to(device)[None], self.spec)).items():
-            parts[projection, part][expert] = tensor[0]
+            parts[projection, part][expert - self.held.start] = tensor[0]
         self._loaded.add((projection, expert))
+
+    def forget_loading(self) -> None:
+        self._halves: dict[int, dict[str, Tensor]] = {}
+        self._loaded: set[tuple[str, int]] = set()
 
     def finish_loading(self, *, required: bool) -> None:
         """Checks that `load` brought every matrix, or, unless `required`, none."""
         loaded, started = self._loaded, bool(self._loaded or self._halves)
-        self._loaded, self._halves = set(), {}
+        self.forget_loading()
         if not (started or required):
             return
         for projection in self._shapes:
-            if missing := [expert for expert in range(self.experts) if (projection, expert) not in loaded]:
+            if missing := [expert for expert in self.held if (projection, expert) not in loaded]:
                 raise SyncError(f"the weights lack {projection} of expert {missing[0]} in layer {self.layer}")
             if not is_finite(self._weight(projection)):
                 raise SyncError(f"{projection} in layer {self.layer} holds a NaN or an infinity")
@@ -80,10 +103,10 @@ class ExpertStore:
 class StoredExperts(nn.Module):
     """Takes the place of a transformers experts module. `shape` is that of its `down_proj`."""
 
-    def __init__(self, layer: int, shape: torch.Size, spec: ExecutionSpec) -> None:
+    def __init__(self, layer: int, shape: torch.Size, spec: ExecutionSpec, ranks: Ranks = ALONE) -> None:
         super().__init__()
         experts, hidden, inner = shape
-        self.nvfp4_store = ExpertStore(self, layer, experts, hidden, inner, spec)
+        self.nvfp4_store = ExpertStore(self, layer, experts, hidden, inner, spec, ranks)
 
     def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self.nvfp4_store.packed()(hidden, top_k_index, top_k_weights)
+        return self.nvfp4_store(hidden, top_k_index, top_k_weights)

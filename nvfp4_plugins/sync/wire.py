@@ -32,7 +32,9 @@ class Piece(NamedTuple):
 
 
 def encode(message: dict[str, Any], device: torch.device) -> Tensor:
-    return torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8).to(device)
+    """Spaces pad it, as some transports pack tensors back to back and then view them in place."""
+    text = json.dumps(message).encode()
+    return torch.frombuffer(bytearray(text + b" " * (-len(text) % 16)), dtype=torch.uint8).to(device)
 
 
 def decode(tensor: Tensor) -> dict[str, Any]:

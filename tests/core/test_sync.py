@@ -10,7 +10,7 @@ from tiny import tiny_model
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.checksum import checksum
 from nvfp4_plugins.errors import SyncError
-from nvfp4_plugins.sync import wire
+from nvfp4_plugins.sync import buckets, wire
 from nvfp4_plugins.sync.sender import Sender
 
 SPEC = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
@@ -190,3 +190,14 @@ def test_the_sender_holds_one_packed_weight_at_a_time():
             alive.add(tensor.untyped_storage())
             most = max(most, len(alive))
     assert most == 1
+
+
+@pytest.mark.parametrize("max_bytes", [1, 700, 20_000, 1 << 30])
+def test_buckets_keep_every_tensor_and_their_bound(max_bytes):
+    kinds = torch.uint8, torch.bfloat16, torch.float32
+    tensors = [(f"t{i}", torch.rand(int(torch.randint(1, 99, ())), 3).mul(200).to(kinds[i % 3])) for i in range(40)]
+    packed = [(len(bucket), buckets.unpack(bucket, layout)) for bucket, layout in buckets.pack(tensors, max_bytes)]
+    assert all(size < max_bytes + 16 or len(views) == 1 for size, views in packed)
+    arrived = [item for _, views in packed for item in views]
+    assert [name for name, _ in arrived] == [name for name, _ in tensors]
+    assert all(same_bits(got, want) for (_, got), (_, want) in zip(arrived, tensors))

@@ -1,0 +1,50 @@
+"""Makes a transformers model route its tokens as a sampler did."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..errors import SettingError
+from .layout import expert_modules
+
+
+class _ForcedChoice(TorchFunctionMode):
+    """Answers the router's top-k with given ids. Each family then weighs them in its own way, with its gradients."""
+
+    def __init__(self, ids: Tensor, known: Tensor, experts: int) -> None:
+        super().__init__()
+        self._ids, self._known, self._experts, self.used = ids, known, experts, False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        is_choice = function in (torch.topk, Tensor.topk) and args[0].shape == (len(self._ids), self._experts)
+        if not is_choice or result.indices.shape != self._ids.shape:
+            return result
+        self.used, ids = True, torch.where(self._known[:, None], self._ids, result.indices)
+        return torch.return_types.topk((args[0].gather(-1, ids), ids))
+
+
+class Replay:
+    """Set `routes` before a forward pass, and leave them until its backward pass has recomputed the layers."""
+
+    def __init__(self, model: Any) -> None:
+        self.routes: Tensor | None = None
+        """[tokens, layers, top_k], by the flattened input. A token with id -1 takes its own route."""
+        for index, (name, experts) in expert_modules(model).items():
+            block = model.get_submodule(name.rpartition(".")[0])
+            block.forward = functools.partial(self._forward, block.forward, index, len(experts.down_proj))
+
+    def _forward(self, forward: Any, layer: int, experts: int, *arguments: Any, **keywords: Any) -> Any:
+        if self.routes is None:
+            return forward(*arguments, **keywords)
+        ids = self.routes[:, layer].long()
+        with _ForcedChoice(ids, (ids >= 0).all(-1), experts) as choice:
+            output = forward(*arguments, **keywords)
+        if not choice.used:
+            raise SettingError(
+                f"the sampler's routes do not fit the router of layer {layer}: switch routing replay off"
+            )
+        return output
