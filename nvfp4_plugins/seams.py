@@ -1,8 +1,10 @@
-"""Checks that a host has the places where an adapter attaches."""
+"""The places where an adapter attaches to a host."""
 
+import functools
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
+from typing import Any
 
 from .errors import SettingError
 
@@ -18,6 +20,19 @@ def missing_seams(seams: Iterable[str]) -> list[str]:
     return missing
 
 
-def require_seams(host: str, supported: str, seams: Iterable[str]) -> None:
+def require_seams(host: str, releases: Sequence[str], seams: Iterable[str]) -> None:
     if missing := missing_seams(seams):
-        raise SettingError(f"{host} {version(host)} lacks {'; '.join(missing)}: install {host}=={supported}")
+        raise SettingError(f"{host} {version(host)} lacks {'; '.join(missing)}: install {host} {' or '.join(releases)}")
+
+
+def wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Puts a function in the place of a host's. It gets the host's function, and then that one's arguments."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        replacement = functools.wraps(original)(
+            lambda *arguments, **keywords: wrapper(original, *arguments, **keywords)
+        )
+        setattr(owner, name, replacement)
+
+    return install

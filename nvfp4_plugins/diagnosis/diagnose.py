@@ -15,8 +15,8 @@ from ..models.alignment import resolve_alignment
 from ..models.layout import find_experts, skeleton
 from ..models.loading import default_device, load_config, load_tokenizer
 from ..ops.backend import describe
+from ..samplers import engine_features
 from ..samplers.frozen import FrozenSampler, Sample
-from ..samplers.vllm.arguments import engine_features
 from ..spec import ExecutionSpec
 from .controls import run_controls
 from .learner import Learner
@@ -136,7 +136,7 @@ def _resolve(request: Request, config: Any) -> tuple[ExecutionSpec | None, Execu
         raise SettingError(f"{request.engine} is not installed: install it, or use --sampler transformers")
     model = skeleton(config)
     find_experts(model, ExecutionSpec().unquantized())
-    features = engine_features(request.engine_arguments, {}) if request.engine == "vllm" else []
+    features = [] if request.engine == "transformers" else engine_features(request.engine, request.engine_arguments, {})
     obstacles = [str(feature) for feature in features if feature.kind == "blocks_strict"]
     specs, notes = [], []
     for spec in (request.learner_spec, request.sampler_spec):

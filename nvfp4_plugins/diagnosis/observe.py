@@ -6,6 +6,7 @@ import multiprocessing
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from importlib import import_module
 from typing import Any
 
@@ -65,7 +66,10 @@ def observe(sampling: Sampling) -> Observation:
         return _observe(sampling)
     # An engine does not give all of its memory back while its process lives.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return torch.load(io.BytesIO(process.submit(_observe_as_bytes, sampling).result()), weights_only=False)
+        try:
+            return torch.load(io.BytesIO(process.submit(_observe_as_bytes, sampling).result()), weights_only=False)
+        except BrokenProcessPool:
+            raise SettingError(f"{sampling.engine} ended its process: its log above says why") from None
 
 
 def _observe_as_bytes(sampling: Sampling) -> bytes:
@@ -104,9 +108,9 @@ def _observe(sampling: Sampling) -> Observation:
                 routes[layer].append(ids[layer])
             progress.update()
 
-    layers, held = {}, sampler.experts()
+    layers = {}
     for layer, parts in watched.items():
-        calls, packed = Calls.joined(parts), held.get(layer)
+        calls, packed = Calls.joined(parts), sampler.experts(layer)
         inside = look_inside(packed, calls) if packed and sampler.spec else None
         layers[layer] = WatchedLayer(calls, routes[layer], inside, digests(packed) if packed else None)
     return Observation(sampler.spec, samples, probes, layers)

@@ -21,12 +21,15 @@ Kind = Literal[
     "not_bf16",
     "other_quantization",
     "other_expert_kernels",
+    "other_learner",
     "other_sampler",
+    "hidden_method",
     "other_transport",
     "sampler_parallel",
     "speculative_decoding",
     "blocks_strict",
     "modified_distribution",
+    "stale_rollouts",
 ]
 
 
@@ -51,6 +54,9 @@ class Launch:
     trust_remote_code: bool = False
     sampler_memory: int | None = None
     """The bytes that the sampler may use on one card, if the driver can see one."""
+    sampler_ranks: int = 1
+    sampler_ranks_chosen: bool = True
+    """False if the number is only the host's default."""
     resumed_config: Path | None = None
     """`config.json` of the checkpoint that the job resumes from."""
     updates_per_rollout: int = 1
@@ -113,7 +119,7 @@ def configure(launch: Launch, options: Mapping[str, str]) -> Any:
 
 @hookspec
 def sampler_arguments(settings: Any) -> Mapping[str, Any] | None:
-    """Arguments for the inference engine, by vLLM's names."""
+    """Arguments for the engine. SGLang gets `hf_overrides`, `tensor_parallel_size` and `enforce_eager` translated."""
 
 
 @hookspec

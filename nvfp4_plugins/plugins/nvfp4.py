@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import record
@@ -25,9 +26,11 @@ _REFUSED: dict[Kind, str] = {
     "not_bf16": "both sides must compute in BF16",
     "other_quantization": "another quantization cannot be combined with NVFP4",
     "other_expert_kernels": "other kernels would replace the NVFP4 experts",
+    "other_learner": "this way of running the learner is not supported",
+    "hidden_method": "the sampler would not find our quantization method",
     "other_sampler": "this sampler is not supported",
     "other_transport": "this transport does not carry packed weights",
-    "sampler_parallel": "the sampler must hold the whole model on each card",
+    "sampler_parallel": "inside a sampler only plain tensor and expert parallelism are supported",
     "speculative_decoding": "speculative decoding is not supported, as the sync does not reach a draft model",
 }
 
@@ -63,11 +66,13 @@ class Nvfp4:
         check_unquantized(launch.model_config)
         model = skeleton(launch.model_config, launch.trust_remote_code)
         size = sampler_bytes(model, spec)
-        if launch.sampler_memory is not None and size > launch.sampler_memory:
+        memory = launch.sampler_memory or size
+        if size > memory * launch.sampler_ranks:
             raise SettingError(
-                f"the packed model takes {size / 2**30:.1f} GiB and the sampler may use "
-                f"{launch.sampler_memory / 2**30:.1f} GiB of one card: raise its share of the memory"
+                f"the packed model takes {size / 2**30:.1f} GiB and the sampler may use {memory / 2**30:.1f} GiB "
+                f"of one card: raise its share of the memory, or its tensor parallel size of {launch.sampler_ranks}"
             )
+        settings["one_card"] = not launch.sampler_ranks_chosen and size <= memory
         spec, alignment = resolve_alignment(spec, launch.model_config, map(str, launch.having("blocks_strict")))
         if launch.resumed_config is not None and not may_change:
             _check_resume(launch.resumed_config, spec)
@@ -80,8 +85,9 @@ class Nvfp4:
         say(alignment)
         for line in _cautions(launch, spec):
             say(line)
-        exact = spec.alignment == "strict" and not launch.having("modified_distribution")
-        return {**settings, "spec": spec.to_dict(), "exact": exact}
+        fresh = not launch.having("stale_rollouts")
+        exact = spec.alignment == "strict" and fresh and not launch.having("modified_distribution")
+        return {**settings, "spec": spec.to_dict(), "exact": exact, "fresh": fresh}
 
     @hookimpl
     def sampler_arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,7 +95,7 @@ class Nvfp4:
         return {
             "quantization": record.METHOD,
             "hf_overrides": {record.KEY: record.make_record(spec)},
-            "tensor_parallel_size": 1,
+            **({"tensor_parallel_size": 1} if settings["one_card"] else {}),
             **({"enforce_eager": True} if spec.reference_only else {}),
         }
 
@@ -101,7 +107,9 @@ class Nvfp4:
     @hookimpl
     def prepare_learner(self, model: nn.Module, role: str, settings: Mapping[str, Any]) -> None:
         if role == "actor" or settings["reference"] == "actor":
-            convert(model, _spec(settings))
+            convert(model, spec := _spec(settings))
+            rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+            say(f"{role} rank {rank} runs spec {spec.fingerprint}")
 
     @hookimpl
     def export_weights(self, model: nn.Module, settings: Mapping[str, Any]) -> Sender:
@@ -114,7 +122,8 @@ class Nvfp4:
             if settings["on_gap"] == "stop":
                 raise fault
             say(str(fault))
-        if metrics["compared_tokens"] and (jump := self._history.report(rollout.step, metrics["logprob_gap_mean"])):
+        telling = settings["fresh"] and metrics["compared_tokens"]
+        if telling and (jump := self._history.report(rollout.step, metrics["logprob_gap_mean"])):
             say(jump)
         return {f"nvfp4/{name}": value for name, value in metrics.items()}
 
@@ -153,6 +162,10 @@ def _cautions(launch: Launch, spec: ExecutionSpec) -> list[str]:
         f"{feature} can make the sampler's distribution differ from the learner's, which biases the importance ratio. "
         "A gap is then no fault, and the correction absorbs it"
         for feature in launch.having("modified_distribution")
+    ]
+    lines += [
+        f"{feature.setting} trains on rollouts of older weights, so the gap includes their age and is no fault"
+        for feature in launch.having("stale_rollouts")
     ]
     if launch.updates_per_rollout > 1 and spec.activation_scale != "none":
         lines.append(

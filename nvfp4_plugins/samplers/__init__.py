@@ -1,1 +1,13 @@
 """One folder per inference engine."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+CPU_SWITCH = "NVFP4_PLUGINS_CPU"
+"""With this variable at 1, the entry points load the stand-ins that let an engine's GPU wheel run on the CPU."""
+
+
+def engine_features(engine: str, arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> Any:
+    """The `Feature`s that an engine's arguments switch on. `prefix` is what the host calls those arguments."""
+    return import_module(f".{engine}.arguments", __name__).engine_features(arguments, environment, prefix)

@@ -27,8 +27,8 @@ class FrozenSampler(Protocol):
     def generate(self, prompts: list[list[int]], tokens: int, temperature: float) -> list[Sample]:
         """Samples exactly `tokens` tokens for each prompt, on the engine's decode path."""
 
-    def experts(self) -> dict[int, PackedExperts]:
-        """The weights that it holds, where their layout is known. Under its own BF16 the engine runs other kernels."""
+    def experts(self, layer: int) -> PackedExperts | None:
+        """The weights that it holds, if their layout is known. Under its own BF16 the engine runs other kernels."""
 
     def watching(self, watcher: Watcher) -> AbstractContextManager[None]:
         """While this lasts, every token of a lone prompt passes the watcher, once and in order."""

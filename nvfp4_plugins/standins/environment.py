@@ -1,13 +1,47 @@
-"""The variables that make the official vLLM wheel run on the CPU. Set them before vLLM is imported."""
+"""The settings that make the official wheels run on the CPU. Set the variables before a host is imported."""
 
-from ..samplers.vllm import CPU_SWITCH
+import os
+from pathlib import Path
+
+from ..samplers import CPU_SWITCH
+from ..samplers.vllm.seams import has_v1_runner
+
+# For `PYTHONPATH`: stand-ins for the compiled packages that a host imports in any case.
+SGLANG_PACKAGES, OPENRLHF_PACKAGES = (Path(__file__).parent / "packages" / host for host in ("sglang", "openrlhf"))
 
 VLLM_ON_CPU = {
     CPU_SWITCH: "1",
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_USE_V2_MODEL_RUNNER": "0",
+    # The V2 runner's own kernels are Triton. With no card visible, vLLM does not ask for a driver.
+    **({"VLLM_USE_V2_MODEL_RUNNER": "0"} if has_v1_runner() else {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}),
+}
+SGLANG_ON_CPU = {
+    CPU_SWITCH: "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_NCCL_SO_PATH": "none",
+    "TRITON_INTERPRET": "1",  # for its allocator of pages
+}
+SGLANG_ARGUMENTS = {
+    "device": "cpu",
+    "disable_cuda_graph": True,
+    "disable_custom_all_reduce": True,
+    "disable_overlap_schedule": True,
+    "enable_memory_saver": False,
+    "grammar_backend": "none",
+    "sampling_backend": "pytorch",
+}
+OPENRLHF_ON_CPU = {
+    **VLLM_ON_CPU,
+    "DS_ACCELERATOR": "cpu",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 VERL_ON_CPU = {**VLLM_ON_CPU, "VERL_PLATFORM": "cpu", "VERL_ENGINE_DEVICE": "cuda"}
 VERL_MODULE = f"{__package__}.verl_platform"
 """For `VERL_USE_EXTERNAL_MODULES`."""
+
+
+def python_path(*folders: Path | str) -> str:
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))

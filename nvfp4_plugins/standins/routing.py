@@ -4,8 +4,9 @@ from torch import Tensor
 
 
 def topk_softmax(
-    weights: Tensor, ids: Tensor, unused: Tensor, logits: Tensor, renormalize: bool = False, bias: Tensor | None = None
-) -> None:
+    weights: Tensor, ids: Tensor, unused: Tensor, logits: Tensor, renormalize: bool = False, bias: Tensor | None = None,
+    padding: Tensor | None = None,
+) -> None:  # fmt: skip
     if bias is not None:
         raise NotImplementedError("the stand-in for vLLM's router takes no score bias")
     best = logits.float().softmax(-1).topk(ids.shape[1])

@@ -10,6 +10,8 @@ import torch
 from verl.plugin.platform.platform_base import PlatformBase
 from verl.plugin.platform.platform_manager import PlatformRegistry
 
+from . import unpinned  # noqa: F401
+
 
 def _returning(value: Any) -> Any:
     return lambda *arguments, **keywords: value
@@ -56,6 +58,15 @@ def _init_gloo(init: Any, backend: str | None = None, *arguments: Any, **keyword
     init("gloo" if backend == "cpu:gloo,cpu:gloo" else backend, *arguments, **keywords)
 
 
+def _all_to_all(outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: Any, async_op: bool) -> None:
+    """For Ulysses. Gloo has only the form with one tensor."""
+    received = torch.stack(outputs)
+    torch.distributed.all_to_all_single(received, torch.stack(inputs), group=group)
+    outputs[:] = received.unbind()
+
+
 torch.distributed.init_process_group = functools.partial(_init_gloo, torch.distributed.init_process_group)
-# FSDP pins the reference policy's weights, which needs a GPU driver.
-torch.Tensor.pin_memory = lambda self, *arguments: self  # type: ignore[method-assign]
+torch.distributed.all_to_all = _all_to_all  # type: ignore[assignment]
+# SGLang's sync shares tensors with processes that are not its children, and would mark each with a GPU's UUID.
+torch.multiprocessing.set_sharing_strategy("file_system")
+vars(torch.multiprocessing.reductions)["_reduce_tensor_original"] = None

@@ -1,11 +1,14 @@
 """vLLM's CPU platform without its compiled library, which the official wheel lacks."""
 
+import sys
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.platforms.cpu import CpuPlatform
 
+from ..errors import SettingError
 from .routing import topk_softmax
 
 
@@ -16,7 +19,20 @@ def _slot_mapping(query_starts: Tensor, positions: Tensor, tables: Tensor, slots
 
 
 def _start_worker(memory_nodes: list[int]) -> None:
+    if "openrlhf" in sys.modules:
+        from . import openrlhf_group  # noqa: F401
+    _allow_bf16_experts()
+
+
+def _no_bf16_experts(*arguments: Any) -> None:
+    raise SettingError("this vLLM's own BF16 experts need a GPU: use vLLM 0.24, or a spec with --no-control")
+
+
+def _allow_bf16_experts() -> None:
     """Without the library vLLM's BF16 experts build their activation at run time, which vLLM itself forbids."""
+    if not find_spec("vllm.model_executor.layers.fused_moe.cpu_fused_moe"):
+        torch.ops._C.prepack_moe_weight = _no_bf16_experts  # type: ignore[attr-defined]
+        return
     from vllm.model_executor.layers.activation import SiluAndMul
     from vllm.model_executor.layers.fused_moe.cpu_fused_moe import _CPU_MOE_ACT_FN, MoEActivation
 

@@ -13,7 +13,7 @@ def test_a_good_installation_passes(capsys):
 
 def test_each_failure_names_its_remedy(capsys, monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "other")
-    monkeypatch.setitem(doctor.SUPPORTED, "torch", "==1.0")
+    monkeypatch.setitem(doctor.LIBRARIES, "torch", "==1.0")
     assert main(["doctor"]) == 1
     said = capsys.readouterr().out
     assert "add nvfp4_plugins to it" in said and "pip install 'torch==1.0'" in said and "2 of the checks failed" in said

@@ -8,12 +8,14 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from importlib.metadata import version
 from pathlib import Path
 
 import plants
 import pytest
-from engines import WITHOUT_LIBRARIES, gaps
+from engines import WITHOUT_LIBRARIES
 from helpers import DEVICE, GPU, ROOT
+from learning import gaps
 from tiny import byte_tokenizer, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
@@ -68,6 +70,8 @@ def test_diagnose(tmp_path, alignment, plant, causes):
         and not (ROOT / ".hosts/peers.tar.xz").exists()
     ):
         pytest.skip("vLLM's BF16 experts need the peers pack")
+    if not GPU and alignment is None and version("vllm") != "0.24.0":
+        pytest.skip("this vLLM's BF16 experts need a GPU")
     tiny_model(device=DEVICE).save_pretrained(tmp_path)
     spec = alignment and ExecutionSpec(alignment=alignment)
     arguments = SMALL | (WITHOUT_LIBRARIES if GPU and alignment != "strict" else {})

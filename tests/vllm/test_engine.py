@@ -2,31 +2,18 @@
 
 import pytest
 import torch
-from engines import WITHOUT_LIBRARIES, engine, gaps, optimizer_step, random_prompts, sample, sync, worker_of
-from helpers import DEVICE, GPU, needs_gpu, routed, same_bits
+from engines import WITHOUT_LIBRARIES, engine, sample, sync, worker_of
+from helpers import GPU, needs_gpu, routed, same_bits
+from learning import gaps, learner, optimizer_step, prompts
 from safetensors.torch import load_file, save_file
 from tiny import STRICT_FAMILIES, tiny_model
 
-from nvfp4_plugins import ExecutionSpec, convert
+from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.errors import SettingError, SyncError
 from nvfp4_plugins.models.layout import find_experts
-from nvfp4_plugins.samplers.vllm.seams import SEAMS
-from nvfp4_plugins.samplers.vllm.sync import expert_stores
+from nvfp4_plugins.samplers.vllm import seams
+from nvfp4_plugins.samplers.weights import expert_stores
 from nvfp4_plugins.seams import missing_seams
-
-# Longer than a chunk of prefill and than a cache block, and two with a common prefix.
-LENGTHS = [1, 7, 70, 150]
-
-
-def prompts():
-    made = random_prompts(LENGTHS)
-    return [*made, made[-1][:140]]
-
-
-def learner(folder, spec, family="qwen3_moe", **changes):
-    model = convert(tiny_model(family, torch.float32, DEVICE, **changes), spec)
-    model.save_pretrained(folder)
-    return model
 
 
 def assert_same_experts(llm, model, spec):
@@ -38,7 +25,7 @@ def assert_same_experts(llm, model, spec):
 
 
 def test_the_release_has_every_seam():
-    assert missing_seams(SEAMS) == []
+    assert missing_seams(seams.every()) == []
     assert missing_seams(["vllm.config:VllmConfig.renamed"])
 
 
@@ -133,7 +120,7 @@ def test_a_checkpoint_without_one_expert_is_refused(tmp_path, alignment):
     tensors = load_file(tmp_path / "model.safetensors")
     del tensors["model.layers.1.mlp.experts.3.up_proj.weight"]
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(SyncError, match="gate_up_proj of expert 3 in layer 1"), engine(tmp_path, spec):
+    with pytest.raises(SyncError, match="up_proj of expert 3 in layer 1"), engine(tmp_path, spec):
         pass
 
 

@@ -64,11 +64,11 @@ class Sampler:
             scores.append(logprobs.gather(1, ids))
         return list(map(Sample, prompts, torch.cat(chosen, 1).tolist(), torch.cat(scores, 1).tolist()))
 
-    def experts(self) -> dict[int, PackedExperts]:
+    def experts(self, layer: int) -> PackedExperts:
+        module = self._layers[layer]
         if self.spec is not None:
-            return {index: module.nvfp4_store.packed() for index, module in self._layers.items()}
-        bf16 = ExecutionSpec().unquantized()
-        return {index: PackedExperts(m.gate_up_proj, m.down_proj, bf16) for index, m in self._layers.items()}
+            return module.nvfp4_store.packed()
+        return PackedExperts(module.gate_up_proj, module.down_proj, ExecutionSpec().unquantized())
 
     @contextlib.contextmanager
     def watching(self, watcher: Watcher) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import os
 
-CPU_SWITCH = "NVFP4_PLUGINS_CPU"
+from .. import CPU_SWITCH
 
 
 def register() -> None:

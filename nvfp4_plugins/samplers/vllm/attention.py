@@ -65,7 +65,8 @@ class Implementation(AttentionImpl):
     ) -> Tensor:
         if batch is None:  # vLLM is measuring memory
             return output.zero_()
-        keys, values = cache.unbind(1)
+        # From 0.29 the engine lays the cache out itself, as [pages, heads, page size, key and value].
+        keys, values = cache.unbind(1) if cache.dim() == 5 else cache.transpose(1, 2).chunk(2, -1)
         strict.paged_attention(q, k, v, (keys, values), batch.slots, batch.sequences, self.scale, output)
         return output
 
@@ -86,7 +87,7 @@ class Backend(AttentionBackend):
         return Builder
 
     @staticmethod
-    def get_supported_kernel_block_sizes() -> list[MultipleOf]:
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(KEY_TILE)]
 
     @staticmethod

@@ -1,7 +1,6 @@
 """Our quantization method as vLLM's config sees it, and the settings that it pins or refuses."""
 
 import functools
-import os
 from typing import Any
 
 import torch
@@ -13,12 +12,10 @@ from vllm.model_executor.models.registry import ModelRegistry
 
 from ... import record
 from ...errors import SettingError
-from ...seams import require_seams
+from ...seams import require_seams, wraps
 from ...spec import ExecutionSpec
 from . import seams
-from .arguments import engine_features
 
-STRICT_MODEL = "Nvfp4StrictForCausalLM"
 logger = init_logger("vllm.nvfp4_plugins")
 
 
@@ -59,65 +56,77 @@ class Nvfp4Config(QuantizationConfig):
 @functools.cache
 def register() -> None:
     register_quantization_config(record.METHOD)(Nvfp4Config)
-    ModelRegistry.register_model(STRICT_MODEL, f"{__package__}.strict_model:StrictForCausalLM")
-    verify = VllmConfig.try_verify_and_update_config
+    ModelRegistry.register_model(record.STRICT_ARCHITECTURE, f"{__package__}.strict_model:StrictForCausalLM")
 
-    @functools.wraps(verify)
-    def verify_and_configure(config: VllmConfig) -> None:
+    @wraps(VllmConfig, "try_verify_and_update_config")
+    def verify_and_configure(verify: Any, config: VllmConfig) -> None:
         verify(config)
         # vLLM verifies copies of a finished config again. Those have their quant_config.
         if getattr(config.model_config, "quantization", None) == record.METHOD and config.quant_config is None:
             _configure(config)
 
-    VllmConfig.try_verify_and_update_config = verify_and_configure
+    if choice := getattr(VllmConfig, "use_v2_model_runner", None):
+        # Where a release has both runners, strict takes the one that it has run with on a GPU.
+        VllmConfig.use_v2_model_runner = property(lambda config: not _is_strict(config) and choice.fget(config))
+
+
+def _is_strict(config: Any) -> bool:
+    return getattr(config.model_config, "architectures", None) == [record.STRICT_ARCHITECTURE]
 
 
 def _configure(config: Any) -> None:
-    from ...models.alignment import resolve_alignment
-    from ...models.layout import check_unquantized
+    from ..settings import settle_spec
+    from .arguments import engine_features
 
-    require_seams("vllm", seams.RELEASE, seams.METHOD)
+    require_seams("vllm", seams.RELEASES, seams.METHOD)
     model, hf_config = config.model_config, config.model_config.hf_config
-    check_unquantized(hf_config)
-    features = engine_features(_arguments(config), os.environ)
-    for feature in features:
-        if feature.kind not in ("blocks_strict", "modified_distribution"):
-            raise SettingError(f"{feature.setting} is not supported with {record.METHOD}: {feature.remedy}")
+    spec, line = settle_spec(hf_config, engine_features(_arguments(config), {}))
     if not model.is_moe:
         raise SettingError(f"{model.architecture} has no expert layer to quantize: drop --quantization {record.METHOD}")
-
-    obstacles = [str(feature) for feature in features if feature.kind == "blocks_strict"]
-    spec, line = resolve_alignment(record.recorded_spec(hf_config) or ExecutionSpec(), hf_config, obstacles)
     if spec.reference_only and not model.enforce_eager:
         raise SettingError(f"{spec.reference_only[0]} has no kernels for CUDA graphs: pass --enforce-eager")
     setattr(hf_config, record.KEY, record.make_record(spec))
     # vLLM's cache of compiled graphs is keyed by this.
     config.additional_config = {**config.additional_config, record.METHOD: spec.fingerprint}
-    logger.info("nvfp4: spec %s, %s", spec.fingerprint, line)
+    logger.info(line)
     if spec.alignment == "strict":
         _pin_strict(config)
 
 
 def _arguments(config: Any) -> dict[str, Any]:
     parallel, cache = config.parallel_config, config.cache_config
-    return {
-        **{name: value for name, value in vars(parallel).items() if name.endswith("_parallel_size")},
+    given = {
+        **{
+            name: value
+            for name, value in vars(parallel).items()
+            if name.endswith(("_parallel_size", "_eplb", "_filter"))
+        },
+        "enable_return_routed_experts": any(
+            getattr(part, "enable_return_routed_experts", False) for part in vars(config).values()
+        ),
         "enable_lora": config.lora_config is not None,
         "dtype": str(config.model_config.dtype).removeprefix("torch."),
         "speculative_config": config.speculative_config and config.speculative_config.method,
         "attention_backend": config.attention_config.backend and config.attention_config.backend.name,
         "kv_cache_dtype": cache.cache_dtype,
-        "compilation_config": {"mode": config.compilation_config.mode},
+        "compilation_config": {"mode": _chosen(config.compilation_config.mode)},
         "model_impl": config.model_config.model_impl,
         "worker_cls": parallel.worker_cls,
         "block_size": cache.block_size if cache.user_specified_block_size else None,
     }
+    return {name: _chosen(value) for name, value in given.items()}
+
+
+def _chosen(value: Any) -> Any:
+    """Newer releases mark what the user left open."""
+    return None if repr(value) == "RuntimeDefault()" else value
 
 
 def _pin_strict(config: Any) -> None:
-    require_seams("vllm", seams.RELEASE, seams.STRICT)
-    # Under this name vLLM also chooses its V1 model runner.
-    config.model_config.hf_config.architectures = config.model_config.model_arch_config.architectures = [STRICT_MODEL]
+    require_seams("vllm", seams.RELEASES, seams.strict())
+    config.model_config.hf_config.architectures = config.model_config.model_arch_config.architectures = [
+        record.STRICT_ARCHITECTURE
+    ]
     config.parallel_config.worker_cls = f"{__package__}.strict_worker.StrictWorker"
     compilation = config.compilation_config
     compilation.mode = CompilationMode.NONE

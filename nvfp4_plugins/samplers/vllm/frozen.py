@@ -15,6 +15,7 @@ from ...models.layout import layer_index
 from ...ops.experts import PackedExperts
 from ...spec import ExecutionSpec
 from ..frozen import Sample, Watcher
+from .seams import has_v1_runner
 
 _DEFAULT_ENVIRONMENT = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
@@ -34,7 +35,11 @@ class Sampler:
             "use_tqdm_on_load": False,
         }
         # V2's graphs cannot be switched off for a while, which `watching` needs.
-        pinned = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_V2_MODEL_RUNNER": "0"}
+        pinned = {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            **({"VLLM_USE_V2_MODEL_RUNNER": "0"} if has_v1_runner() else {}),
+        }
+        settings |= {} if has_v1_runner() else {"enforce_eager": True}
         if not torch.cuda.is_available():
             from ...standins.environment import VLLM_ON_CPU
 
@@ -72,24 +77,22 @@ class Sampler:
             for prompt, out in zip(prompts, (output.outputs[0] for output in outputs))
         ]
 
-    def experts(self) -> dict[int, PackedExperts]:
+    def experts(self, layer: int) -> PackedExperts | None:
+        module = self._layers[layer]
         if self.spec is not None:
-            return {index: module.nvfp4_store.packed() for index, module in self._layers.items()}
+            return module.nvfp4_store.packed()
         # vLLM's other backends shuffle the weights.
-        return {
-            index: PackedExperts(module.w13_weight, module.w2_weight, ExecutionSpec().unquantized())
-            for index, module in self._layers.items()
-            if module.quant_method.unquantized_backend.name in ("TRITON", "CPU")
-        }
+        plain = module.quant_method.unquantized_backend.name in ("TRITON", "CPU")
+        return PackedExperts(module.w13_weight, module.w2_weight, ExecutionSpec().unquantized()) if plain else None
 
     @contextlib.contextmanager
     def watching(self, watcher: Watcher) -> Iterator[None]:
         self._llm.reset_prefix_cache()
         with contextlib.ExitStack() as patches:
             # A replayed graph calls no Python. Without keys the dispatcher runs the same kernels eagerly.
-            patches.enter_context(
-                mock.patch.object(self._worker.model_runner.cudagraph_dispatcher, "keys_initialized", False)
-            )
+            if has_v1_runner():
+                dispatcher = self._worker.model_runner.cudagraph_dispatcher
+                patches.enter_context(mock.patch.object(dispatcher, "keys_initialized", False))
             for index, module in self._layers.items():
                 for name, wrapper in _wrappers(index, module, watcher).items():
                     patches.enter_context(mock.patch.object(module, name, wrapper))

@@ -1,26 +1,54 @@
 """Every place where the adapter attaches to vLLM."""
 
-RELEASE = "0.24.0"
+from importlib.util import find_spec
+from pathlib import Path
+
+RELEASES = ("0.24.0", "0.29.0", "0.36.0")
 
 REGISTRATION = (
     "vllm.model_executor.layers.quantization:register_quantization_config",
     "vllm.model_executor.layers.quantization.base_config:QuantizationConfig.maybe_update_config",
     "vllm.model_executor.models.registry:ModelRegistry.register_model",
-    # The one wrapped function: no plugin interface sees the whole config while it can still change.
+    # Wrapped: no plugin interface sees the whole config while it can still change.
     "vllm.config:VllmConfig.try_verify_and_update_config",
 )
 METHOD = (
+    "vllm.distributed:GroupCoordinator.all_reduce",
     "vllm.model_executor.layers.fused_moe:FusedMoEMethodBase.apply",
     "vllm.model_executor.layers.fused_moe:RoutedExperts.forward_modular",
     "vllm.model_executor.layers.linear:UnquantizedLinearMethod",
 )
-STRICT = (
-    "vllm.config:VllmConfig.use_v2_model_runner",
+_STRICT = (
+    "vllm.distributed:GroupCoordinator.all_gather",
     "vllm.model_executor.layers.attention:Attention",
     "vllm.v1.attention.backend:AttentionBackend.get_preferred_block_size",
     "vllm.v1.attention.backend:AttentionMetadataBuilder.build",
-    "vllm.v1.sample.sampler:Sampler.compute_logprobs",
-    "vllm.v1.sample.ops.topk_topp_sampler:TopKTopPSampler.forward_native",
     "vllm.v1.worker.gpu_worker:Worker.load_model",
 )
-SEAMS = REGISTRATION + METHOD + STRICT
+_V1_RUNNER = (
+    # Wrapped, to choose this runner.
+    "vllm.config:VllmConfig.use_v2_model_runner",
+    "vllm.v1.sample.sampler:Sampler.compute_logprobs",
+    "vllm.v1.sample.ops.topk_topp_sampler:TopKTopPSampler.forward_native",
+)
+# Replaced, in a strict worker's process.
+_V2_RUNNER = (
+    "vllm.v1.worker.gpu.sample.logprob:compute_token_logprobs",
+    "vllm.v1.worker.gpu.sample.states:apply_temperature",
+)
+
+
+def has_v1_runner() -> bool:
+    """Without importing vLLM."""
+    spec = find_spec("vllm")
+    return (
+        not (spec and spec.origin) or Path(spec.origin).with_name("v1").joinpath("worker/gpu_model_runner.py").exists()
+    )
+
+
+def strict() -> tuple[str, ...]:
+    return _STRICT + (_V1_RUNNER if has_v1_runner() else _V2_RUNNER)
+
+
+def every() -> tuple[str, ...]:
+    return REGISTRATION + METHOD + strict()

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 
-from ...errors import SettingError
 from ...ops.strict import log_softmax
 
 if current_platform.is_cpu():
@@ -18,16 +18,32 @@ def _normalize(module: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> tuple
     return output[0], log_softmax(output[1])
 
 
+def _change_v1(sampler: Any) -> None:
+    sampler.compute_logprobs = log_softmax
+    if sampler.topk_topp_sampler.logprobs_mode == "processed_logprobs":
+        sampler.topk_topp_sampler.logprobs_mode = "processed_logits"
+        sampler.topk_topp_sampler.register_forward_hook(_normalize)
+
+
+def _divide(logits: Tensor, requests: Tensor, temperatures: Tensor) -> None:
+    """vLLM's own kernel divides approximately."""
+    own = temperatures[requests, None]
+    logits.div_(torch.where(own == 0, 1, own))
+
+
+def _change_v2() -> None:
+    from vllm.v1.worker.gpu.sample import logprob, states
+
+    logprob.compute_token_logprobs = lambda logits, ids: log_softmax(logits).gather(1, ids.long())
+    states.apply_temperature = _divide
+
+
 class StrictWorker(Worker):
     def load_model(self, **options: Any) -> None:
-        if self.use_v2_model_runner:
-            raise SettingError("strict alignment needs vLLM's V1 model runner: unset VLLM_USE_V2_MODEL_RUNNER")
         super().load_model(**options)
         if self.load_config.load_format != "dummy":
-            self.get_model().check_checkpoint_was_whole()
-
-        sampler = self.model_runner.sampler
-        sampler.compute_logprobs = log_softmax
-        if sampler.topk_topp_sampler.logprobs_mode == "processed_logprobs":
-            sampler.topk_topp_sampler.logprobs_mode = "processed_logits"
-            sampler.topk_topp_sampler.register_forward_hook(_normalize)
+            self.get_model().checkpoint.finish()
+        if hasattr(self.model_runner.sampler, "topk_topp_sampler"):
+            _change_v1(self.model_runner.sampler)
+        else:
+            _change_v2()

@@ -1,27 +1,35 @@
-"""Connects a vLLM worker to the weight sync."""
+"""Connects vLLM to the weight sync: for a learner's worker extension, and for vLLM's own endpoints when patched."""
 
 from typing import Any
 
+from vllm.distributed import get_tp_group
+
 from ... import record
-from ...errors import SettingError
+from ...ranks import Ranks
 from ...sync.receiver import Receiver
-from ...sync.store import ExpertStore
+from ...sync.updates import Updates
+from ..weights import connect
 
 
-def expert_stores(model: Any) -> list[ExpertStore]:
-    return [module.nvfp4_store for module in model.modules() if hasattr(module, "nvfp4_store")]
+def updates_of(model: Any) -> Updates:
+    if not hasattr(model, "nvfp4_updates"):
+        model.nvfp4_own_loader = model.load_weights
+        model.nvfp4_updates = connect(model, Ranks(get_tp_group()), model.load_weights)
+    return model.nvfp4_updates
 
 
 def receiver_of(worker: Any) -> Receiver | None:
     """The worker's one receiver, or None if it does not run our method."""
-    if worker.model_config.quantization != record.METHOD:
-        return None
-    if not hasattr(worker, "nvfp4_receiver"):
-        model = worker.get_model()
-        if not (stores := expert_stores(model)):
-            raise SettingError(f"vLLM's {type(model).__name__} has no expert layer that {record.METHOD} can quantize")
-        packed = {id(tensor) for store in stores for tensor in store.parts().values()}
-        dense = {name for name, parameter in model.named_parameters() if id(parameter) not in packed}
-        spec = worker.vllm_config.quant_config.spec
-        worker.nvfp4_receiver = Receiver(spec, stores, model.load_weights, dense, worker.device)
-    return worker.nvfp4_receiver
+    return updates_of(worker.get_model()).receiver if worker.model_config.quantization == record.METHOD else None
+
+
+def start_reload(model: Any) -> None:
+    """The patch calls this in place of vLLM's reload, which rebuilds each layer and lets an incomplete one pass."""
+    updates = updates_of(model)
+    updates.restart()
+    model.load_weights = updates.load
+
+
+def finish_reload(model: Any) -> None:
+    model.load_weights = model.nvfp4_own_loader
+    model.nvfp4_updates.finish()

@@ -1,0 +1,53 @@
+"""What the sampler adapters share at start-up. A learner's driver reads this too, so it imports no engine."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from .. import record
+from ..errors import SettingError
+from ..models.alignment import resolve_alignment
+from ..models.layout import check_unquantized, layer_index
+from ..plugins.hookspecs import Feature, Kind
+from ..spec import ExecutionSpec
+
+Rule = tuple[Kind, str, tuple[Any, ...], str]
+"""A feature's kind, the argument, the values that leave the feature off, and the remedy."""
+
+
+def find_features(rules: Iterable[Rule], given: Mapping[str, Any], prefix: str) -> list[Feature]:
+    return [
+        Feature(kind, f"{prefix}{name}={given[name]}", remedy)
+        for kind, name, harmless, remedy in rules
+        if given.get(name) is not None and given[name] not in harmless
+    ]
+
+
+def hidden_plugin(variable: str, environment: Mapping[str, str], patched: bool) -> Iterator[Feature]:
+    """An engine's allow-list of plugins hides our method, unless the patch has built it in."""
+    allowed = environment.get(variable)
+    if allowed is not None and record.METHOD not in map(str.strip, allowed.split(",")) and not patched:
+        yield Feature(
+            "hidden_method", f"{variable}={allowed}", f"add {record.METHOD} to it, or run `nvfp4 patch apply`"
+        )
+
+
+def settle_spec(config: Any, features: Sequence[Feature]) -> tuple[ExecutionSpec, str]:
+    """The spec that an engine runs for a transformers config, and the line that announces it."""
+    check_unquantized(config)
+    for feature in features:
+        if feature.kind not in ("blocks_strict", "modified_distribution"):
+            raise SettingError(f"{feature.setting} is not supported with {record.METHOD}: {feature.remedy}")
+    obstacles = [str(feature) for feature in features if feature.kind == "blocks_strict"]
+    spec, line = resolve_alignment(record.recorded_spec(config) or ExecutionSpec(), config, obstacles)
+    return spec, f"nvfp4: spec {spec.fingerprint}, {line}"
+
+
+def accept_layer(prefix: str, activation: str, foreign: Mapping[str, bool]) -> int:
+    """The decoder layer of an engine's expert module. `foreign` has what the module may do that ours does not."""
+    index = layer_index(prefix)
+    reasons = {"is outside the decoder layers": index is None, f"uses {activation}, not SiLU": activation != "silu"}
+    for reason, holds in {**reasons, **foreign}.items():
+        if holds:
+            raise SettingError(f"the experts of this model are not supported: {prefix} {reason}")
+    assert index is not None
+    return index

@@ -1,0 +1,90 @@
+"""Our quantization method as SGLang's registries see it, and the server arguments that it pins or refuses."""
+
+import json
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.configs.model_config import get_config
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
+from sglang.srt.server_args import ServerArgs, add_attention_backend_choices, add_quantization_method_choices
+
+from ... import record
+from ...errors import SettingError
+from ...seams import wraps
+from ...sequences import KEY_TILE
+from . import seams
+
+logger = logging.getLogger("sglang.nvfp4_plugins")
+
+
+class Nvfp4Config(QuantizationConfig):
+    def get_name(self) -> str:
+        return record.METHOD
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Nvfp4Config":
+        return cls()
+
+    def get_scaled_act_names(self) -> list[str]:
+        return []
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        from .method import choose_method
+
+        return choose_method(layer, prefix)
+
+
+def register() -> None:
+    from . import scheduler
+
+    scheduler.attach()
+
+    @wraps(ServerArgs, seams.names().resolve)
+    def configure(resolve: Any, arguments: Any) -> None:
+        if arguments.quantization == record.METHOD and not getattr(arguments, "_resolution_finished", False):
+            _configure(arguments)
+        resolve(arguments)
+
+    add_attention_backend_choices([record.METHOD])
+    add_quantization_method_choices([record.METHOD])
+    # Last, so that no engine runs the method without its checks.
+    QUANTIZATION_METHODS[record.METHOD] = Nvfp4Config
+
+
+def _configure(arguments: Any) -> None:
+    from ..settings import settle_spec
+    from .arguments import RULES, engine_features
+
+    overrides = json.loads(arguments.json_model_override_args or "{}")
+    config = get_config(arguments.model_path, arguments.trust_remote_code, arguments.revision, overrides)
+    given = {name: getattr(arguments, name, None) for _, name, _, _ in RULES}
+    spec, line = settle_spec(config, engine_features(given, {}))
+    if spec.reference_only and not arguments.disable_cuda_graph:
+        raise SettingError(f"{spec.reference_only[0]} has no kernels for CUDA graphs: pass --disable-cuda-graph")
+    logger.warning(line)  # SGLang has not set its logging up yet
+
+    overrides[record.KEY] = record.make_record(spec)
+    # Our ranks hold whole experts in any case, and they need the global ids.
+    arguments.ep_size = 1
+    arguments.dtype, arguments.moe_runner_backend = "bfloat16", "triton"
+    arguments.disable_shared_experts_fusion = True
+    setattr(arguments, seams.names().no_prefill_graphs, True)
+    if spec.alignment == "strict":
+        overrides["architectures"] = [record.STRICT_ARCHITECTURE]
+        arguments.attention_backend, arguments.page_size = record.METHOD, arguments.page_size or KEY_TILE
+    elif config.model_type == "mixtral":
+        raise SettingError("SGLang's quantized Mixtral has no fused experts: use strict alignment, or vLLM")
+    arguments.json_model_override_args = json.dumps(overrides)

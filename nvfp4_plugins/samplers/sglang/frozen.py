@@ -1,0 +1,77 @@
+"""An SGLang engine for diagnosis. It sets environment variables, so give it a process of its own."""
+
+import contextlib
+import json
+import multiprocessing.util
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ... import record
+from ...errors import SettingError
+from ...ops.experts import PackedExperts
+from ...spec import ExecutionSpec
+from ..frozen import Sample, Watcher
+from . import seams
+
+
+class Sampler:
+    def __init__(
+        self, path: str, spec: ExecutionSpec | None, longest: int, seed: int, arguments: Mapping[str, Any]
+    ) -> None:
+        """`arguments` go to `sglang.Engine`."""
+        if arguments.get("tp_size", 1) != 1:
+            raise SettingError("the diagnosis needs the whole sampler on one card: drop tp_size")
+        settings: dict[str, Any] = {"dtype": "bfloat16", "random_seed": seed, "skip_tokenizer_init": True}
+        settings |= {"host": "127.0.0.1", "max_running_requests": 256, seams.names().no_prefill_graphs: True}
+        if not torch.cuda.is_available():
+            from ...standins import environment
+
+            os.environ |= {
+                **environment.SGLANG_ON_CPU,
+                "PYTHONPATH": environment.python_path(environment.SGLANG_PACKAGES),
+            }
+            sys.path.insert(0, str(environment.SGLANG_PACKAGES))
+            settings |= {**environment.SGLANG_ARGUMENTS, "max_total_tokens": max(16384, 2 * longest)}
+            settings |= {} if spec and spec.alignment == "strict" else {"attention_backend": "torch_native"}
+        if spec is not None:
+            overrides = json.dumps({record.KEY: record.make_record(spec)})
+            settings |= {"quantization": record.METHOD, "json_model_override_args": overrides}
+            settings |= {"disable_cuda_graph": True} if spec.reference_only else {}
+
+        from .probe import Engine
+
+        self._engine = Engine(model_path=path, **settings | dict(arguments))
+        # A process that has started others waits for them when it ends.
+        multiprocessing.util.Finalize(None, self._engine.shutdown, exitpriority=0)
+        self.spec = spec and self._ask("spec")
+
+    def _ask(self, question: str, **arguments: Any) -> Any:
+        """SGLang's calls into its scheduler return nothing, so the answer comes as a file."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = str(Path(folder, "answer"))
+            self._engine.collective_rpc("nvfp4_answer", question=question, path=path, **arguments)
+            return torch.load(path, weights_only=False)
+
+    def generate(self, prompts: list[list[int]], tokens: int, temperature: float) -> list[Sample]:
+        settings = {"temperature": temperature, "max_new_tokens": tokens, "ignore_eos": True}
+        outputs = self._engine.generate(input_ids=prompts, sampling_params=settings, return_logprob=True)
+        scored = (output["meta_info"]["output_token_logprobs"] for output in outputs)
+        return [
+            Sample(prompt, [row[1] for row in rows], [row[0] for row in rows]) for prompt, rows in zip(prompts, scored)
+        ]
+
+    def experts(self, layer: int) -> PackedExperts | None:
+        return self._ask("experts", layer=layer)
+
+    @contextlib.contextmanager
+    def watching(self, watcher: Watcher) -> Iterator[None]:
+        self._ask("start_watching")
+        yield
+        for call in self._ask("stop_watching"):
+            watcher(*call)

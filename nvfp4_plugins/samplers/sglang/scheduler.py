@@ -1,0 +1,104 @@
+"""What changes in a scheduler's process, which holds one rank of one model. Other methods than ours pass through."""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.layers.sampler import Sampler
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.tp_worker import BaseTpWorker
+from sglang.srt.model_executor.model_runner import ModelRunner
+
+from ... import record
+from ...errors import SyncError
+from ...seams import wraps
+from . import seams
+
+if TYPE_CHECKING:
+    from ...sync.updates import Updates
+
+VERSION_QUERY = "nvfp4.version"
+"""`get_weights_by_name` answers this name with the version of the packed weights that the sampler holds."""
+
+_runner: Any = None
+_updates: "Updates | None" = None
+
+
+def runner() -> Any:
+    return _runner
+
+
+def loads_checkpoint() -> bool:
+    return _runner.server_args.load_format != "dummy"
+
+
+def _start(start: Any, own: Any, server_args: Any, *arguments: Any, **keywords: Any) -> None:
+    """The model is registered only now, as SGLang's registry imports every model that it has."""
+    if server_args.quantization == record.METHOD:
+        from sglang.srt.models.registry import ModelRegistry
+
+        from . import strict_model
+
+        ModelRegistry.models[record.STRICT_ARCHITECTURE] = strict_model.StrictForCausalLM
+        register_attention_backend(record.METHOD)(strict_model.Backend)
+    start(own, server_args, *arguments, **keywords)
+
+
+def _load_model(load: Any, own: Any, *arguments: Any, **keywords: Any) -> None:
+    global _runner, _updates
+    if own.model_config.quantization != record.METHOD:
+        return load(own, *arguments, **keywords)
+    from . import strict_model
+    from .sync import take_over_updates
+
+    _runner = own
+    load(own, *arguments, **keywords)
+    if isinstance(own.model, strict_model.StrictForCausalLM):
+        wraps(Sampler, "forward")(strict_model.normalize_strictly)
+        if loads_checkpoint():
+            own.model.checkpoint.finish()
+    _updates = take_over_updates(own.model)
+
+
+def _update(update: Any, updater: Any, named_tensors: Any, load_format: str | None = None) -> tuple[bool, str]:
+    if _updates and load_format == "direct":
+        return False, f"load_format=direct would bypass the checks of {record.METHOD}: leave it out"
+    try:
+        return update(updater, named_tensors, load_format)
+    except SyncError as error:  # which would end the scheduler
+        return False, str(error)
+
+
+def _problem() -> str | None:
+    try:
+        if _updates:
+            _updates.finish()
+    except SyncError as error:
+        return str(error)
+    return None
+
+
+def _end_update(end: Any, updater: Any, **keywords: Any) -> str | None:
+    return _problem() or end(updater, **keywords)
+
+
+def _admit(admit: Any, own: Any, request: Any, *arguments: Any, **keywords: Any) -> None:
+    """No call marks the end of an update in SGLang 0.5, so the next request does."""
+    if problem := _problem():
+        request.set_finish_with_abort(f"the last weight update failed: {problem}")
+    admit(own, request, *arguments, **keywords)
+
+
+def _get_weights(get: Any, worker: Any, request: Any) -> Any:
+    return [_updates.receiver.version] if _updates and request.name == VERSION_QUERY else get(worker, request)
+
+
+def attach() -> None:
+    wraps(Scheduler, "__init__")(_start)
+    wraps(ModelRunner, "load_model")(_load_model)
+    updater = pkgutil.resolve_name(seams.names().updater)
+    wraps(updater, "update_weights_from_tensor")(_update)
+    if "end_weight_update" in seams.names().update_methods:
+        wraps(updater, "end_weight_update")(_end_update)
+    wraps(BaseTpWorker, "get_weights_by_name")(_get_weights)
+    wraps(Scheduler, "_add_request_to_queue")(_admit)

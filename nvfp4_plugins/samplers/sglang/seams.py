@@ -1,0 +1,62 @@
+"""Every place where the adapter attaches to SGLang."""
+
+from typing import NamedTuple
+
+from ...patching import installed_release
+
+RELEASES = ("0.5.12", "1.0.1")
+
+_LAYERS = "sglang.srt.layers"
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+
+_REGISTRIES = (
+    f"{_LAYERS}.attention.attention_registry:register_attention_backend",
+    f"{_LAYERS}.quantization:QUANTIZATION_METHODS",
+    "sglang.srt.models.registry:ModelRegistry.models",
+    "sglang.srt.server_args:add_attention_backend_choices",
+    "sglang.srt.server_args:add_quantization_method_choices",
+)
+_BASES = (
+    f"{_LAYERS}.attention.base_attn_backend:AttentionBackend",
+    f"{_LAYERS}.logits_processor:LogitsProcessor._compute_lm_head",
+    f"{_LAYERS}.moe.fused_moe_triton:FusedMoE",
+    f"{_LAYERS}.moe.token_dispatcher:StandardCombineInput",
+    f"{_LAYERS}.quantization.base_config:FusedMoEMethodBase.apply",
+)
+# SGLang's own hooks are not used, as it carries on when one cannot be applied.
+_WRAPPED = (
+    "sglang.srt.managers.scheduler:Scheduler.__init__",
+    "sglang.srt.managers.scheduler:Scheduler._add_request_to_queue",
+    "sglang.srt.managers.tp_worker:BaseTpWorker.get_weights_by_name",
+    f"{_LAYERS}.sampler:Sampler.forward",
+    f"{_RUNNER}.load_model",
+)
+
+
+class Names(NamedTuple):
+    """What SGLang 1.0 has renamed."""
+
+    resolve: str
+    """The method of `ServerArgs` that settles them."""
+    no_prefill_graphs: str
+    updater: str
+    """The class that loads updates."""
+    update_methods: tuple[str, ...]
+
+
+def names() -> Names:
+    if (installed_release("sglang") or "").startswith("0."):
+        return Names("__post_init__", "disable_piecewise_cuda_graph", _RUNNER, ("update_weights_from_tensor",))
+    updater = "sglang.srt.model_executor.model_runner_components.weight_updater:WeightUpdater"
+    return Names(
+        "resolve_once", "disable_prefill_cuda_graph", updater, ("update_weights_from_tensor", "end_weight_update")
+    )
+
+
+def every() -> tuple[str, ...]:
+    own = names()
+    renamed = (
+        f"sglang.srt.server_args:ServerArgs.{own.resolve}",
+        *(f"{own.updater}.{name}" for name in own.update_methods),
+    )
+    return _REGISTRIES + _BASES + _WRAPPED + renamed

@@ -1,0 +1,82 @@
+"""The strict model as an SGLang model, with its attention over SGLang's paged cache."""
+
+import itertools
+from typing import Any
+
+import torch
+from sglang.srt.distributed import get_tp_group
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.logits_processor import LogitsProcessor
+from torch import Tensor
+
+from ... import record
+from ...ops import strict as ops
+from ...ranks import Ranks
+from ...sequences import Sequences
+from ..strict import StrictModel
+from . import scheduler
+
+
+class Backend(AttentionBackend):
+    """It prepares nothing: the model finds its pages itself, inside the CUDA graph."""
+
+    def _nothing(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    __init__ = init_forward_metadata = init_cuda_graph_state = _nothing
+    init_forward_metadata_out_graph = init_forward_metadata_capture_cuda_graph = (
+        init_forward_metadata_replay_cuda_graph
+    ) = _nothing
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+
+class _Logits(LogitsProcessor):
+    def _compute_lm_head(
+        self, hidden_states: Tensor, lm_head: StrictModel, *unused: Any, out: Tensor | None = None
+    ) -> Tensor:
+        logits = lm_head.compute_logits(hidden_states)
+        return logits if out is None else out.copy_(logits)
+
+
+def _sequences(batch: Any, slots_by_request: Tensor, page: int) -> Sequences:
+    counts = batch.seq_lens.int()
+    pages = (slots_by_request[:, ::page][batch.req_pool_indices] // page).int()
+    if batch.forward_mode.is_decode():
+        return Sequences(torch.arange(len(counts) + 1, dtype=torch.int32, device=counts.device), counts, pages, 1)
+    lengths = batch.extend_seq_lens_cpu
+    return Sequences(counts.new_tensor([0, *itertools.accumulate(lengths)]), counts, pages, max(lengths))
+
+
+class StrictForCausalLM(StrictModel):
+    def __init__(self, config: Any, quant_config: Any) -> None:
+        super().__init__(config, record.read_record(getattr(config, record.KEY)), Ranks(get_tp_group()))
+        self.logits_processor = _Logits(config, skip_all_gather=True)
+
+    @torch.no_grad()
+    def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
+        runner = scheduler.runner()
+        sequences = _sequences(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
+
+        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            buffers = runner.token_to_kv_pool.get_kv_buffer(module.layer_idx)
+            keys, values = (buffer.unflatten(0, (-1, runner.page_size)) for buffer in buffers)
+            out = torch.empty_like(q)
+            ops.paged_attention(q, k, v, (keys, values), forward_batch.out_cache_loc, sequences, module.scaling, out)
+            return out
+
+        hidden = self.decode(self.embed_input_ids(input_ids), positions, attend)
+        return self.logits_processor(input_ids, hidden, self, forward_batch)
+
+
+def normalize_strictly(
+    forward: Any, sampler: Any, output: Any, sampling: Any, wanted: bool, *rest: Any, **more: Any
+) -> Tensor:
+    """SGLang's sampler chooses the tokens, and we give their log-probabilities."""
+    # First, as the sampler overwrites the logits.
+    logprobs = ops.log_softmax(output.next_token_logits / sampling.temperatures) if wanted else None
+    tokens = forward(sampler, output, sampling, wanted, *rest, **more)
+    if logprobs is not None:
+        output.next_token_logprobs = logprobs.gather(1, tokens.long()[:, None])[:, 0]
+    return tokens

@@ -1,0 +1,45 @@
+"""Connects an SGLang model to the weight sync. SGLang's loaders drop what they do not know, and report nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.distributed import get_tp_group
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...ranks import Ranks
+from ...sync.receiver import Tensors
+from ...sync.updates import Updates
+from ..weights import connect, dense_parameters
+
+
+class _Writes(TorchDispatchMode):
+    """Notes the memory that is written to. Loaders go through `.data`, which version counters miss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.addresses: set[int] = set()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function._schema.is_mutable and isinstance(args[0], Tensor):
+            self.addresses.add(args[0].untyped_storage().data_ptr())
+        return function(*args, **(kwargs or {}))
+
+
+def _reporting(model: Any) -> Callable[[Tensors], set[str]]:
+    load = model.load_weights
+    owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in dense_parameters(model).items()}
+
+    def load_and_report(tensors: Tensors) -> set[str]:
+        with _Writes() as writes:
+            load(tensors)
+        return {owners[address] for address in writes.addresses & owners.keys()}
+
+    return load_and_report
+
+
+def take_over_updates(model: Any) -> Updates:
+    """All of SGLang's update endpoints end in the model's `load_weights`."""
+    updates = connect(model, Ranks(get_tp_group()), _reporting(model))
+    model.load_weights = updates.load
+    return updates

@@ -1,0 +1,9 @@
+"""The variables must be set before anything imports Triton."""
+
+import os
+
+import torch
+
+from nvfp4_plugins.standins.environment import SGLANG_ON_CPU
+
+os.environ |= {} if torch.cuda.is_available() else SGLANG_ON_CPU

@@ -1,0 +1,44 @@
+"""verl's own `main_ppo` with SGLang as its rollout."""
+
+import json
+import os
+
+import pytest
+from helpers import GPU
+from runs import ROLLOUT, train
+from sglang_engines import WITHOUT_LIBRARIES, other_models
+
+from nvfp4_plugins.standins.environment import SGLANG_ARGUMENTS
+
+ARGUMENTS = {
+    "max_total_tokens": 16384,
+    **({**WITHOUT_LIBRARIES, "cuda_graph_bs": [8, 32]} if GPU else SGLANG_ARGUMENTS),
+}
+SGLANG = [
+    f"{ROLLOUT}.name=sglang",
+    f"{ROLLOUT}.n=4",
+    "data.train_batch_size=8",
+    "actor_rollout_ref.actor.ppo_mini_batch_size=4",
+    *(f"+{ROLLOUT}.engine_kwargs.sglang.{name}={json.dumps(value)}" for name, value in ARGUMENTS.items()),
+]
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = other_models("qwen3_moe")
+    settings = "trainer.total_training_steps=3", "trainer.save_freq=3", f"{ROLLOUT}.temperature=0.7"
+    return train(tmp_path_factory.mktemp("first"), *SGLANG, *settings, "--nvfp4", "on_gap=warn")
+
+
+def test_it_trains_with_no_gap(first):
+    first.assert_trained(3, sequences=32)
+    assert set(first.series("nvfp4/logprob_gap_max")) == {0} and "alignment  strict" in first.output
+
+
+def test_a_resumed_run_has_the_same_sampler_bytes_and_a_broken_sync_stops_it(first, tmp_path):
+    resume = "trainer.resume_mode=resume_path", f"trainer.resume_from_path={first.folder}/checkpoints/global_step_3"
+    run = train(tmp_path, *SGLANG, *resume, "trainer.total_training_steps=6", flipped_bits=3)
+    checksums = first.series("nvfp4/sync_checksum")
+    assert checksums[-1] != checksums[-2] and f"checksum {checksums[-1]}" in run.output, run.output
+    assert run.series("nvfp4/logprob_gap_max") == [0]
+    assert run.code != 0 and "has a wrong checksum: the transport changed it" in run.log

@@ -1,0 +1,38 @@
+"""Real vLLM on two ranks over gloo. The learner has the bits of one rank."""
+
+import pytest
+from engines import engine, sample
+from helpers import GPU, ROOT
+from learning import gaps, learner, optimizer_step, prompts, stream
+from workers import receive
+
+from nvfp4_plugins import ExecutionSpec
+from nvfp4_plugins.standins.environment import python_path
+
+
+@pytest.mark.skipif(GPU, reason="needs two cards")
+@pytest.mark.parametrize(
+    ("alignment", "expert_parallel"),
+    [
+        ("strict", False),
+        ("strict", True),
+        *(pytest.param("experts", way, marks=pytest.mark.extended) for way in (False, True)),
+    ],
+)
+def test_two_ranks(tmp_path, monkeypatch, alignment, expert_parallel):
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+    monkeypatch.setenv("PYTHONPATH", python_path(ROOT / "tests" / "support"))
+    spec = ExecutionSpec(alignment=alignment, bf16_last_layers=0.5)
+    model = learner(tmp_path, spec, vocab_size=332)
+
+    def assert_aligned():
+        found = gaps(model, sample(llm, prompts()))
+        assert found.max() == 0 if alignment == "strict" else found.median() < 0.1
+
+    with engine(tmp_path, spec, tensor_parallel_size=2, enable_expert_parallel=expert_parallel) as llm:
+        assert_aligned()
+        optimizer_step(model, lr=0.02)
+        assert gaps(model, sample(llm, prompts())).median() > 0.1
+        assert llm.collective_rpc(receive, args=(list(stream(model, max_bytes=5000)),)) == [[0, 1, 2], [3, 4, 5]]
+        llm.reset_prefix_cache()
+        assert_aligned()
