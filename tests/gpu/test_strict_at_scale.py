@@ -3,8 +3,9 @@
 import random
 
 import pytest
-from engines import WITHOUT_LIBRARIES, gaps, random_prompts, sample, sync
+from engines import WITHOUT_LIBRARIES, sample, sync
 from helpers import DEVICE
+from learning import gaps, random_prompts
 from tiny import QWEN3_30B_WIDTHS, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert

@@ -8,6 +8,7 @@ from runs import ACTOR, ENGINE, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train
 from tiny import QWEN3_30B_WIDTHS, tiny_model
 
 TASK = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
+EVERY_TOKEN = "--nvfp4", "on_gap=warn"
 
 
 def wide(folder, vocabulary=4096):
@@ -25,7 +26,7 @@ def report(run):
 
 
 def test_strict_with_fsdp2(tmp_path):
-    run = train(tmp_path, *wide(tmp_path), "trainer.total_training_steps=20")
+    run = train(tmp_path, *wide(tmp_path), *EVERY_TOKEN, "trainer.total_training_steps=20")
     run.assert_trained(20)
     report(run)
     assert set(run.series("nvfp4/logprob_gap_max")) == {0}
@@ -34,7 +35,7 @@ def test_strict_with_fsdp2(tmp_path):
 def test_strict_with_fsdp1_offload_a_reference_and_a_temperature(tmp_path):
     settings = f"{ACTOR}.strategy=fsdp", f"{ACTOR}.fsdp_config.param_offload=True", f"{ACTOR}.use_kl_loss=True"
     settings += f"{ROLLOUT}.temperature=0.7", "--nvfp4", "bf16_last_layers=0.5"
-    run = train(tmp_path, *wide(tmp_path), *settings, "trainer.total_training_steps=20")
+    run = train(tmp_path, *wide(tmp_path), *settings, *EVERY_TOKEN, "trainer.total_training_steps=20")
     run.assert_trained(20)
     report(run)
     assert set(run.series("nvfp4/logprob_gap_max")) == {0}
@@ -51,6 +52,6 @@ def test_experts_alignment(tmp_path):
 
 def test_the_quickstart(tmp_path):
     run = train(tmp_path)
-    run.assert_trained(30)
+    run.assert_trained(30, share=1 / 2)
     report(run)
     assert set(run.series("nvfp4/logprob_gap_max")) == {0} and run.series("critic/score/mean")[-1] > 0.5

@@ -4,13 +4,13 @@ import contextlib
 import gc
 import os
 
+import numpy
 import torch
-from helpers import DEVICE, GPU
+from helpers import GPU
+from learning import stream
 
 from nvfp4_plugins import record
-from nvfp4_plugins.models import strict
 from nvfp4_plugins.standins.environment import VLLM_ON_CPU
-from nvfp4_plugins.sync.sender import Sender
 
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **({} if GPU else VLLM_ON_CPU)}
 
@@ -66,7 +66,9 @@ def sample(llm, prompts, tokens=8, temperature=1.0, cached=None):
     lengths = tokens if isinstance(tokens, list) else [tokens] * len(prompts)
     common = {"temperature": temperature, "logprobs": 0, "ignore_eos": True, "detokenize": False}
     settings = [SamplingParams(max_tokens=length, **common) for length in lengths]
-    torch.manual_seed(1)  # vLLM's seeds per request do not work on the CPU
+    # The V1 runner's seeds per request do not work on the CPU, and V2 draws them from numpy.
+    torch.manual_seed(1)
+    numpy.random.seed(1)
     outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], settings, use_tqdm=False)
     if cached is not None:
         cached += [output.num_cached_tokens for output in outputs]
@@ -76,26 +78,6 @@ def sample(llm, prompts, tokens=8, temperature=1.0, cached=None):
     ]
 
 
-@torch.no_grad()
-def gaps(model, samples, temperature=1.0):
-    """The learner's log-probabilities minus the sampler's, in absolute value."""
-    differences = []
-    for sequence, logprobs in samples:
-        ids = torch.tensor([sequence], device=DEVICE)
-        if strict.is_installed(model):
-            ours = strict.score(model, ids[:, 1:], temperature, input_ids=ids[:, :-1])[0][0]
-        else:
-            ours = (
-                (model(ids[:, :-1]).logits[0].float() / temperature).log_softmax(-1).gather(-1, ids[0, 1:, None])[:, 0]
-            )
-        differences.append((ours[-len(logprobs) :].cpu() - torch.tensor(logprobs)).abs())
-    return torch.cat(differences)
-
-
-def stream(model, version=1, max_bytes=1 << 30):
-    return Sender(model, record.recorded_spec(model.config))(model.state_dict(), DEVICE, max_bytes, version)
-
-
 def sync(llm, model, version=1):
     from nvfp4_plugins.samplers.vllm.sync import receiver_of
 
@@ -103,18 +85,3 @@ def sync(llm, model, version=1):
     receiver.receive(stream(model, version))
     receiver.finish()
     llm.reset_prefix_cache()
-
-
-def random_prompts(lengths, vocabulary=331):
-    return [torch.randint(vocabulary, (length,)).tolist() for length in lengths]
-
-
-def optimizer_step(model, lr=1e-3):
-    """A real step on FP32 masters. Returns the gradient's norm."""
-    ids = torch.randint(model.config.vocab_size, (2, 64), device=DEVICE)
-    with torch.autocast(DEVICE.type, torch.bfloat16):
-        model(ids, labels=ids, use_cache=False).loss.backward()
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    torch.optim.Adam(model.parameters(), lr).step()
-    model.zero_grad()
-    return norm.item()

@@ -1,14 +1,15 @@
 """Plants faults in a real verl run. `model.external_lib` imports this, and PLANTED_FAULTS says which and when."""
 
-import json
-import os
+import functools
 import sys
 
 import ray
+import torch
+from broken_sync import FAULTS
 
 from nvfp4_plugins.errors import SyncError
-
-FAULTS = json.loads(os.environ.get("PLANTED_FAULTS", "{}"))
+from nvfp4_plugins.models.replay import _ForcedChoice
+from nvfp4_plugins.seams import wraps
 
 
 def expect_noticed(kind, sync, error):
@@ -29,7 +30,7 @@ def lose_the_stream(trainer):
 
 def flip_codes(worker):
     """Runs in the sampler, behind the sync's back."""
-    from nvfp4_plugins.samplers.vllm.sync import expert_stores
+    from nvfp4_plugins.samplers.weights import expert_stores
 
     expert_stores(worker.get_model())[0].parts()["down_proj", "codes"].data ^= 0x88
 
@@ -37,13 +38,15 @@ def flip_codes(worker):
 def plant(trainer_class):
     sync = trainer_class._sync
 
-    def faulty(trainer, update):
+    def faulty(trainer, manager, *update):
+        trainer.replay_buffer.poll_interval = 0.1  # verl would idle for up to 2 seconds in each step
+        sync_by = functools.partial(sync, trainer, manager)
         if trainer.global_steps == FAULTS.get("skip_sync"):
-            expect_noticed("learner", lambda: sync(trainer, lambda: None), SyncError)
-            expect_noticed("sampler", lambda: sync(trainer, lambda: lose_the_stream(trainer)), Exception)
-        step = sync(trainer, update)
+            expect_noticed("learner", lambda: sync_by(lambda: None), SyncError)
+            expect_noticed("sampler", lambda: sync_by(lambda: lose_the_stream(trainer)), Exception)
+        step = sync_by(*update)
         if trainer.global_steps == FAULTS.get("corrupt_sampler"):
-            server = trainer.checkpoint_manager.replicas[0].servers[0]
+            server = manager.replicas[0].servers[0]
             ray.get(server.collective_rpc.remote(flip_codes))
         return step
 
@@ -52,3 +55,16 @@ def plant(trainer_class):
 
 if trainer := sys.modules.get("nvfp4_plugins.learners.verl.trainer"):
     plant(trainer.Trainer)
+
+
+if FAULTS.get("count_replays"):
+
+    @wraps(_ForcedChoice, "__torch_function__")
+    def _(forced, choice, function, types, args=(), kwargs=None):
+        result = forced(choice, function, types, args, kwargs)
+        if function is torch.topk and not args[0].requires_grad:
+            own, used = (
+                ids.sort().values[choice._known] for ids in (function(*args, **kwargs).indices, result.indices)
+            )
+            print(f"REPLAYED, {(own == used).all(-1).float().mean()} as its own", flush=True)
+        return result

@@ -6,11 +6,11 @@ LAYER = 1
 
 
 def weight_byte(sampler):
-    sampler.experts()[LAYER].down_proj.codes.data[3, 0, 0, 5, 7] ^= 0x88
+    sampler.experts(LAYER).down_proj.codes.data[3, 0, 0, 5, 7] ^= 0x88
 
 
 def scale(sampler):
-    sampler.experts()[LAYER].gate_up_proj.block_scales.data[2, 0, 0, 9, 1] -= 8
+    sampler.experts(LAYER).gate_up_proj.block_scales.data[2, 0, 0, 9, 1] -= 8
 
 
 def route(sampler):

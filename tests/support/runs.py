@@ -7,7 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import GPU, ROOT
+
+from nvfp4_plugins.standins.environment import python_path
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
 ENGINE = f"+{ROLLOUT}.engine_kwargs.vllm"
@@ -17,6 +20,8 @@ WITHOUT_LIBRARIES = [
     f"{ENGINE}.kernel_config={{moe_backend:triton,ir_op_priority:{{rms_norm:[native],fused_add_rms_norm:[native]}}}}",
     f"{ENGINE}.compilation_config={{mode:0,cudagraph_mode:FULL_DECODE_ONLY,custom_ops:[none]}}",
 ] * GPU
+# Saves a process, and the time that it takes to start.
+IN_ONE_PROCESS = f"{ENGINE}.distributed_executor_backend=uni"
 
 
 @dataclasses.dataclass
@@ -33,28 +38,32 @@ class Run:
         steps = [json.loads(line)["data"] for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
         return [step[name] for step in steps if name in step]
 
-    def assert_trained(self, steps, sequences=128):
-        """What holds in every training test."""
+    def assert_trained(self, steps, share=1, sequences=128):
+        """What holds in every training test. Without a scoring pass, only the first update's sequences are compared."""
         assert self.code == 0, self.output
         assert len(norms := self.series("actor/grad_norm")) == steps and min(norms) > 0
         # The codes are a third of the tensors. A small step leaves the largest weights, and so the scales, as they are.
         assert min(self.series("nvfp4/sync_changed_fraction")) >= 1 / 3
         assert "NOTICED learner" in self.log and "NOTICED sampler" in self.log
-        tokens = [round(length * sequences) for length in self.series("response_length/mean")]
-        assert self.series("nvfp4/compared_tokens") == tokens
+        tokens = [length * share * sequences for length in self.series("response_length/mean")]
+        assert self.series("nvfp4/compared_tokens") == pytest.approx(tokens, rel=1e-4 if share == 1 else 0.3)
         assert min(self.series("nvfp4/sync_bytes")) > 0 and min(self.series("nvfp4/sync_seconds")) > 0
 
 
-def train(folder, *arguments, **faults):
+def variables(folder, **faults):
     """By default a sync is skipped after step 1, and then made up for."""
-    paths = [str(ROOT / "tests" / "support"), os.environ.get("PYTHONPATH", "")]
-    environment = {
+    return {
         **os.environ,
         "QUICKSTART_DIR": str(folder),
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "PYTHONPATH": python_path(ROOT / "tests" / "support"),
+        "RAY_DEDUP_LOGS": "0",
         "PLANTED_FAULTS": json.dumps(faults or {"skip_sync": 1}),
         "VLLM_ALLOW_INSECURE_SERIALIZATION": str(int("corrupt_sampler" in faults)),
     }
+
+
+def train(folder, *arguments, **faults):
+    environment = variables(folder, **faults)
     command = [sys.executable, ROOT / "recipes/quickstart/run.py", "--plugin", "nvfp4", f"{MODEL}.external_lib=faults"]
     done = subprocess.run([*command, *arguments], env=environment, capture_output=True, text=True, timeout=1200)
     return Run(folder, done.returncode, done.stdout + done.stderr)

@@ -12,8 +12,7 @@ from tiny import tiny_config
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.learners.verl import driver, job
-from nvfp4_plugins.learners.verl.seams import SEAMS
+from nvfp4_plugins.learners.verl import driver, job, seams
 from nvfp4_plugins.plugins.manager import split_command_line
 from nvfp4_plugins.seams import missing_seams
 
@@ -41,7 +40,7 @@ def settings(config):
 
 
 def test_the_release_has_every_seam():
-    assert missing_seams(SEAMS) == []
+    assert missing_seams(seams.every()) == []
 
 
 def test_defaults_are_changed_aloud_and_travel_in_the_config(launch, capsys):
@@ -85,7 +84,7 @@ def test_truncation_and_penalties_are_named_and_are_no_fault(launch, capsys, set
     assert settings(launch())["exact"]
 
 
-@pytest.mark.parametrize("setting", [f"{ENGINE}.kv_cache_dtype=fp8", f"{ACTOR}.ulysses_sequence_parallel_size=2"])
+@pytest.mark.parametrize("setting", [f"{ENGINE}.kv_cache_dtype=fp8", f"{ROLLOUT}.enable_rollout_routing_replay=True"])
 def test_auto_gives_way_and_strict_does_not(launch, capsys, setting):
     assert settings(launch(setting))["spec"]["alignment"] == "experts"
     assert f"strict is ruled out, as {setting.lstrip('+')}" in capsys.readouterr().out
@@ -106,14 +105,13 @@ def test_auto_gives_way_and_strict_does_not(launch, capsys, setting):
         f"{ROLLOUT}.checkpoint_engine.backend=mooncake",
         f"{ROLLOUT}.checkpoint_engine.backend=kimi_ckpt_engine",
         f"{ROLLOUT}.checkpoint_engine.backend=delta_sharded",
-        f"{ROLLOUT}.tensor_model_parallel_size=2",
-        f"{ROLLOUT}.tensor_model_parallel_size=4",
-        f"{ENGINE}.tensor_parallel_size=2",
+        f"{ROLLOUT}.data_parallel_size=2",
+        f"{ENGINE}.pipeline_parallel_size=2",
         f"{ENGINE}.worker_extension_cls=mine.Extension",
         f"{ROLLOUT}.quantization=fp8",
-        f"{ROLLOUT}.name=sglang",
+        f"{ROLLOUT}.name=trtllm",
         f"{ACTOR}.strategy=megatron",
-        "trainer.v1.trainer_mode=separate_async",
+        "trainer.use_v1=False",
     ],
 )
 def test_unsupported_settings_are_named_in_one_line(launch, setting):
@@ -137,6 +135,32 @@ def test_unsupported_settings_are_named_in_one_line(launch, setting):
 def test_bad_options_and_models(launch, arguments, model, message):
     with pytest.raises(SettingError, match=message):
         launch(*arguments, **model)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "memory", "ranks"),
+    [([], 1 << 30, 1), ([], 200_000, 2), ([f"{ROLLOUT}.tensor_model_parallel_size=2"], 1 << 30, 2),
+     ([f"{ROLLOUT}.expert_parallel_size=2"], 1 << 30, 2)],
+)  # fmt: skip
+def test_the_sampler_moves_to_one_card_only_unasked_and_where_it_fits(launch, monkeypatch, arguments, memory, ranks):
+    monkeypatch.setattr("nvfp4_plugins.learners.verl.launch.card_memory", lambda share: memory)
+    config = launch(*arguments)
+    assert config.actor_rollout_ref.rollout.tensor_model_parallel_size == ranks and settings(config)["exact"]
+    monkeypatch.setattr("nvfp4_plugins.learners.verl.launch.card_memory", lambda share: 1000)
+    with pytest.raises(SettingError, match="or its tensor parallel size"):
+        launch(*arguments)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_allow_list_that_hides_the_method_is_refused(launch, monkeypatch, engine):
+    monkeypatch.setenv(f"{engine.upper()}_PLUGINS", "other")
+    with pytest.raises(SettingError, match=r"PLUGINS=other: .* add nvfp4_plugins to it"):
+        launch(f"{ROLLOUT}.name={engine}")
+
+
+def test_replay_is_refused_with_sglang(launch):
+    with pytest.raises(SettingError, match="cannot read this SGLang's routes"):
+        launch(f"{ROLLOUT}.name=sglang", f"{ROLLOUT}.enable_rollout_routing_replay=True")
 
 
 def test_resuming_under_another_spec_is_refused_unless_asked_for(launch, tmp_path):
@@ -178,15 +202,16 @@ def test_without_the_flag_verl_is_untouched():
     ("arguments", "scoring"),
     [
         ([], "skipped"),
-        ([f"{ACTOR}.ppo_epochs=2"], "own"),
+        ([f"{ACTOR}.ppo_epochs=2"], "skipped"),
         ([f"{ROLLOUT}.top_p=0.9"], "own"),
         (["--nvfp4", "on_gap=warn"], "own"),
+        (["trainer.v1.trainer_mode=colocate_async"], "own"),
         (["--nvfp4", "alignment=experts"], "own"),
         ([f"{CORRECTION}.bypass_mode=True"], "bypassed"),
     ],
 )
-def test_the_scoring_pass_is_skipped_only_where_nothing_is_lost(launch, arguments, scoring):
-    config = launch("data.train_batch_size=256", *arguments)
+def test_the_scoring_pass_is_skipped_only_where_any_gap_stops_the_run(launch, arguments, scoring):
+    config = launch(*arguments)
     assert json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])["scoring"] == scoring
 
 

@@ -1,14 +1,19 @@
 """verl's own `main_ppo` with Ray, FSDP2 and vLLM."""
 
 import json
+import os
+import re
 from statistics import mean
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed.tensor
-from runs import ACTOR, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train
+from clusters import cluster, quickstart_environment
+from runs import ACTOR, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train, variables
 
 from nvfp4_plugins import ExecutionSpec, record
+from nvfp4_plugins.learners.verl import job
 
 REWARD = "critic/score/mean"
 
@@ -19,7 +24,8 @@ def quickstart(tmp_path_factory):
 
 
 def test_the_quickstart_learns_with_no_gap(quickstart):
-    quickstart.assert_trained(30)
+    quickstart.assert_trained(30, share=1 / 2)
+    assert "skipping the scoring pass" in quickstart.output
     assert set(quickstart.series("nvfp4/logprob_gap_max")) == {0}
     assert set(quickstart.series("rollout_corr/rollout_is_max")) == {1}
     assert set(quickstart.series("nvfp4/clipped_first_update")) == {0}
@@ -28,10 +34,12 @@ def test_the_quickstart_learns_with_no_gap(quickstart):
 
 
 def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
-    """It also takes verl's other paths: padded batches, fused scoring, a temperature and a reference policy."""
+    """It also takes verl's other paths: a scoring pass, padding, fused scoring, a temperature and a reference."""
     control = train(
         tmp_path,
         *("--nvfp4", "bf16_last_layers=0.5"),
+        *("--nvfp4", "on_gap=warn"),
+        "trainer.total_training_steps=10",
         f"{ACTOR}.optim.lr=0",
         f"{ACTOR}.use_kl_loss=True",
         f"{MODEL}.use_remove_padding=False",
@@ -40,13 +48,14 @@ def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
     )
     assert control.code == 0, control.output
     assert mean(quickstart.series(REWARD)[-5:]) > max(control.series(REWARD)) + 0.3
+    assert control.series("nvfp4/compared_tokens") == [round(128 * n) for n in control.series("response_length/mean")]
     assert min(control.series("actor/grad_norm")) > 0 and "NOTICED sampler" in control.log
     for name in ("nvfp4/logprob_gap_max", "nvfp4/sync_changed_fraction", "actor/kl_loss"):
         assert set(control.series(name)) == {0}, name
 
 
 def test_a_resumed_run_carries_on_and_a_later_gap_saves_its_evidence(quickstart, tmp_path):
-    """With one update per rollout there is no scoring pass, so the update itself must find the gap, and not step."""
+    """There is no scoring pass, so the update itself must find the gap, and not step."""
     saved = quickstart.folder / "checkpoints" / "global_step_30"
     config = json.loads((saved / "actor" / "huggingface" / "config.json").read_text())
     assert record.read_record(config["nvfp4"]) == ExecutionSpec(alignment="strict")
@@ -71,25 +80,78 @@ def test_a_resumed_run_carries_on_and_a_later_gap_saves_its_evidence(quickstart,
     assert all(torch.equal(before[name].to_local(), kept[name].to_local()) for name in before)
 
 
+@pytest.mark.extended
 def test_a_gap_at_the_first_step_stops_the_run(tmp_path):
     run = train(tmp_path, corrupt_sampler=0)
     assert run.code != 0 and "step 1: alignment is strict, but" in run.output
     assert not (tmp_path / "checkpoints").exists()
 
 
-def test_experts_alignment_leaves_a_gap_for_tis(tmp_path):
+def test_experts_alignment_replays_routes_and_leaves_a_gap_for_tis(tmp_path):
     options = "--nvfp4", "alignment=experts", "--nvfp4=preset=miles", "--nvfp4", "reference=bf16"
-    run = train(tmp_path, *options, f"{ACTOR}.use_kl_loss=True", "trainer.total_training_steps=4", *WITHOUT_LIBRARIES)
+    settings = f"{ACTOR}.use_kl_loss=True", f"{ROLLOUT}.enable_rollout_routing_replay=True"
+    run = train(
+        tmp_path,
+        *options,
+        *settings,
+        "trainer.total_training_steps=4",
+        *WITHOUT_LIBRARIES,
+        count_replays=True,
+        skip_sync=1,
+    )
     run.assert_trained(4)
     assert min(run.series("nvfp4/logprob_gap_mean")) > 0
     assert 1 not in run.series("rollout_corr/rollout_is_mean") and "alignment  experts" in run.output
+    # In a scoring pass the learner would choose nearly the same itself. Misplaced routes would agree by chance alone.
+    shares = [float(share) for share in re.findall(r"REPLAYED, (\S+) as its own", run.log)]
+    assert len(shares) >= 8 and 0.9 < mean(shares) < 1
 
 
-def test_bypass_mode_still_measures_the_gap_on_two_ranks(tmp_path):
+def test_ulysses_on_two_nodes_that_know_nothing_of_the_job(tmp_path):
+    """With bypass_mode, too, which must not report a gap of 0 that it has not measured."""
     bypass = "algorithm.rollout_correction.bypass_mode=True", "--nvfp4", "on_gap=warn", "trainer.total_training_steps=3"
-    ranks = "trainer.n_gpus_per_node=2", "+ray_kwargs.ray_init.num_gpus=2"
-    run = train(tmp_path, *bypass, *ranks, corrupt_sampler=1, skip_sync=2)
+    faults = {"corrupt_sampler": 1, "skip_sync": 2}
+    with mock.patch.dict(os.environ, variables(tmp_path, **faults)):
+        machine = quickstart_environment(tmp_path)
+    assert not {job.VARIABLE, "VERL_ENGINE_VENDOR"} & machine.keys()
+    with cluster(machine, [1, 1]) as address:
+        ranks = f"+ray_kwargs.ray_init.address={address}", "trainer.nnodes=2"
+        run = train(tmp_path, *bypass, *ranks, f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2", **faults)
     assert run.code == 0 and "NOTICED sampler" in run.log, run.output
     assert min(run.series("actor/grad_norm")) > 0 and set(run.series("nvfp4/sync_changed_fraction")) == {1}
     assert [gap > 0 for gap in run.series("nvfp4/logprob_gap_max")] == [False, True, False]
     assert "step 2: alignment is strict, but" in run.output and "step 2: after the last sync" in run.output
+    reports = re.findall(r"nvfp4: (\w+ rank \d) runs spec (\w+)", run.log)
+    workers = ["actor rank 0", "actor rank 1", "sampler rank 0", "sampler rank 0"]
+    assert sorted(reports) == [(worker, ExecutionSpec(alignment="strict").fingerprint) for worker in workers]
+
+
+@pytest.mark.extended
+def test_a_sampler_of_two_ranks(tmp_path):
+    ranks = "trainer.n_gpus_per_node=2", "+ray_kwargs.ray_init.num_gpus=2", f"{ROLLOUT}.tensor_model_parallel_size=2"
+    run = train(tmp_path, *ranks, "trainer.total_training_steps=3")
+    run.assert_trained(3, share=1 / 2)
+    assert set(run.series("nvfp4/logprob_gap_max")) == {0} and "sampler rank 1 runs spec" in run.log
+
+
+SEPARATE = [
+    "+ray_kwargs.ray_init.num_gpus=3",
+    "trainer.v1.separate_async.parameter_sync_step=2",
+    f"{ROLLOUT}.nnodes=1",
+    f"{ROLLOUT}.n_gpus_per_node=2",  # verl's nixl engine fails with one
+    f"{ROLLOUT}.checkpoint_engine.backend=nixl",
+    f"+{ROLLOUT}.checkpoint_engine.engine_kwargs.nixl.device=cpu",
+]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("mode", "settings"), [("colocate_async", []), ("separate_async", SEPARATE)])
+def test_the_asynchronous_trainers(tmp_path, mode, settings):
+    """The first rollout alone has the learner's weights."""
+    run = train(
+        tmp_path, f"trainer.v1.trainer_mode={mode}", *settings, f"{ROLLOUT}.n=4", "trainer.total_training_steps=4"
+    )
+    assert run.code == 0 and "NOTICED learner" in run.log and "NOTICED sampler" in run.log, run.output
+    assert min(run.series("actor/grad_norm")) > 0 and min(run.series("nvfp4/sync_changed_fraction")) >= 1 / 3
+    gaps = run.series("nvfp4/logprob_gap_max")
+    assert len(gaps) == 4 and gaps[0] == 0 < max(gaps) and "the gap includes their age" in run.output

@@ -55,3 +55,27 @@ def test_an_error_in_the_first_bucket_does_not_leave_the_sender_waiting(carry):
     stream = Sender(model, SPEC.replace(backward="original"))(model.state_dict(), CPU, 1 << 20, 1)
     with pytest.raises(SyncError, match="different fingerprints"):
         carry(stream, Holder(model, SPEC))
+
+
+def test_the_stream_survives_the_chunks_of_the_nccl_and_nixl_engines():
+    """They lay chunks back to back, and view each in place. The model has an FP32 buffer and an odd BF16 size."""
+    from verl.checkpoint_engine.base import merge_weight_chunks, split_weight_chunks
+
+    model = tiny_model("glm4_moe", n_routed_experts=5, num_hidden_layers=4)
+    model.model.layers[1].mlp.gate.e_score_correction_bias = torch.rand(5)
+    model.model.norm.weight.data = torch.ones(63)
+    holder, size = Holder(model, SPEC), 20_000
+
+    async def in_buckets():
+        bucket, used = torch.empty(size, dtype=torch.uint8), 0
+        async for meta, chunk in split_weight_chunks(Sender(model, SPEC)(model.state_dict(), CPU, size, 1), size):
+            used = 0 if used + len(chunk) > size else used
+            yield meta, bucket[used : (used := used + len(chunk))].copy_(chunk)
+
+    async def receive():
+        async for item in merge_weight_chunks(in_buckets(), size):
+            holder.receiver.receive([item])
+
+    asyncio.run(receive())
+    holder.receiver.finish()
+    assert holder.holds(model)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from omegaconf import OmegaConf
 
+from ... import record
 from ...errors import SettingError
 from ...plugins.manager import Plugins, Requests
 from ...seams import require_seams
@@ -14,12 +15,12 @@ from . import seams
 from .job import Job
 from .launch import (
     ACTOR,
-    ENGINE,
     ENVIRONMENT,
     MODEL,
     REF,
     ROLLOUT,
     SAMPLER_TP,
+    engine_key,
     model_overrides,
     plain,
     read_launch,
@@ -29,12 +30,12 @@ from .launch import (
 CORRECTION = "algorithm.rollout_correction"
 _DEFAULT_THRESHOLD = 2.0
 
-# The hooks are served by the FSDP engines and the synchronous trainer alone.
+# The hooks are served by the FSDP engines and the V1 trainers alone.
 _REQUIRED = {
     f"{ACTOR}.strategy": ("fsdp2", "fsdp"),
     f"{REF}.strategy": ("fsdp2", "fsdp"),
     "trainer.use_v1": (True,),
-    "trainer.v1.trainer_mode": ("sync",),
+    "trainer.v1.trainer_mode": ("sync", "colocate_async", "separate_async"),
 }
 # Engine arguments that verl has keys of its own for.
 _OWN_KEYS = {"tensor_parallel_size": SAMPLER_TP, "enforce_eager": f"{ROLLOUT}.enforce_eager"}
@@ -49,19 +50,20 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
             raise SettingError(f"{key}={plain(config, key)} does not support --plugin: set it to {supported[0]}")
     launch = read_launch(config, overrides)
     plugins.configure(launch, requests)
-    require_seams("verl", seams.RELEASE, seams.DRIVER + seams.LEARNER)
+    require_seams("verl", seams.RELEASES, seams.DRIVER + seams.LEARNER)
 
     changes = _sampler_changes(config, plugins) | _correction_changes(config, plugins, overrides)
     bucket = plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
-    job = Job(plugins, bucket, _scoring(config, plugins, launch.updates_per_rollout))
+    rollout = config.actor_rollout_ref.rollout
+    job = Job(plugins, bucket, _scoring(config, plugins), rollout.name == "vllm", rollout.enable_rollout_routing_replay)
     if job.scoring == "skipped":
-        print("nvfp4: skipping the scoring pass, as the rollout's one update checks every token", flush=True)
+        print("nvfp4: skipping the scoring pass, as each rollout's first update checks its own tokens", flush=True)
         changes[f"{ACTOR}.calculate_entropy"] = True
     elif job.scoring == "bypassed":
         print("nvfp4: with bypass_mode the gap covers the tokens of each rollout's first update", flush=True)
     for key, value in changes.items():
         if plain(config, key) != value:
-            shown = f"{{{', '.join(f'{name}: ...' for name in value)}}}" if isinstance(value, dict) else value
+            shown = "{...}" if str(value).startswith("{") else value
             print(f"nvfp4: set {key}={shown} (was {plain(config, key)})", flush=True)
             OmegaConf.update(config, key, value, merge=False, force_add=True)
     _reach_workers(config, job)
@@ -73,20 +75,32 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
 
 def _sampler_changes(config: Any, plugins: Plugins) -> dict[str, Any]:
     changes: dict[str, Any] = {}
+    engine, sglang = engine_key(config), plain(config, f"{ROLLOUT}.name") == "sglang"
     for name, value in plugins.merged("sampler_arguments").items():
-        key = _OWN_KEYS.get(name, f"{ENGINE}.{name}")
+        key = _OWN_KEYS.get(name, f"{engine}.{name}")
         if name == "hf_overrides":
             # verl applies override_config to the learner alone, which would make the two sides different models.
             shared = {name: value for name, value in model_overrides(config).items() if name not in _LEARNER_ONLY}
+            key = f"{engine}.json_model_override_args" if sglang else key
             own = plain(config, key) or {}
             value = {**shared, **(json.loads(own) if isinstance(own, str) else own), **value}
+            value = json.dumps(value) if sglang else value
         changes[key] = value
-    if plugins.implement("export_weights"):
-        key = f"{ENGINE}.worker_extension_cls"
+    if sglang and not plain(config, f"{engine}.attention_backend"):
+        changes |= _strict_attention(engine, changes)
+    if plugins.implement("export_weights") and not sglang:
+        key = f"{engine}.worker_extension_cls"
         if plain(config, key):
             raise SettingError(f"{key}={plain(config, key)} takes the place of the plugin's weight sync: remove it")
         changes[key] = f"{__package__}.extension.WorkerExtension"
     return changes
+
+
+def _strict_attention(engine: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """verl would fill in FlashInfer, which SGLang could not tell from a user's choice against strict."""
+    recorded = json.loads(changes.get(f"{engine}.json_model_override_args", "{}")).get(record.KEY)
+    strict = recorded and record.read_record(recorded).alignment == "strict"
+    return {f"{engine}.attention_backend": record.METHOD} if strict else {}
 
 
 def _correction_changes(config: Any, plugins: Plugins, overrides: Sequence[str]) -> dict[str, Any]:
@@ -105,11 +119,10 @@ def _correction_changes(config: Any, plugins: Plugins, overrides: Sequence[str])
     return changes
 
 
-def _scoring(config: Any, plugins: Plugins, updates: int) -> Literal["own", "bypassed", "skipped"]:
+def _scoring(config: Any, plugins: Plugins) -> Literal["own", "bypassed", "skipped"]:
     if plain(config, f"{CORRECTION}.bypass_mode"):
         return "bypassed"
-    # With several updates the later ones' tokens would go unchecked.
-    return "skipped" if updates == 1 and any(plugins.call("stops_on_any_gap")) else "own"
+    return "skipped" if any(plugins.call("stops_on_any_gap")) else "own"
 
 
 def _reach_workers(config: Any, job: Job) -> None:

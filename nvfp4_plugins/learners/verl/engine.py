@@ -16,18 +16,21 @@ from verl.workers.engine.fsdp import FSDPEngineWithLMHead
 from verl.workers.utils.padding import response_from_nested
 
 from ...models import strict
+from ...models.replay import Replay
+from ..scored import Scored
+from ..status import Status
 from .job import VENDOR, current_job
-from .scored import Scored, read_scored
+from .routes import sampler_routes
+from .ulysses import attend_across_ranks
+
+FIELDS = ("prompts", "responses", "response_mask", "rollout_log_probs")
 
 
-@dataclasses.dataclass
-class Status:
-    """What the trainer asks the actor after each sync."""
-
-    exports: int = 0
-    sync_bytes: int = 0
-    export_statistics: dict[str, float] = dataclasses.field(default_factory=dict)
-    clipped_shares: list[float] = dataclasses.field(default_factory=list)
+def read_scored(batch: Any, learner: Tensor) -> list[Scored]:
+    """From a batch with FIELDS, and the learner's values for its responses."""
+    columns = (tensor.detach().cpu().unbind() for tensor in (*(batch[field] for field in FIELDS), learner))
+    # A view would be pickled with its whole batch.
+    return [Scored(*(tensor.clone() for tensor in row)) for row in zip(*columns)]
 
 
 # verl's worker has no method that reaches its engine, but it runs any function, which can read this.
@@ -64,14 +67,15 @@ def _strict_forward(
     attention_mask: Tensor | None,
     position_ids: Tensor,
     temperature: float,
-    limit: int,
+    limit: int | None,
     recompute: bool,
     shift_labels: Tensor | None = None,
     **unused: Any,
 ) -> Scores:
     labels = input_ids.roll(-1, -1) if shift_labels is None else shift_labels
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    return Scores(*strict.score(model, labels, temperature or 1.0, limit, recompute=recompute, **inputs))
+    attend = attend_across_ranks(position_ids) if attention_mask is None else None
+    return Scores(*strict.score(model, labels, temperature or 1.0, limit, recompute=recompute, attend=attend, **inputs))
 
 
 @EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cuda", vendor=VENDOR)
@@ -84,6 +88,9 @@ class Engine(FSDPEngineWithLMHead):
         self._strict = strict.is_installed(model)
         if self._strict:
             model.forward = MethodType(_strict_forward, model)
+        # Once, as counting a large tokenizer takes a tenth of a second.
+        self._limit = len(self.model_config.tokenizer) if current_job().masks_vocabulary else None
+        self._replay = Replay(model) if role == "actor" and current_job().replays_routes else None
         self._clipped = torch.zeros(2, dtype=torch.float64)
         # A list during a rollout's first update, if that must be compared with the sampler.
         self._scored: list[Scored] | None = None
@@ -92,12 +99,14 @@ class Engine(FSDPEngineWithLMHead):
 
     def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if not self._strict:
-            return super().prepare_model_inputs(micro_batch)
+            inputs, arguments = super().prepare_model_inputs(micro_batch)
+            if self._replay:
+                self._replay.routes = sampler_routes(micro_batch, inputs, arguments.get("pad_size"))
+            return inputs, arguments
         # verl's own scoring divides by the temperature in BF16. On its fused path the model does the scoring.
         tensordict_utils.assign_non_tensor(micro_batch, use_fused_kernels=True)
         inputs, arguments = super().prepare_model_inputs(micro_batch)
-        # verl's sampler masks the ids that the tokenizer lacks.
-        inputs |= {"limit": len(self.model_config.tokenizer), "recompute": self.model_config.use_fused_kernels}
+        inputs |= {"limit": self._limit, "recompute": self.model_config.use_fused_kernels}
         return inputs, arguments
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> tuple[Tensor, dict[str, Any]]:

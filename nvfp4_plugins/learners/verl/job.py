@@ -23,6 +23,9 @@ class Job:
 
     Without it the first update's forward pass is compared with the sampler.
     """
+    masks_vocabulary: bool
+    """Whether the sampler hides the ids that the tokenizer lacks, as verl has vLLM do."""
+    replays_routes: bool
 
     def environment(self) -> dict[str, str]:
         text = json.dumps({**vars(self), "plugins": self.plugins.settings})

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from omegaconf import OmegaConf
 from transformers import AutoConfig
 from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
@@ -13,15 +12,16 @@ from verl.utils.fs import copy_to_local
 from verl.utils.model import update_model_config
 
 from ...errors import SettingError
+from ...models.loading import card_memory
 from ...plugins.hookspecs import Feature, Kind, Launch
-from ...samplers.vllm.arguments import engine_features
+from ...samplers import engine_features
 
 MODEL, ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "ref", "rollout"))
-ENGINE = f"{ROLLOUT}.engine_kwargs.vllm"
 ENVIRONMENT = "ray_kwargs.ray_init.runtime_env.env_vars"
 SAMPLER_TP = f"{ROLLOUT}.tensor_model_parallel_size"
 DEFAULT_SAMPLER_TP = 2
 
+_SAMPLERS = ("vllm", "sglang")
 _BF16 = ("bf16", "bfloat16")
 _FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
 
@@ -35,23 +35,22 @@ _RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
     *((f"{fsdp}.mixed_precision.param_dtype", _BF16, "not_bf16") for fsdp in _FSDP),
     *((f"{fsdp}.model_dtype", ("fp32", "float32", *_BF16), "not_bf16") for fsdp in _FSDP),
     (f"{ROLLOUT}.quantization", (None,), "other_quantization"),
-    (f"{ENGINE}.quantization", (None,), "other_quantization"),
+    *((f"{ROLLOUT}.engine_kwargs.{name}.quantization", (None,), "other_quantization") for name in _SAMPLERS),
     (f"{ACTOR}.fsdp_config.qat.enable", (False,), "other_quantization"),
     (f"{ACTOR}.qat.enable", (False,), "other_quantization"),
     (f"{MODEL}.use_liger", (False,), "other_expert_kernels"),
-    (f"{ROLLOUT}.name", ("vllm",), "other_sampler"),
+    (f"{ROLLOUT}.name", _SAMPLERS, "other_sampler"),
     (f"{ROLLOUT}.disaggregation.enabled", (False,), "other_sampler"),
-    (f"{ROLLOUT}.checkpoint_engine.backend", ("naive",), "other_transport"),
+    (f"{ROLLOUT}.checkpoint_engine.backend", ("naive", "nccl", "nixl"), "other_transport"),
     (f"{ROLLOUT}.pipeline_model_parallel_size", (1,), "sampler_parallel"),
     (f"{ROLLOUT}.data_parallel_size", (1,), "sampler_parallel"),
-    (f"{ROLLOUT}.expert_parallel_size", (1,), "sampler_parallel"),
     (f"{MODEL}.mtp.enable", (False,), "speculative_decoding"),
-    *((f"{key}.ulysses_sequence_parallel_size", (1,), "blocks_strict") for key in (ACTOR, REF, *_FSDP)),
     (f"{ACTOR}.calculate_sum_pi_squared", (False,), "blocks_strict"),
     (f"{ACTOR}.use_prefix_grouper", (False,), "blocks_strict"),
     (f"{MODEL}.tiled_mlp.enabled", (False,), "blocks_strict"),
     (f"{ROLLOUT}.enable_rollout_routing_replay", (False,), "blocks_strict"),
     ("distillation.enabled", (False,), "blocks_strict"),
+    ("trainer.v1.trainer_mode", ("sync",), "stale_rollouts"),
     (f"{ROLLOUT}.top_p", (1,), "modified_distribution"),
     (f"{ROLLOUT}.top_k", (-1, 0), "modified_distribution"),
     (f"{ROLLOUT}.repetition_penalty", (1,), "modified_distribution"),
@@ -68,40 +67,50 @@ def plain(config: Any, key: str) -> Any:
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
+def engine_key(config: Any) -> str:
+    return f"{ROLLOUT}.engine_kwargs.{plain(config, f'{ROLLOUT}.name')}"
+
+
 def was_given(key: str, overrides: Sequence[str]) -> bool:
     return any(override.lstrip("+").partition("=")[0] == key for override in overrides)
 
 
 def read_launch(config: Any, overrides: Sequence[str]) -> Launch:
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
-    card = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
+    ranks = rollout.tensor_model_parallel_size
     return Launch(
         model_config=_model_config(config),
-        features=list(_features(config, overrides)),
+        features=list(_features(config)),
         trust_remote_code=plain(config, f"{MODEL}.trust_remote_code"),
-        sampler_memory=card and int(card * rollout.gpu_memory_utilization),
+        sampler_memory=card_memory(rollout.gpu_memory_utilization),
+        sampler_ranks=ranks,
+        sampler_ranks_chosen=ranks != DEFAULT_SAMPLER_TP
+        or was_given(SAMPLER_TP, overrides)
+        or rollout.expert_parallel_size > 1,
         resumed_config=_resumed_config(config.trainer),
         updates_per_rollout=-(-config.data.train_batch_size // actor.ppo_mini_batch_size) * actor.ppo_epochs,
     )
 
 
-def _features(config: Any, overrides: Sequence[str]) -> Iterator[Feature]:
+def _features(config: Any) -> Iterator[Feature]:
     for key, harmless, kind in _RULES:
         value = plain(config, key)
         if value is not None and value not in harmless:
             yield Feature(kind, f"{key}={value}", "remove it" if harmless[0] is None else f"set it to {harmless[0]}")
     rollout = config.actor_rollout_ref.rollout
-    size = rollout.tensor_model_parallel_size
-    if size > 1 and (size != DEFAULT_SAMPLER_TP or was_given(SAMPLER_TP, overrides)):
-        yield Feature("sampler_parallel", f"{SAMPLER_TP}={size}", "set it to 1")
     # vLLM raises smaller temperatures to this, or samples greedily.
     if rollout.temperature < 0.01:
         yield Feature("modified_distribution", f"{ROLLOUT}.temperature={rollout.temperature}", "use 0.01 or more")
-    if rollout.logprobs_mode != "processed_logprobs":
+    if rollout.name == "vllm" and rollout.logprobs_mode != "processed_logprobs":
         setting = f"{ROLLOUT}.logprobs_mode={rollout.logprobs_mode}"
         yield Feature("modified_distribution", setting, "set it to processed_logprobs")
+    if rollout.name == "sglang" and rollout.enable_rollout_routing_replay:
+        remedy = "verl cannot read this SGLang's routes, so use vLLM or strict alignment"
+        yield Feature("other_sampler", f"{ROLLOUT}.enable_rollout_routing_replay=True", remedy)
     environment = {**os.environ, **(plain(config, ENVIRONMENT) or {})}
-    yield from engine_features(plain(config, ENGINE) or {}, environment, f"{ENGINE}.")
+    if rollout.name in _SAMPLERS:
+        key = engine_key(config)
+        yield from engine_features(rollout.name, plain(config, key) or {}, environment, f"{key}.")
 
 
 def model_overrides(config: Any) -> dict[str, Any]:

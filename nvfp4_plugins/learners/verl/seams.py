@@ -1,10 +1,13 @@
 """Every place where the adapter attaches to verl."""
 
-RELEASE = "0.9.1"
+from ...patching import installed_release
+
+RELEASES = ("0.9.1",)
 
 _ENGINE = "verl.workers.engine.fsdp:FSDPEngineWithLMHead"
-_TRAINER = "verl.trainer.ppo.v1.trainer_sync:PPOTrainerSync"
+_TRAINER = "verl.trainer.ppo.v1.trainer_base:PPOTrainer"
 _EXTENSION = "verl.workers.rollout.vllm_rollout.utils:vLLMColocateWorkerExtension"
+_SGLANG = "verl.workers.rollout.sglang_rollout.async_sglang_server"
 
 DRIVER = (
     # Wrapped: it is the first function that sees the final config.
@@ -23,11 +26,15 @@ DRIVER = (
             "_save_checkpoint",
         )
     ),
+    "verl.workers.rollout.replica:RolloutReplicaRegistry.register",
+    # Wrapped on each instance.
+    "verl.checkpoint_engine:CheckpointEngineManager.update_weights",
     "verl.single_controller.base.worker:Worker.execute_func_rank_zero",
     "verl.utils.checkpoint.checkpoint_manager:find_latest_ckpt_path",
 )
 LEARNER = (
     "verl.workers.engine:EngineRegistry.register",
+    "verl.utils.ulysses:gather_seq_scatter_heads",
     *(
         f"{_ENGINE}.{name}"
         for name in (
@@ -39,5 +46,11 @@ LEARNER = (
         )
     ),
 )
-SAMPLER = (f"{_EXTENSION}.update_weights_from_ipc", f"{_EXTENSION}._update_weights")
-SEAMS = DRIVER + LEARNER + SAMPLER
+_SAMPLERS = {
+    "vllm": (f"{_EXTENSION}.update_weights_from_ipc", f"{_EXTENSION}._update_weights"),
+    "sglang": (f"{_SGLANG}:SGLangHttpServer.launch_server", f"{_SGLANG}:SGLangReplica"),
+}
+
+
+def every() -> tuple[str, ...]:
+    return DRIVER + LEARNER + tuple(seam for name, own in _SAMPLERS.items() if installed_release(name) for seam in own)

@@ -1,16 +1,16 @@
-"""Sequences with both sides' log-probabilities, on their way from verl's batches to the plugins."""
+"""Sequences with both sides' log-probabilities, on their way from a host's batches to the plugins."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...plugins.hookspecs import Rollout
+from ..errors import GapError
+from ..plugins.hookspecs import Rollout
 
-FIELDS = ("prompts", "responses", "response_mask", "rollout_log_probs")
 FORMAT_VERSION = 1
 
 
@@ -24,8 +24,9 @@ class Scored(NamedTuple):
     def differs(self) -> bool:
         return bool(((self.learner != self.sampler) & self.mask.bool()).any())
 
-    def save(self, token: int, path: Path) -> None:
-        """As a prompts file for `nvfp4 diagnose`, whose prompt is the context of that token."""
+    def save(self, fault: GapError, checkpoint: Path) -> GapError:
+        """As a prompts file for `nvfp4 diagnose`, whose prompt is the faulty token's context. Returns what to raise."""
+        token, path = fault.token, checkpoint / "nvfp4_gap.jsonl"
         line = {
             "version": FORMAT_VERSION,
             "prompt_token_ids": self.prompt.tolist() + self.response[:token].tolist(),
@@ -36,13 +37,7 @@ class Scored(NamedTuple):
         }
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(line) + "\n")
-
-
-def read_scored(batch: Any, learner: Tensor) -> list[Scored]:
-    """From a batch with FIELDS, and the learner's values for its responses."""
-    columns = (tensor.detach().cpu().unbind() for tensor in (*(batch[field] for field in FIELDS), learner))
-    # A view would be pickled with its whole batch.
-    return [Scored(*(tensor.clone() for tensor in row)) for row in zip(*columns)]
+        return GapError(f"{fault}. Saved the checkpoint of the weights before this step, and {path}")
 
 
 def as_rollout(step: int, sequences: Sequence[Scored], clip_range: tuple[float, float]) -> Rollout:

@@ -1,0 +1,45 @@
+"""Runs the plugins' driver hooks on OpenRLHF's parsed arguments, and changes those as they ask."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...plugins.manager import Plugins, Requests
+from ...seams import require_seams
+from . import seams
+from .job import Job
+from .launch import read_launch
+
+CORRECTION = "algo.advantage.is_correction"
+
+
+def configure(settings: dict[str, Any], requests: Requests, given: Sequence[str]) -> None:
+    plugins = Plugins.requested(requests)
+    plugins.configure(read_launch(settings), requests)
+    require_seams("openrlhf", seams.RELEASES, seams.every())
+    for key, value in _correction_changes(settings, plugins, given).items():
+        if settings[key] != value:
+            print(f"nvfp4: set --{key}={value} (was {settings[key]})", flush=True)
+            settings[key] = value
+    settings["plugins"] = Job(plugins.settings)
+
+    from .engine import replace_engine
+
+    replace_engine(plugins)
+
+
+def _correction_changes(settings: dict[str, Any], plugins: Plugins, given: Sequence[str]) -> dict[str, Any]:
+    def chosen(name: str) -> bool:
+        """argparse accepts any unambiguous start of a flag."""
+        flags = (argument.partition("=")[0] for argument in given if argument.startswith("--"))
+        return any(f"--{CORRECTION}_{name}".startswith(flag) for flag in flags)
+
+    if not (correction := plugins.single("correction")):
+        return {}
+    if chosen("level") or chosen("gating"):
+        own = {name: settings[f"{CORRECTION}_{name}"] for name in ("level", "mode", "gating", "threshold")}
+        print(f"nvfp4: keeping your --{CORRECTION}_*: {own}", flush=True)
+        return {}
+    # OpenRLHF's own defaults would mask the tokens outside a band, and one value is an upper bound.
+    level = {"token": "token", "sequence": "seq"}[correction.level]
+    ours = {"level": level, "mode": "clip", "threshold": [correction.threshold]}
+    return {f"{CORRECTION}_{name}": value for name, value in ours.items() if not chosen(name)}

@@ -1,0 +1,35 @@
+"""OpenRLHF's actor around vLLM, with the plugins' engine arguments."""
+
+import copy
+from typing import Any
+
+import ray
+from openrlhf.trainer.ray import vllm_engine
+
+from ...plugins.manager import Plugins
+
+
+def replace_engine(plugins: Plugins) -> None:
+    """Runs in the driver, before the engines are made."""
+    changes, compares = plugins.merged("sampler_arguments"), plugins.implement("rollout_metrics")
+    if plugins.implement("export_weights"):
+        changes["worker_extension_cls"] = f"{__package__}.extension.WorkerExtension"
+    if compares:
+        changes |= {"logprobs_mode": "processed_logprobs", "max_logprobs": 1}
+        print("nvfp4: set min_tokens=0 (was 1), which hid the end token from the sampler alone", flush=True)
+    print(f"nvfp4: set vLLM's {', '.join(changes)}", flush=True)
+
+    class RolloutRayActor(vllm_engine.RolloutRayActor.__ray_actor_class__):
+        async def __init__(self, **arguments: Any) -> None:  # type: ignore[misc]
+            await super().__init__(**arguments | changes)
+
+        async def generate_responses(self, *, sampling_params: Any, **request: Any) -> Any:
+            if compares:
+                sampling_params = copy.copy(sampling_params)
+                sampling_params.min_tokens, sampling_params.logprobs = 0, sampling_params.logprobs or 0
+            return await super().generate_responses(sampling_params=sampling_params, **request)
+
+        async def collective_rpc(self, method: Any, *arguments: Any) -> Any:
+            return await self.llm.collective_rpc(method, args=arguments)
+
+    vllm_engine.RolloutRayActor = ray.remote(RolloutRayActor)

@@ -1,0 +1,33 @@
+"""How a job's plugins reach its Ray workers: inside OpenRLHF's arguments, which every one of them is given."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from ...plugins.manager import Plugins
+
+
+class Job:
+    """Unpickling it attaches the hooks. So a node without this package fails, and does not train in BF16."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.plugins = Plugins(settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self.plugins.settings,)
+
+    def __repr__(self) -> str:
+        return repr(self.plugins.settings)
+
+
+def _arrive(settings: Mapping[str, Any]) -> Job:
+    _attach()
+    return Job(settings)
+
+
+@functools.cache
+def _attach() -> None:
+    from . import learner, trainer
+
+    learner.attach()
+    trainer.attach()

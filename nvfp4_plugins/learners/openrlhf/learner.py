@@ -1,0 +1,96 @@
+"""The plugins' hooks in the processes that hold OpenRLHF's models."""
+
+import dataclasses
+from collections import defaultdict
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import torch
+from openrlhf.models import Actor
+from openrlhf.trainer.ray.ppo_actor import ActorPPOTrainer
+from openrlhf.utils.deepspeed import DeepspeedStrategy
+from torch import Tensor
+
+from ...models import strict
+from ...ops.strict import score
+from ...seams import wraps
+from ..status import Status
+from . import sync
+from .launch import RECORD_FILE
+
+status = Status()
+# For each update since the last sync: the tokens that PPO clipped, and all of them.
+_counts: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+
+
+def current_status(worker: Any) -> Status:
+    return dataclasses.replace(status)
+
+
+def _strict_forward(
+    actor: Any,
+    sequences: Tensor,
+    action_mask: Tensor,
+    attention_mask: Tensor,
+    return_output: bool = False,
+    **unused: Any,
+) -> Any:
+    """In the place of `Actor.forward`, whose log-softmax is not the sampler's. It always packs the batch."""
+    real = attention_mask.bool()
+    output = actor.model(sequences[real][None], position_ids=(real.cumsum(-1) - 1)[real][None])
+    packed = score(output.logits[0], sequences.roll(-1, 1)[real], actor.temperature)
+    logprobs, output.entropy = (part.new_zeros(real.shape).masked_scatter(real, part)[:, :-1] for part in packed)
+    logprobs = logprobs[:, -action_mask.shape[1] :] * action_mask
+    return (logprobs, output) if return_output else logprobs
+
+
+def _prepare(prepare: Any, strategy: Any, *entries: Any) -> Any:
+    """A model comes with its optimizer's settings if it trains. Critics and reward models are no `Actor`."""
+    plugins = strategy.args.plugins.plugins
+    for entry in entries:
+        trains = isinstance(entry, tuple)
+        if not isinstance(actor := entry[0] if trains else entry, Actor):
+            continue
+        # The actor's process also holds its moving average, which is the model that gets saved.
+        role = "actor" if trains or hasattr(strategy, "plugin_exporter") else "reference"
+        plugins.call("prepare_learner", model=actor.model, role=role)
+        if strict.is_installed(actor.model):
+            actor.forward = MethodType(_strict_forward, actor)
+        if trains:
+            strategy.plugin_exporter = plugins.single("export_weights", model=actor.model)
+    return prepare(strategy, *entries)
+
+
+def _save(save: Any, strategy: Any, model: Any, folder: str, tag: str, *arguments: Any, **keywords: Any) -> None:
+    save(strategy, model, folder, tag, *arguments, **keywords)
+    if hasattr(strategy, "plugin_exporter") and strategy.is_rank_0():
+        model.module.config.to_json_file(Path(folder, tag, RECORD_FILE))
+
+
+def _train(step: Any, trainer: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+    update = trainer.actor.model.global_steps
+    result = step(trainer, *arguments, **keywords)
+    tokens = result["num_action_tokens"]
+    _counts[update] += torch.tensor([float(result["metrics"]["ppo_clip_ratio"]) * tokens, tokens])
+    return result
+
+
+def _broadcast(broadcast: Any, trainer: Any) -> None:
+    if exporter := trainer.strategy.plugin_exporter:
+        status.sync_bytes = sync.send(trainer, exporter, status.exports + 1)
+        status.export_statistics = exporter.statistics
+    else:
+        broadcast(trainer)
+        status.sync_bytes = sum(2 * getattr(p, "ds_numel", p.numel()) for p in trainer.actor.parameters())
+    status.exports += 1
+    totals = [trainer.strategy.all_reduce(counts, "sum").tolist() for counts in _counts.values()]
+    status.clipped_shares = [clipped / tokens for clipped, tokens in totals if tokens]
+    _counts.clear()
+
+
+def attach() -> None:
+    wraps(DeepspeedStrategy, "prepare")(_prepare)
+    wraps(DeepspeedStrategy, "save_ckpt")(_save)
+    wraps(ActorPPOTrainer, "training_step")(_train)
+    wraps(ActorPPOTrainer, "broadcast_to_vllm")(_broadcast)

@@ -1,0 +1,43 @@
+"""Every place where the adapter attaches to OpenRLHF.
+
+Its Ray actors travel by value, so the adapter wraps the plain classes that they call.
+"""
+
+RELEASES = ("0.11.2",)
+
+_ACTOR = "openrlhf.trainer.ray.ppo_actor:ActorPPOTrainer"
+_STRATEGY = "openrlhf.utils.deepspeed:DeepspeedStrategy"
+_TRAINER = "openrlhf.trainer.ppo_trainer:BasePPOTrainer"
+
+_DRIVER = (
+    # Wrapped by `nvfp4 run`: it is the first function that sees the parsed arguments.
+    "openrlhf.utils.config:hierarchize",
+    # Replaced by a subclass, as the engine's arguments cannot be set from outside.
+    "openrlhf.trainer.ray.vllm_engine:RolloutRayActor",
+)
+_WRAPPED = (
+    f"{_STRATEGY}.prepare",
+    f"{_STRATEGY}.save_ckpt",
+    f"{_ACTOR}.training_step",
+    f"{_ACTOR}.broadcast_to_vllm",
+    *(
+        f"{_TRAINER}.{name}"
+        for name in (
+            "__init__",
+            "init_checkpoint_states",
+            "broadcast_to_vllm",
+            "train_step",
+            "save_logs_and_checkpoints",
+        )
+    ),
+    "openrlhf.trainer.ppo_utils.experience_maker:RemoteExperienceMaker.make_experience_batch",
+)
+_USED = (
+    "openrlhf.models:Actor.forward",
+    "openrlhf.trainer.ray.utils:get_physical_gpu_id",
+    "openrlhf.trainer.ray.vllm_worker_wrap:WorkerWrap.init_process_group",
+)
+
+
+def every() -> tuple[str, ...]:
+    return _DRIVER + _WRAPPED + _USED

@@ -1,0 +1,100 @@
+"""The plugins' metrics in OpenRLHF's trainers, synchronous or not, and a check that every sync landed."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+from openrlhf.trainer.ppo_trainer import BasePPOTrainer
+
+from ...errors import GapError
+from ...plugins.hookspecs import Step
+from ...seams import wraps
+from ..scored import Scored, as_rollout
+from .learner import current_status
+
+
+class _Watch:
+    """Each method wraps one of a trainer's, which it gets first."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._plugins = trainer, trainer.args.plugins.plugins
+        self._step, self._exports = 0, 0
+        self._metrics: dict[str, float] = {}
+        self._last_sync: Step | None = None
+        # What a checkpoint of the last finished step holds beside the models.
+        self._client_states: dict[str, Any] | None = None
+
+    def start(self, read_states: Any) -> dict[str, Any]:
+        """OpenRLHF syncs before its first rollout only when it resumes. The handshake should not wait for a step."""
+        states = read_states()
+        if not states["global_step"] and self._plugins.implement("export_weights"):
+            self._trainer.broadcast_to_vllm()
+        return states
+
+    def sync(self, broadcast: Any) -> None:
+        start = time.perf_counter()
+        broadcast()
+        seconds = time.perf_counter() - start
+        status = ray.get(self._trainer.actor_model_group._actor_handlers[0].__ray_call__.remote(current_status))
+        self._last_sync, self._exports = status.since(self._exports, self._step, seconds), status.exports
+        if self._plugins.implement("export_weights"):
+            engines = self._trainer.vllm_engines
+            ray.get([engine.collective_rpc.remote("require_weight_version", self._exports) for engine in engines])
+
+    def step(self, train: Any, samples: Any, finished: int) -> tuple[dict[str, Any], int]:
+        self._step = finished + 1
+        metrics, finished = train(samples, finished)
+        return metrics | self._metrics | self._plugins.merged("step_metrics", step=self._last_sync), finished
+
+    def log(self, log: Any, step: int, metrics: Any, client_states: dict[str, Any]) -> None:
+        self._client_states = client_states
+        log(step, metrics, client_states)
+
+    def compare(self, make: Any, samples: Any) -> Any:
+        experiences = make(samples)
+        if not self._plugins.implement("rollout_metrics"):
+            return experiences
+        sequences = [sequence for experience in experiences for sequence in _scored(experience)]
+        low, high = self._trainer.args.actor.eps_clip_low_high
+        try:
+            rollout = as_rollout(self._step, sequences, (1 - low, 1 + high))
+            self._metrics = self._plugins.merged("rollout_metrics", rollout=rollout)
+        except GapError as fault:
+            if self._client_states is None:
+                raise
+            raise sequences[fault.sequence].save(fault, self._save_checkpoint()) from None
+        return experiences
+
+    def _save_checkpoint(self) -> Path:
+        trainer, tag = self._trainer, f"global_step{self._step - 1}"
+        calls = trainer.actor_model_group.async_run_method(
+            "save_checkpoint", tag=tag, client_states=self._client_states
+        )
+        if trainer.critic_model_group is not None:
+            calls += trainer.critic_model_group.async_run_method("save_checkpoint", tag=tag)
+        ray.get(calls)
+        return Path(trainer.args.ckpt.path, "_actor", tag)
+
+
+def _scored(experience: Any) -> list[Scored]:
+    """OpenRLHF pads on the right, and its columns of log-probabilities start at the second token."""
+    columns = experience.action_mask, experience.rollout_log_probs, experience.action_log_probs
+    sequences = []
+    for ids, length, *rows in zip(experience.sequences, experience.attention_mask.sum(1).tolist(), *columns):
+        first = int(rows[0].int().argmax())
+        sequences.append(Scored(ids[: first + 1], ids[first + 1 : length], *(row[first : length - 1] for row in rows)))
+    return sequences
+
+
+def attach() -> None:
+    @wraps(BasePPOTrainer, "__init__")
+    def _(init: Any, trainer: Any, *arguments: Any, **keywords: Any) -> None:
+        init(trainer, *arguments, **keywords)
+        # On the instance, as Ray copies every inherited method into its actor classes.
+        watch = _Watch(trainer)
+        wraps(trainer, "init_checkpoint_states")(watch.start)
+        wraps(trainer, "broadcast_to_vllm")(watch.sync)
+        wraps(trainer, "train_step")(watch.step)
+        wraps(trainer, "save_logs_and_checkpoints")(watch.log)
+        wraps(trainer.experience_maker, "make_experience_batch")(watch.compare)

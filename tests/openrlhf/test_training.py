@@ -1,0 +1,92 @@
+"""OpenRLHF's own `train_ppo_ray` with Ray, DeepSpeed and vLLM."""
+
+import json
+import re
+import shutil
+
+import pytest
+from helpers import DEVICE, same_bits
+from openrlhf_runs import PATCHED, train, write_task
+from overlays import patched
+from transformers import AutoModelForCausalLM
+
+from nvfp4_plugins import ExecutionSpec, convert, record
+from nvfp4_plugins.sync.sender import Sender
+
+ZERO3 = "--ds.zero_stage 3 --actor.num_nodes 2 --actor.gradient_checkpointing_enable --ckpt.save_steps 3"
+SPEC = ExecutionSpec(alignment="strict")
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """The patched program, on two nodes."""
+    folder = tmp_path_factory.mktemp("first")
+    write_task(folder, 3)
+    more = f"{ZERO3} --rollout.temperature 0.7 --actor.entropy_coef 0.001 --actor.aux_loss_coef 0.001"
+    return train(folder, more, PATCHED, gpus=(2, 1), base=patched("openrlhf", folder / "site"))
+
+
+def test_zero3_trains_with_no_gap(first):
+    assert first.code == 0, first.output
+    first.assert_trained(3)
+    assert set(first.series("nvfp4/logprob_gap_max")) == set(first.series("vllm_kl")) == {0}
+    assert (
+        set(first.series("nvfp4/clipped_first_update")) == {0} and max(first.series("nvfp4/clipped_later_updates")) > 0
+    )
+    assert "set --algo.advantage.is_correction_mode=clip (was mask)" in first.output
+
+
+def test_every_worker_of_two_nodes_reports_the_same_fingerprint(first):
+    reports = set(re.findall(r"nvfp4: (\w+ rank \d) runs spec (\w+)", first.output))
+    assert reports == {(worker, SPEC.fingerprint) for worker in ("actor rank 0", "actor rank 1", "sampler rank 0")}
+
+
+def test_two_ranks_trained_every_parameter_and_sent_what_one_would(first):
+    before, after = (AutoModelForCausalLM.from_pretrained(first.folder / name) for name in ("model", "final"))
+    assert record.recorded_spec(after.config) == SPEC
+    assert [name for name, tensor in after.state_dict().items() if same_bits(tensor, before.state_dict()[name])] == []
+    sender = Sender(convert(after), SPEC)
+    list(sender(after.state_dict(), DEVICE, 1 << 29, 1))
+    checksums = first.series("nvfp4/sync_checksum")
+    assert checksums[-1] == sender.statistics["checksum"] != checksums[-2]
+
+
+def test_a_resumed_run_has_the_same_sampler_bytes_and_a_broken_sync_stops_it(first, tmp_path):
+    write_task(tmp_path, 5)
+    shutil.copytree(first.folder / "checkpoints", tmp_path / "checkpoints")
+    run = train(tmp_path, f"{ZERO3} --ckpt.load_enable", flipped_bits=3)
+    assert f"checksum {first.series('nvfp4/sync_checksum')[-1]}" in run.output, run.output
+    assert "Global step 4" in run.output and run.series("nvfp4/logprob_gap_max") == [0]
+    assert run.code != 0 and "has a wrong checksum: the transport changed it" in run.output
+
+
+@pytest.mark.extended
+def test_async_zero2_with_a_reference_and_a_bf16_critic(tmp_path):
+    write_task(tmp_path, 3)
+    more = "--train.async_enable --algo.advantage.estimator gae --algo.kl.init_coef 0.01 --critic.save_value_network"
+    run = train(tmp_path, more)
+    assert run.code == 0, run.output
+    run.assert_trained(3)
+    assert run.series("nvfp4/logprob_gap_max")[0] == run.series("kl")[0] == 0 < max(run.series("nvfp4/logprob_gap_max"))
+    assert set(re.findall(r"nvfp4: (\w+) rank 0 runs", run.output)) == {"actor", "reference", "sampler"}
+    assert record.KEY not in json.loads((tmp_path / "final_critic" / "config.json").read_text())
+
+
+@pytest.mark.extended
+def test_wrong_weights_show_as_a_gap_that_saves_its_evidence(tmp_path):
+    write_task(tmp_path, 4)
+    run = train(tmp_path, "--vllm.enable_prefix_caching", wrong_weights=4)
+    run.assert_trained(3)
+    assert set(run.series("nvfp4/logprob_gap_max")) == {0}
+    assert run.code != 0 and "step 4: alignment is strict, but" in run.output
+    line = json.loads((tmp_path / "checkpoints/_actor/global_step3/nvfp4_gap.jsonl").read_text())
+    assert line["learner_logprob"] != line["sampler_logprob"]
+
+
+@pytest.mark.extended
+def test_experts_alignment_on_a_sampler_of_two_ranks(tmp_path):
+    write_task(tmp_path, 3)
+    run = train(tmp_path, "--nvfp4 alignment=experts --vllm.tensor_parallel_size 2")
+    assert run.code == 0 and "sampler rank 1 runs spec" in run.output, run.output
+    run.assert_trained(3)
+    assert 0 < min(run.series("nvfp4/logprob_gap_mean")) <= max(run.series("nvfp4/logprob_gap_mean")) < 0.1
