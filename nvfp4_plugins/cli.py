@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from . import __version__
+from . import __version__, patching
 from .errors import SettingError, SyncError, unknown
 from .plugins.manager import parse_options
 from .spec import OPTIONS, ExecutionSpec
@@ -34,17 +34,27 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("doctor", help="check this installation, its hosts and its kernels").set_defaults(run=_doctor)
 
+    patch = commands.add_parser("patch", help="show, apply or revert our patches to the installed hosts")
+    patch.set_defaults(run=_patch)
+    patch.add_argument("action", choices=("status", "apply", "revert"))
+    patch.add_argument("hosts", nargs="*", metavar="HOST", help=f"{', '.join(patching.HOSTS)} (default: all installed)")
+
+    run = commands.add_parser("run", help="run a host's trainer with the plugin, without patching it")
+    run.set_defaults(run=_run)
+    run.add_argument("host", choices=("openrlhf",))
+    run.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="train_ppo_ray's arguments, and --nvfp4")
+
     diagnose = commands.add_parser("diagnose", help="show where a learner and a sampler part ways", allow_abbrev=False)
     diagnose.set_defaults(run=_diagnose)
     add, pairs = diagnose.add_argument, {"action": "append", "default": [], "metavar": "KEY=VALUE"}
     add("model", metavar="MODEL", help="a BF16 checkpoint's folder or hub name")
-    add("--sampler", required=True, choices=("vllm", "transformers"))
+    add("--sampler", required=True, choices=("vllm", "sglang", "transformers"))
     add("--prompts", type=Path, metavar="FILE", help=".parquet, .jsonl or .txt (default: built-in prompts)")
     for flag, text in {
         "--nvfp4": f"the spec of both sides, or {BF16} for the hosts' own code (default: the checkpoint's, or default)",
         "--learner-nvfp4": f"changes the learner's spec, or {BF16}",
         "--sampler-nvfp4": f"changes the sampler's spec, or {BF16}",
-        "--engine": "an argument for vllm.LLM or from_pretrained; the value is YAML",
+        "--engine": "an argument for vllm.LLM, sglang.Engine or from_pretrained; the value is YAML",
     }.items():
         add(flag, help=text, **pairs)  # type: ignore[arg-type]
     add("--sampler-model", metavar="MODEL", help="the sampler's checkpoint, if it is another")
@@ -71,6 +81,26 @@ def _doctor(arguments: argparse.Namespace) -> int:
         failures += result.status == "FAILED"
     print(f"\n{failures} of the checks failed." if failures else "\nAll is well.")
     return int(failures > 0)
+
+
+def _patch(arguments: argparse.Namespace) -> int:
+    for host in set(arguments.hosts) - set(patching.HOSTS):
+        raise unknown("host", host, patching.HOSTS)
+    hosts = list(dict.fromkeys(arguments.hosts)) or list(filter(patching.installed_release, patching.HOSTS))
+    if not hosts and arguments.action != "status":
+        raise SettingError(f"none of {', '.join(patching.HOSTS)} is installed in this environment")
+    changed = [] if arguments.action == "status" else patching.change(hosts, revert=arguments.action == "revert")
+    for host in hosts or patching.HOSTS:
+        note = "" if arguments.action == "status" or host in changed else " (as before)"
+        print(f"{host:9} {patching.installed_release(host) or '':8} {patching.state(host)}{note}")
+    return 0
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from .learners.openrlhf.entry import run
+
+    run(arguments.rest)
+    return 0
 
 
 def _side_spec(recorded: ExecutionSpec | None, both: list[str], own: list[str]) -> ExecutionSpec | None:

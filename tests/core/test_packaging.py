@@ -13,6 +13,8 @@ from nvfp4_plugins.plugins.manager import Plugins
 assert nvfp4_plugins.__file__.startswith(sys.argv[1])
 assert nvfp4_plugins.quantize(torch.ones(1, 16)).dequantize().tolist() == [[1.0] * 16]
 assert Plugins.requested({"nvfp4": {"preset": "miles"}}).implement("export_weights")
+from nvfp4_plugins import patching
+assert patching.releases("vllm") and not patching.FOLDER.is_symlink()
 (found,) = importlib.metadata.distributions(path=[sys.argv[1]])
 print(*sorted(point.group for point in found.entry_points))
 """
@@ -32,7 +34,10 @@ def test_installs_and_runs(tmp_path, source):
     subprocess.run(install, check=True, env=environment)
 
     groups = subprocess.check_output([sys.executable, "-c", USE, site], cwd=tmp_path, env=environment, text=True)
-    assert groups == "console_scripts nvfp4_plugins verl.plugins vllm.general_plugins vllm.platform_plugins\n"
+    assert (
+        groups
+        == "console_scripts nvfp4_plugins sglang.srt.plugins verl.plugins vllm.general_plugins vllm.platform_plugins\n"
+    )
     tracked = subprocess.check_output(
         ["git", "ls-tree", "-r", "--name-only", "HEAD", "nvfp4_plugins"], cwd=ROOT, text=True
     )
