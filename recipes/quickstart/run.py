@@ -20,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 LOCAL_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this binds Ray to loopback
     "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -65,7 +66,7 @@ def training(out):
     }
 
 
-def machine(scratch):
+def machine():
     settings = {
         "data.dataloader_num_workers": 0,
         f"{ACTOR}.fsdp_config.use_torch_compile": False,
@@ -77,21 +78,26 @@ def machine(scratch):
         "reward.num_workers": 1,
         "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
         "trainer.n_gpus_per_node": 1,
-        "ray_kwargs.ray_init.num_cpus": 16,
-        "+ray_kwargs.ray_init.address": "local",
-        "+ray_kwargs.ray_init.include_dashboard": False,
-        "+ray_kwargs.ray_init.object_store_memory": 256 << 20,
-        "+ray_kwargs.ray_init._temp_dir": scratch,
     }
     if not torch.cuda.is_available():
         settings |= {
             "trainer.device": "cpu",
-            "+ray_kwargs.ray_init.num_gpus": 1,
             f"{ROLLOUT}.enforce_eager": True,
             f"{ROLLOUT}.free_cache_engine": False,
             f"+{ROLLOUT}.enable_sleep_mode": False,
         }
     return settings
+
+
+def local_ray(scratch):
+    return {
+        "ray_kwargs.ray_init.num_cpus": 16,
+        "+ray_kwargs.ray_init.address": "local",
+        "+ray_kwargs.ray_init.include_dashboard": False,
+        "+ray_kwargs.ray_init.object_store_memory": 256 << 20,
+        "+ray_kwargs.ray_init._temp_dir": scratch,
+        **({} if torch.cuda.is_available() else {"+ray_kwargs.ray_init.num_gpus": 1}),
+    }
 
 
 def environment(out):
@@ -115,7 +121,8 @@ def command(out, scratch, arguments):
         return json.dumps(str(value), ensure_ascii=False) if isinstance(value, Path) else json.dumps(value)
 
     given = {argument.lstrip("+").partition("=")[0] for argument in arguments}
-    settings = {key: value for key, value in (training(out) | machine(scratch)).items() if key.lstrip("+") not in given}
+    ours = training(out) | machine() | ({} if "ray_kwargs.ray_init.address" in given else local_ray(scratch))
+    settings = {key: value for key, value in ours.items() if key.lstrip("+") not in given}
     return [
         sys.executable,
         "-m",
@@ -130,7 +137,7 @@ def follow(process, log):
     alignment = "none: the plugin is off"
     for line in process.stdout:
         log.write(line)
-        if plugin := re.search(r"^nvfp4: .*|nvfp4: step .*", line):
+        if plugin := re.search(r"^nvfp4: .*|nvfp4: (step|first sync).*", line):
             print(plugin[0])
             alignment = plugin[0].partition("nvfp4: alignment ")[2] or alignment
         elif step := re.search(r"step:(\d+) - .*critic/score/mean:(?:np\.\w+\()?([\d.]+)", line):
