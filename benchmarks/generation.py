@@ -13,7 +13,7 @@ from results import save
 
 from nvfp4_plugins import ExecutionSpec, pack_experts, record
 from nvfp4_plugins.format import named_parts
-from nvfp4_plugins.samplers.vllm.sync import expert_stores
+from nvfp4_plugins.samplers.weights import expert_stores
 from nvfp4_plugins.sync.store import StoredExperts
 
 ARMS = {

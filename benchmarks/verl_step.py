@@ -3,14 +3,17 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 from statistics import mean
 
 import torch
-from qwen3 import make_model
+from qwen3 import make_config, make_model
 from results import FOLDER, save
+
+from nvfp4_plugins.standins.environment import python_path
 
 HERE = Path(__file__).resolve().parent
 QUICKSTART = HERE.parent / "recipes" / "quickstart"
@@ -30,46 +33,63 @@ LAUNCH = [
     "actor_rollout_ref.model.use_remove_padding=False",
 ]
 STOCK = [
-    "actor_rollout_ref.model.external_lib=stock_verl",
+    "actor_rollout_ref.model.external_lib=[in_turn,stock_verl]",
     f"{ENGINE}.attention_backend=TRITON_ATTN",
     f"{ENGINE}.kernel_config={{moe_backend:triton,ir_op_priority:{{rms_norm:[native],fused_add_rms_norm:[native]}}}}",
     f"{ENGINE}.compilation_config={{custom_ops:[none],"
     "pass_config:{fuse_norm_quant:false,fuse_act_quant:false,fuse_allreduce_rms:false}}",
 ]
+LAYERS = 8
 STAGES = ("step", "gen", "old_log_prob", "update_actor", "update_weights")
 
 
-def write_model(folder):
+def describe_model(folder):
     """Its tokenizer covers the vocabulary, so that sampled tokens, and with them the routes, vary."""
-    model = make_model(8)
-    model.save_pretrained(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    config = make_config(LAYERS)
+    config.save_pretrained(folder)
     runpy.run_path(QUICKSTART / "echo_task.py")["write_tokenizer"](folder)
     description = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = description["model"]["vocab"]
-    vocabulary |= {f"{index}"[::-1] + "x": index for index in range(len(vocabulary), model.config.vocab_size)}
+    vocabulary |= {f"{index}"[::-1] + "x": index for index in range(len(vocabulary), config.vocab_size)}
     (folder / "tokenizer.json").write_text(json.dumps(description))
 
 
-def seconds(name, model, steps, arguments):
-    """Each stage's time in every step but the first, which compiles."""
-    paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "QUICKSTART_DIR": str(FOLDER / name), "PYTHONPATH": paths}
+def start(name, model, steps, arguments):
+    """In a /tmp of its own, where verl names a socket after a job id that every local Ray reuses."""
+    environment = {
+        **os.environ,
+        "QUICKSTART_DIR": str(FOLDER / name),
+        "PYTHONPATH": python_path(HERE),
+        "TURN": str(model),
+    }
     own = f"actor_rollout_ref.model.path={model}", f"trainer.total_training_steps={steps}"
-    subprocess.run([sys.executable, QUICKSTART / "run.py", *LAUNCH, *own, *arguments], env=environment, check=True)
+    private = "unshare", "-rm" if os.geteuid() else "-m", "bash", "-c", 'mount -t tmpfs none /tmp && exec "$@"', "_"
+    return subprocess.Popen(
+        [*private, sys.executable, QUICKSTART / "run.py", *LAUNCH, *own, *arguments], env=environment
+    )
+
+
+def seconds(name, run):
+    """Each stage's time in the last two steps. Earlier ones compile."""
+    if run.wait():
+        sys.exit(f"the {name} run failed")
     rows = [json.loads(line)["data"] for line in (FOLDER / name / "metrics.jsonl").read_text().splitlines()]
-    return [{stage: row[f"timing_s/{stage}"] for stage in STAGES} for row in rows[1:]]
+    return [{stage: row[f"timing_s/{stage}"] for stage in STAGES} for row in rows[-2:]]
 
 
 def main():
     model = FOLDER / "qwen3-8-layers"
-    write_model(model)
+    if model.resolve().is_relative_to("/tmp"):
+        sys.exit("the runs cannot see /tmp: choose another BENCHMARK_DIR")
+    describe_model(model)
+    ours = "actor_rollout_ref.model.external_lib=in_turn", "--plugin=nvfp4"
+    runs = {"stock": start("stock", model, 5, STOCK), "nvfp4": start("nvfp4", model, 3, ours)}
+    make_model(LAYERS).save_pretrained(model)
     torch.cuda.empty_cache()
-    stock = seconds("stock", model, 5, STOCK)
-    arms = {
-        "stock": stock[0::2],
-        "stock sending BF16": stock[1::2],
-        "nvfp4": seconds("nvfp4", model, 3, ["--plugin=nvfp4"]),
-    }
+    (model / "written").touch()
+    stock, nvfp4 = (seconds(name, run) for name, run in runs.items())
+    arms = {"stock": stock[:1], "stock sending BF16": stock[1:], "nvfp4": nvfp4}
     results = {name: {stage: mean(row[stage] for row in rows) for stage in STAGES} for name, rows in arms.items()}
     for name, times in results.items():
         print(f"{name:>20}", *(f"{stage} {time:.2f} s" for stage, time in times.items()), sep="   ")
