@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Builds a suite's pinned environment if need be, and prints its folder. Usage: ci/env.sh core|verl|pretrained|gpu
+# Builds a suite's pinned environment if need be, and prints its folder. Usage: ci/env.sh NAME
 set -euo pipefail
 cd "$(dirname "$0")/.."
-name=${1:?usage: ci/env.sh core|verl|pretrained|gpu}
+name=${1:?usage: ci/env.sh NAME, where NAME is gpu or that of a file in ci/requirements}
 shopt -s nullglob
 packs=(.hosts/*.tar.xz)
 [[ $name == gpu && ${#packs[@]} == 0 ]] && name=verl
@@ -14,12 +14,14 @@ build_uv() {
 }
 
 build_pinned() {
-  local uv overrides=()
+  local uv options=()
   uv=$(ci/env.sh uv)/bin/uv
-  [[ -f ci/requirements/$name.overrides.txt ]] && overrides=(--overrides "ci/requirements/$name.overrides.txt")
+  [[ -f ci/requirements/$name.overrides.txt ]] && options=(--overrides "ci/requirements/$name.overrides.txt")
+  # The quickstart and the gpu suites use verl's environment, so that one stays whole.
+  [[ $name == verl ]] || options+=(--excludes ci/requirements/gpu-only.txt)
   echo "Installing the $name environment into $venv"
   "$uv" venv -q --clear --python '>=3.11,<3.13' "$venv"
-  "$uv" pip install -q --python "$venv" -r "ci/requirements/$name.txt" "${overrides[@]}" -e .
+  "$uv" pip install -q --python "$venv" -r "ci/requirements/$name.txt" "${options[@]}" -e .
 }
 
 # The packs of ci/pack_hosts.sh, in front of the machine's own packages.
@@ -28,6 +30,8 @@ build_offline() {
   python3 -m venv --clear --without-pip "$venv"
   site=$("$venv/bin/python" -c "$purelib")
   python3 -c "$purelib" >"$site/machine.pth"
+  # DeepSpeed imports distutils, which setuptools provides through a file that only its own site runs.
+  echo 'import _distutils_hack; _distutils_hack.add_shim()' >>"$site/machine.pth"
   printf '%s\n' "${packs[@]}" | xargs -P 4 -n 1 tar -C "$site" -xf
   cp -r ci/offline/standins/. "$site"
   "$venv/bin/python" -m compileall -qq -j 0 "$site" || true # some packages ship files for other Pythons
@@ -38,8 +42,10 @@ build_offline() {
 case $name in
   uv) build=build_uv inputs=(/dev/null) ;;
   gpu) build=build_offline inputs=("${packs[@]}" pyproject.toml) ;;
-  core | verl | pretrained) build=build_pinned inputs=(ci/requirements/*.txt pyproject.toml) ;;
-  *) echo "ci/env.sh: no environment named $name; choose core, verl, pretrained or gpu" >&2 && exit 2 ;;
+  *)
+    [[ -f ci/requirements/$name.txt ]] || { echo "ci/env.sh: ci/requirements has no $name.txt" >&2 && exit 2; }
+    build=build_pinned inputs=(ci/requirements/{"$name".*,verl.txt,gpu-only.txt} pyproject.toml)
+    ;;
 esac
 stamp="$PWD $(cat "${inputs[@]}" | cksum)"
 if [[ ! -f $venv/stamp || $(<"$venv/stamp") != "$stamp" ]]; then

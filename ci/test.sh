@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Sets itself up and runs a suite, by default core and verl. Further arguments go to pytest.
-# Usage: ci/test.sh [core|verl|pretrained|gpu|gpu-vllm|gpu-verl] [PYTEST ARGUMENTS]
+# Sets itself up and runs a suite, by default core, verl, openrlhf and sglang. Further arguments go to pytest.
+# Usage: ci/test.sh [SUITE] [PYTEST ARGUMENTS]. docs/development.md lists the suites.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source ci/settings.sh
@@ -8,6 +8,7 @@ suite=${1:-all}
 shift || true
 
 isolated() { HF_HUB_OFFLINE=1 ci/loopback.sh "$bin/python" -m pytest "$@"; }
+usual() { OMP_NUM_THREADS=1 isolated -m "not extended" "$@"; }
 use_gpu() {
   use gpu
   "$bin/python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this suite needs a GPU")'
@@ -15,8 +16,14 @@ use_gpu() {
 
 case $suite in
   all)
-    ci/test.sh core
-    ci/test.sh verl
+    for name in core verl openrlhf sglang; do ci/env.sh $name >/dev/null; done
+    # A host's start-up mostly keeps one core busy, so two run side by side.
+    log=$(mktemp) status=0
+    ci/test.sh verl >"$log" 2>&1 &
+    for name in core openrlhf sglang; do ci/test.sh $name || status=1; done
+    wait $! || status=1
+    cat "$log" && rm "$log"
+    exit $status
     ;;
   core)
     use core
@@ -30,8 +37,33 @@ case $suite in
   verl)
     use verl
     # The conversion again, on the transformers that verl pins.
-    isolated tests/core/test_{convert,strict_model,sync}.py tests/vllm "$@"
-    isolated tests/verl "$@"
+    usual tests/core/test_{convert,strict_model,sync,replay,patching}.py tests/vllm "$@"
+    usual tests/verl "$@"
+    ;;
+  openrlhf)
+    use openrlhf
+    usual tests/core/test_patching.py tests/openrlhf "$@"
+    usual tests/vllm/test_{engine,patched}.py -k "seam or qwen3 or patch" "$@"
+    ;;
+  sglang)
+    use sglang
+    usual tests/core/test_patching.py tests/sglang "$@"
+    ;;
+  extended)
+    export OMP_NUM_THREADS=1
+    use extended
+    isolated -m extended tests/vllm tests/verl "$@"
+    use openrlhf
+    isolated -m extended tests/openrlhf "$@"
+    use sglang
+    isolated -m extended tests/sglang "$@"
+    ;;
+  latest)
+    use latest
+    usual tests/core/test_{convert,strict_model,patching}.py "$@"
+    usual tests/vllm "$@"
+    use latest-sglang
+    usual tests/core/test_patching.py tests/sglang/test_{engine,commands}.py "$@"
     ;;
   pretrained)
     use pretrained
@@ -40,20 +72,28 @@ case $suite in
     ;;
   gpu)
     use_gpu
-    isolated tests/kernels "$@"
+    isolated tests/kernels tests/core/test_ranks.py "$@"
     ;;
   gpu-vllm)
     use_gpu
     # One process can hold one engine that sleeps, and a closed engine keeps memory.
-    isolated --collect-only -q tests/vllm tests/gpu --ignore tests/gpu/test_verl.py "$@" | grep :: |
+    isolated --collect-only -q tests/vllm tests/gpu/test_*_at_scale.py "$@" | grep :: |
       HF_HUB_OFFLINE=1 xargs -d '\n' -n 1 -P "${JOBS:-4}" ci/loopback.sh "$bin/python" -m pytest -q -rP --show-capture=no
     ;;
   gpu-verl)
     use_gpu
     isolated tests/gpu/test_verl.py "$@"
     ;;
+  gpu-sglang)
+    use_gpu
+    isolated tests/sglang -k "strict_gap or no_gap or (diagnose and strict)" "$@"
+    ;;
+  gpu-openrlhf)
+    use_gpu
+    isolated tests/gpu/test_openrlhf.py "$@"
+    ;;
   *)
-    echo "ci/test.sh: no suite named $suite; choose core, verl, pretrained, gpu, gpu-vllm or gpu-verl" >&2
+    echo "ci/test.sh: no suite named $suite; docs/development.md lists them" >&2
     exit 2
     ;;
 esac

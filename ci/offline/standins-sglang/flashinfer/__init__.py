@@ -1,0 +1,1 @@
+"""The names that SGLang imports in any case. It does without the rest."""
