@@ -67,6 +67,7 @@ def _all_to_all(outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: 
 
 torch.distributed.init_process_group = functools.partial(_init_gloo, torch.distributed.init_process_group)
 torch.distributed.all_to_all = _all_to_all  # type: ignore[assignment]
+torch.cuda.synchronize = _returning(None)  # the nixl engine calls it for buffers on the CPU too
 # SGLang's sync shares tensors with processes that are not its children, and would mark each with a GPU's UUID.
 torch.multiprocessing.set_sharing_strategy("file_system")
 vars(torch.multiprocessing.reductions)["_reduce_tensor_original"] = None
