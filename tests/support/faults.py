@@ -68,3 +68,13 @@ if FAULTS.get("count_replays"):
             )
             print(f"REPLAYED, {(own == used).all(-1).float().mean()} as its own", flush=True)
         return result
+
+
+if FAULTS.get("copy_snapshots"):
+    from verl.utils import fsdp_utils
+
+    @wraps(fsdp_utils, "fsdp2_sharded_save_to_cpu")
+    def _(save, model):
+        """verl takes `.cpu()` for a copy, which it is only on a GPU."""
+        state, spec = save(model)
+        return {name: (shard.clone(), layout) for name, (shard, layout) in state.items()}, spec

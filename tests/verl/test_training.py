@@ -148,9 +148,8 @@ SEPARATE = [
 @pytest.mark.parametrize(("mode", "settings"), [("colocate_async", []), ("separate_async", SEPARATE)])
 def test_the_asynchronous_trainers(tmp_path, mode, settings):
     """The first rollout alone has the learner's weights."""
-    run = train(
-        tmp_path, f"trainer.v1.trainer_mode={mode}", *settings, f"{ROLLOUT}.n=4", "trainer.total_training_steps=4"
-    )
+    common = f"trainer.v1.trainer_mode={mode}", f"{ROLLOUT}.n=4", "trainer.total_training_steps=4"
+    run = train(tmp_path, *common, *settings, skip_sync=1, copy_snapshots=True)
     assert run.code == 0 and "NOTICED learner" in run.log and "NOTICED sampler" in run.log, run.output
     assert min(run.series("actor/grad_norm")) > 0 and min(run.series("nvfp4/sync_changed_fraction")) >= 1 / 3
     gaps = run.series("nvfp4/logprob_gap_max")

@@ -47,10 +47,11 @@ class Trainer(PPOTrainer):
         result = update(*arguments, **keywords)
         seconds = time.perf_counter() - start
         status = self.actor_rollout_wg.execute_func_rank_zero(take_status)
-        self._syncs.append(status.since(self._exports, self.global_steps, seconds))
+        step = status.since(self._exports, self.global_steps, seconds)
         self._exports = status.exports
         if self._plugins.implement("export_weights"):
             ray.get([self._require_version(replica.servers[0]) for replica in manager.replicas])
+        self._syncs.append(step)
         return result
 
     def _require_version(self, server: Any) -> Any:
