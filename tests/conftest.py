@@ -3,5 +3,6 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def reset_torch():
     torch.manual_seed(0)
+    torch.set_default_dtype(torch.float32)  # a vLLM that failed to load leaves it at BF16

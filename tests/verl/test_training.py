@@ -129,9 +129,10 @@ def test_ulysses_on_two_nodes_that_know_nothing_of_the_job(tmp_path):
 @pytest.mark.extended
 def test_a_sampler_of_two_ranks(tmp_path):
     ranks = "trainer.n_gpus_per_node=2", "+ray_kwargs.ray_init.num_gpus=2", f"{ROLLOUT}.tensor_model_parallel_size=2"
-    run = train(tmp_path, *ranks, "trainer.total_training_steps=3")
-    run.assert_trained(3, share=1 / 2)
-    assert set(run.series("nvfp4/logprob_gap_max")) == {0} and "sampler rank 1 runs spec" in run.log
+    # No planted fault: after an error on both ranks, vLLM gives the second one to the next call.
+    run = train(tmp_path, *ranks, "trainer.total_training_steps=3", skip_sync=None)
+    assert run.code == 0 and run.series("nvfp4/sync_changed_fraction") == [1] * 3, run.output
+    assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "sampler rank 1 runs spec" in run.log
 
 
 SEPARATE = [

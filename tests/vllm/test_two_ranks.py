@@ -27,7 +27,7 @@ def test_two_ranks(tmp_path, monkeypatch, alignment, expert_parallel):
 
     def assert_aligned():
         found = gaps(model, sample(llm, prompts()))
-        assert found.max() == 0 if alignment == "strict" else found.median() < 0.1
+        assert found.max() == 0 if alignment == "strict" else found.median() < 0.1, found
 
     with engine(tmp_path, spec, tensor_parallel_size=2, enable_expert_parallel=expert_parallel) as llm:
         assert_aligned()

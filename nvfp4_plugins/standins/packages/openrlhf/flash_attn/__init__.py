@@ -3,4 +3,4 @@
 from nvfp4_plugins.standins import openrlhf_unbuilt  # noqa: F401
 from nvfp4_plugins.standins.hollow import hollow
 
-__getattr__ = hollow(__name__)
+__getattr__ = hollow(__name__, absent={"cross_entropy"})  # OpenRLHF does without that one
