@@ -8,6 +8,7 @@ import time
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 from helpers import GPU, ROOT
 
@@ -32,7 +33,6 @@ def other_models(*needed):
 @contextlib.contextmanager
 def engine(folder, spec=None, **arguments):
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = other_models("qwen3_moe")
-    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1" if arguments.get("tp_size") == 2 else "all"
     from sglang import Engine
 
     settings = {
@@ -48,7 +48,8 @@ def engine(folder, spec=None, **arguments):
         **({**WITHOUT_LIBRARIES, "cuda_graph_bs": [2, 8], "enable_memory_saver": True} if GPU else SGLANG_ARGUMENTS),
         **({"attention_backend": "torch_native"} if spec and spec.alignment == "experts" else {}),
     }
-    started = Engine(model_path=str(folder), **settings | arguments)
+    with mock.patch.dict(os.environ, SGLANG_CPU_OMP_THREADS_BIND="0|1" if arguments.get("tp_size") == 2 else "all"):
+        started = Engine(model_path=str(folder), **settings | arguments)
     try:
         yield started
     finally:
