@@ -6,7 +6,7 @@ the residual's addition, scalar multipliers, and the activations of shared exper
 
 import functools
 from collections.abc import Callable
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -45,8 +45,20 @@ def _router(self: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return logits, *ops.top_k(logits, self.top_k, getattr(self, "norm_topk_prob", True))
 
 
+@functools.cache
+def _returns_ids_first(forward: Any) -> bool:
+    one = torch.ones(1, 1, device="cpu")
+    return not forward(SimpleNamespace(weight=one, top_k=1), one)[0].is_floating_point()
+
+
 def _granite_router(self: Any, hidden: Tensor) -> tuple[Tensor, ...]:
-    return _router(self, hidden)[::-1]
+    """The order of its results depends on transformers' release."""
+    return _router(self, hidden)[:: -1 if _returns_ids_first(type(self).forward) else 1]
+
+
+def _cache(keywords: dict[str, Any]) -> Any:
+    """Newer releases of transformers have renamed it."""
+    return keywords.get("cache", keywords.get("past_key_values"))
 
 
 def _rotary(self: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
@@ -61,14 +73,13 @@ def _attention(
     position_embeddings: tuple[Tensor, Tensor],
     *,
     attend: Attend,
-    past_key_values: Any = None,
-    **unused: Any,
+    **rest: Any,
 ) -> tuple[Tensor, None]:
     x = hidden_states.flatten(0, 1)
     q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.q_proj, self.k_proj, self.v_proj))
     if hasattr(self, "q_norm"):
         q, k = self.q_norm(q), self.k_norm(k)
-    out = attend(self, ops.rope(q, *position_embeddings), ops.rope(k, *position_embeddings), v, past_key_values)
+    out = attend(self, ops.rope(q, *position_embeddings), ops.rope(k, *position_embeddings), v, _cache(rest))
     return self.o_proj(out.view(*hidden_states.shape[:2], -1)), None
 
 
@@ -94,15 +105,16 @@ def _decoder(
     tokens = inputs_embeds if input_ids is None else input_ids
     if tokens is None:
         raise ValueError("pass input_ids or inputs_embeds")
+    if past_key_values is not None:
+        rest["past_key_values"] = past_key_values
     if attend is None:
-        sequences = find_sequences(tokens, attention_mask, position_ids, past_key_values)
+        sequences = find_sequences(tokens, attention_mask, position_ids, _cache(rest))
         attend = functools.partial(_attend, sequences, len(tokens))
     return type(self).forward(
         self,
         input_ids=input_ids,
         attention_mask=tokens.new_empty(0, 0, 0, 0),  # given four dimensions, transformers builds no mask
         position_ids=position_ids,
-        past_key_values=past_key_values,
         inputs_embeds=None if inputs_embeds is None else inputs_embeds.bfloat16(),
         attend=attend,
         **rest,

@@ -18,6 +18,12 @@ def _slot_mapping(query_starts: Tensor, positions: Tensor, tables: Tensor, slots
     slots[: len(owners)] = tables[owners, positions // page].long() * page + positions % page
 
 
+def _truncate(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
+
+
 def _start_worker(memory_nodes: list[int]) -> None:
     if "openrlhf" in sys.modules:
         from . import openrlhf_group  # noqa: F401
@@ -44,6 +50,7 @@ class Platform(CpuPlatform):
     def import_kernels(cls) -> None:
         torch.ops._C.init_cpu_memory_env = _start_worker  # type: ignore[attr-defined]
         torch.ops._C.compute_slot_mapping_kernel_impl = _slot_mapping  # type: ignore[attr-defined]
+        torch.ops._C.cpu_topk_topp_exact = _truncate  # type: ignore[attr-defined]
         torch.ops._moe_C.topk_softmax = topk_softmax  # type: ignore[attr-defined]
 
     @classmethod

@@ -49,7 +49,7 @@ def test_other_instances_are_untouched():
 def test_checkpoints_stay_ordinary_and_record_the_spec(tmp_path, alignment):
     model, spec = tiny_model(), ExecutionSpec.preset("miles", alignment=alignment)
     convert(model, spec).save_pretrained(tmp_path)
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False)
     assert record.recorded_spec(loaded.config) == spec
     assert not same_bits(loaded(IDS).logits, model(IDS).logits)
     assert same_bits(convert(loaded)(IDS).logits, model(IDS).logits)
