@@ -7,10 +7,12 @@ from unittest import mock
 
 import torch
 from sglang.srt.entrypoints import engine
+from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.scheduler import Scheduler
 from torch import Tensor
 
 from ... import record
+from ...format import weight_from_parts, weight_parts
 from ...models.layout import layer_index
 from ...ops.experts import PackedExperts
 from ...spec import ExecutionSpec
@@ -32,7 +34,11 @@ class _Probe:
     def experts(self, layer: int) -> PackedExperts | None:
         module = self._layers[layer]
         if hasattr(module, "nvfp4_store"):
-            return module.nvfp4_store.packed()
+            # A parameter carries its loader, which cannot be pickled.
+            held = module.nvfp4_store.packed()
+            plain_parts = ([part.data for part in weight_parts(w)] for w in (held.gate_up_proj, held.down_proj))
+            gate_up, down = map(weight_from_parts, plain_parts)
+            return PackedExperts(gate_up, down, held.spec)
         # SGLang's other backends, and its CPU kernels, shuffle the weights.
         plain = self._runner.server_args.moe_runner_backend in ("auto", "triton") and module.w2_weight.is_cuda
         return (
@@ -67,12 +73,19 @@ class _Probe:
 _probe_of = functools.cache(_Probe)
 
 
-def _answer(scheduler: Any, question: str, path: str, **arguments: Any) -> None:
-    torch.save(getattr(_probe_of(scheduler), question)(**arguments), path)
+def _answer(scheduler: Any, request: Any) -> Any:
+    """Takes the place of SGLang's handler, as nobody else calls into this engine."""
+    arguments = dict(request.parameters)
+    question, path = arguments.pop("question"), arguments.pop("path")
+    try:
+        torch.save(getattr(_probe_of(scheduler), question)(**arguments), path)
+    except Exception as error:  # which would end the scheduler
+        return RpcReqOutput(success=False, message=str(error))
+    return RpcReqOutput(success=True, message="")
 
 
 def _run_scheduler(*arguments: Any, **keywords: Any) -> None:
-    Scheduler.nvfp4_answer = _answer
+    Scheduler.handle_rpc_request = _answer
     engine.run_scheduler_process(*arguments, **keywords)
 
 

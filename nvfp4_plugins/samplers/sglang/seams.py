@@ -27,6 +27,7 @@ _BASES = (
 _WRAPPED = (
     "sglang.srt.managers.scheduler:Scheduler.__init__",
     "sglang.srt.managers.scheduler:Scheduler._add_request_to_queue",
+    "sglang.srt.managers.scheduler:Scheduler.handle_rpc_request",
     "sglang.srt.managers.tp_worker:BaseTpWorker.get_weights_by_name",
     f"{_LAYERS}.sampler:Sampler.forward",
     f"{_RUNNER}.load_model",
