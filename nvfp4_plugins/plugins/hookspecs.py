@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import pluggy
 
-from ..errors import SettingError
+from .launch import Launch
 
 if TYPE_CHECKING:
     import torch
@@ -20,84 +19,6 @@ if TYPE_CHECKING:
 PROJECT = "nvfp4_plugins"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
-
-Kind = Literal[
-    "lora",
-    "not_bf16",
-    "other_quantization",
-    "other_expert_kernels",
-    "other_experts",
-    "split_experts",
-    "other_learner",
-    "other_sampler",
-    "hidden_method",
-    "other_transport",
-    "sampler_parallel",
-    "speculative_decoding",
-    "blocks_strict",
-    "modified_distribution",
-    "stale_rollouts",
-]
-
-
-class Feature(NamedTuple):
-    """Something that a launch switches on, by a kind that all hosts share and in this host's own words."""
-
-    kind: Kind
-    setting: str
-    remedy: str
-
-    def __str__(self) -> str:
-        return f"{self.setting} ({self.remedy})"
-
-
-_REFUSED: dict[Kind, str] = {
-    "lora": "LoRA is not supported, as the sampler would not quantize what the learner does",
-    "not_bf16": "both sides must compute in BF16",
-    "other_quantization": "another quantization cannot be combined with NVFP4",
-    "other_expert_kernels": "other kernels would replace the NVFP4 experts",
-    "other_experts": "the learner's experts would compute something other than the sampler's",
-    "split_experts": "an outer scale spans a whole row, so each expert must be whole on one rank",
-    "other_learner": "this way of running the learner is not supported",
-    "hidden_method": "the sampler would not find our quantization method",
-    "other_sampler": "this sampler is not supported",
-    "other_transport": "this transport does not carry packed weights",
-    "sampler_parallel": "inside a sampler only plain tensor and expert parallelism are supported",
-    "speculative_decoding": "speculative decoding is not supported, as the sync does not reach a draft model",
-}
-
-
-def refuse(features: Iterable[Feature]) -> None:
-    """Raises for the first feature that cannot be combined with quantized experts."""
-    for feature in features:
-        if feature.kind in _REFUSED:
-            raise SettingError(f"{feature.setting}: {_REFUSED[feature.kind]}; {feature.remedy}")
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    """A job as its driver sees it, before any model loads."""
-
-    model_config: Any
-    """The policy's transformers config."""
-    features: Sequence[Feature] = ()
-    trust_remote_code: bool = False
-    sampler_memory: int | None = None
-    """The bytes that the sampler may use on one card, if the driver can see one."""
-    sampler_ranks: int = 1
-    sampler_ranks_chosen: bool = True
-    """False if the number is only the host's default."""
-    resumed_config: Path | None = None
-    """`config.json` of the checkpoint that the job resumes from."""
-    updates_per_rollout: int = 1
-    learner: Literal["transformers", "megatron"] = "transformers"
-    environment: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """The driver's variables, and those that the job gives its workers."""
-    has_ratio_pass: bool = False
-    """Whether the host, as it is set up, serves the hook `ratio_pass`."""
-
-    def having(self, kind: Kind) -> list[Feature]:
-        return [feature for feature in self.features if feature.kind == kind]
 
 
 class Correction(NamedTuple):

@@ -8,6 +8,7 @@ import pluggy
 
 from ..errors import SettingError, unknown
 from . import hookspecs
+from .launch import Launch
 
 Requests = dict[str, dict[str, str]]
 """Each named plugin's options."""
@@ -72,7 +73,7 @@ class Plugins:
                 raise unknown(f"--{name} key", key, keys)
         return plugins
 
-    def configure(self, launch: hookspecs.Launch, requests: Requests) -> None:
+    def configure(self, launch: Launch, requests: Requests) -> None:
         for name, options in requests.items():
             self.settings[name] = self._call_one(name, "configure", launch=launch, options=options)
 

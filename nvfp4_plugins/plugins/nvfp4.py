@@ -1,9 +1,7 @@
 """The `nvfp4` plugin."""
 
 import functools
-import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,24 +9,20 @@ from torch import nn
 
 from .. import record
 from ..errors import SettingError
-from ..models.alignment import resolve_alignment
 from ..models.convert import bf16_activations, convert
-from ..models.layout import check_unquantized, find_experts, layer_count, sampler_bytes, skeleton
+from ..models.layout import layer_count
 from ..models.loading import default_device
 from ..ops.experts import experts
-from ..spec import OPTIONS, ExecutionSpec, parse_switch
+from ..spec import OPTIONS, ExecutionSpec
 from ..sync.sender import Sender
 from ..vendors import transformer_engine
-from ..vendors.settings import check_job
 from .gap import GapHistory, find_fault, gap_metrics
-from .hookspecs import Correction, Experts, Launch, OnLinears, Rollout, Step, hookimpl, refuse
+from .hookspecs import Correction, Experts, OnLinears, Rollout, Step, hookimpl
+from .launch import Launch, refuse
+from .policy import choose_policy, say
 
 _CHOICES = {"reference": ("actor", "bf16"), "on_gap": ("stop", "warn"), "ratio": ("own", "smooth")}
 """Options beside the spec's. The first choice is the default."""
-
-
-def say(line: str) -> None:
-    print(f"nvfp4: {line}", flush=True)
 
 
 def _spec(settings: Mapping[str, Any]) -> ExecutionSpec:
@@ -54,41 +48,16 @@ class Nvfp4:
 
     @hookimpl
     def configure(self, launch: Launch, options: Mapping[str, str]) -> dict[str, Any]:
-        spec = ExecutionSpec.from_options({key: value for key, value in options.items() if key in OPTIONS})
         settings: dict[str, Any] = {key: options.get(key, choices[0]) for key, choices in _CHOICES.items()}
         for key, value in settings.items():
             if value not in _CHOICES[key]:
                 raise SettingError(f"{key}={value!r} is not one of {', '.join(_CHOICES[key])}")
-        may_change = parse_switch("allow_spec_change", options.get("allow_spec_change", "false"))
         refuse(launch.features)
         if settings["ratio"] == "smooth" and not launch.has_ratio_pass:
             raise SettingError("ratio=smooth needs verl's synchronous trainer with FSDP and no bypass_mode: drop it")
 
-        check_unquantized(launch.model_config)
-        model = skeleton(launch.model_config, launch.trust_remote_code)
-        size = sampler_bytes(model, spec)
-        memory = launch.sampler_memory or size
-        if size > memory * launch.sampler_ranks:
-            raise SettingError(
-                f"the packed model takes {size / 2**30:.1f} GiB and the sampler may use {memory / 2**30:.1f} GiB "
-                f"of one card: raise its share of the memory, or its tensor parallel size of {launch.sampler_ranks}"
-            )
-        settings["one_card"] = not launch.sampler_ranks_chosen and size <= memory
-        obstacles = map(str, launch.having("blocks_strict"))
-        spec, alignment = resolve_alignment(spec, launch.model_config, obstacles, vendors=launch.learner == "megatron")
-        modules = find_experts(model, spec)
-        if spec.alignment == "quantizer":
-            settings["widths"] = sorted({tuple(module.down_proj.shape[1:]) for _, module in modules.values()})
-            check_job(spec, settings["widths"], launch.environment)
-        if launch.resumed_config is not None and not may_change:
-            _check_resume(launch.resumed_config, spec)
-
-        layers = [spec.for_layer(index, layer_count(launch.model_config)) for index in modules]
-        say(
-            f"spec {spec.fingerprint}: {sum(layer.quantized for layer in layers)} of {len(layers)} expert layers "
-            f"in NVFP4, {size / 2**20:,.1f} MiB of weights in the sampler"
-        )
-        say(alignment)
+        spec, facts = choose_policy(launch, options)
+        settings |= facts
         for line in _cautions(launch, spec, settings["ratio"]):
             say(line)
         fresh = not launch.having("stale_rollouts")
@@ -167,21 +136,6 @@ class Nvfp4:
         if later := step.clipped_shares[1:]:
             metrics["clipped_later_updates"] = sum(later) / len(later)
         return {f"nvfp4/{name}": value for name, value in metrics.items()}
-
-
-def _check_resume(path: Path, spec: ExecutionSpec) -> None:
-    try:
-        saved = json.loads(path.read_bytes()).get(record.KEY)
-    except (OSError, ValueError) as error:
-        problem = f"its record cannot be read ({error})"
-    else:
-        differences = "" if saved is None else record.read_record(saved).differences(spec)
-        if saved is not None and not differences:
-            return
-        problem = f"it has {differences} now" if differences else "it was trained without the plugin"
-    raise SettingError(
-        f"cannot resume from {path.parent}: {problem}. Use its spec, or pass --nvfp4 allow_spec_change=true"
-    )
 
 
 def _cautions(launch: Launch, spec: ExecutionSpec, ratio: str) -> list[str]:

@@ -7,7 +7,7 @@ from .. import record
 from ..errors import SettingError
 from ..models.alignment import resolve_alignment
 from ..models.layout import check_unquantized, layer_index
-from ..plugins.hookspecs import Feature, Kind
+from ..plugins.launch import Feature, Kind
 from ..spec import ExecutionSpec
 
 Rule = tuple[Kind, str, tuple[Any, ...], str]

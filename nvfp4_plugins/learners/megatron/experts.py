@@ -10,7 +10,8 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor, nn
 
 from ...errors import SettingError
-from ...plugins.hookspecs import Experts, OnLinears, refuse
+from ...plugins.hookspecs import Experts, OnLinears
+from ...plugins.launch import refuse
 from .settings import config_features
 
 LINEARS = {"gate_up_proj": "linear_fc1", "down_proj": "linear_fc2"}

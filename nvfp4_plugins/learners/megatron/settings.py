@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...plugins.hookspecs import Feature, Kind
+from ...plugins.launch import Feature, Kind
 
 # A field, the value that leaves its feature off, and the feature's kind. None is off too.
 _RULES: list[tuple[str, Any, Kind]] = [

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from ...errors import SettingError
 from ...models.loading import card_memory
-from ...plugins.hookspecs import Feature, Launch
+from ...plugins.launch import Feature, Launch
 from ...samplers.settings import Rule, find_features
 from ...samplers.vllm.arguments import engine_features
 

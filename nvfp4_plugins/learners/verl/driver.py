@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from omegaconf import OmegaConf
 
@@ -26,11 +26,8 @@ from .launch import (
     model_overrides,
     plain,
     read_launch,
-    was_given,
 )
-
-CORRECTION = "algorithm.rollout_correction"
-_DEFAULT_THRESHOLD = 2.0
+from .scoring import plan_job
 
 # The hooks are served by these engines and the V1 trainers alone.
 _REQUIRED = {
@@ -56,15 +53,8 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
     if megatron_roles(config):
         _require_megatron(plugins)
 
-    changes = _sampler_changes(config, plugins) | _correction_changes(config, plugins, overrides)
-    bucket = plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
-    rollout = config.actor_rollout_ref.rollout
-    job = Job(plugins, bucket, _scoring(config, plugins), rollout.name == "vllm", rollout.enable_rollout_routing_replay)
-    if job.scoring == "skipped":
-        print("nvfp4: skipping the scoring pass, as each rollout's first update checks its own tokens", flush=True)
-        changes[f"{ACTOR}.calculate_entropy"] = True
-    elif job.scoring == "bypassed":
-        print("nvfp4: with bypass_mode the gap covers the tokens of each rollout's first update", flush=True)
+    job, changes = plan_job(config, plugins, overrides)
+    changes = _sampler_changes(config, plugins) | changes
     for key, value in changes.items():
         if plain(config, key) != value:
             shown = "{...}" if str(value).startswith("{") else value
@@ -115,28 +105,6 @@ def _strict_attention(engine: str, changes: dict[str, Any]) -> dict[str, Any]:
     recorded = json.loads(changes.get(f"{engine}.json_model_override_args", "{}")).get(record.KEY)
     strict = recorded and record.read_record(recorded).alignment == "strict"
     return {f"{engine}.attention_backend": record.METHOD} if strict else {}
-
-
-def _correction_changes(config: Any, plugins: Plugins, overrides: Sequence[str]) -> dict[str, Any]:
-    correction = plugins.single("correction")
-    changes: dict[str, Any] = {}
-    if correction or plugins.implement("rollout_metrics"):
-        changes[f"{ROLLOUT}.calculate_log_probs"] = True
-    chosen = {key: plain(config, f"{CORRECTION}.{key}") for key in ("rollout_is", "rollout_rs", "bypass_mode")}
-    if correction and not any(chosen.values()) and not was_given(f"{CORRECTION}.rollout_is", overrides):
-        changes[f"{CORRECTION}.rollout_is"] = correction.level
-        key = f"{CORRECTION}.rollout_is_threshold"
-        if plain(config, key) == _DEFAULT_THRESHOLD and not was_given(key, overrides):
-            changes[key] = correction.threshold
-    elif correction:
-        print(f"nvfp4: keeping your {CORRECTION}: {chosen}", flush=True)
-    return changes
-
-
-def _scoring(config: Any, plugins: Plugins) -> Literal["own", "bypassed", "skipped"]:
-    if plain(config, f"{CORRECTION}.bypass_mode"):
-        return "bypassed"
-    return "skipped" if any(plugins.call("stops_on_any_gap")) else "own"
 
 
 def _reach_workers(config: Any, job: Job) -> None:

@@ -14,7 +14,7 @@ from verl.utils.model import update_model_config
 
 from ...errors import SettingError
 from ...models.loading import card_memory
-from ...plugins.hookspecs import Feature, Kind, Launch
+from ...plugins.launch import Feature, Kind, Launch
 from ...samplers import engine_features
 from ..megatron.settings import config_features
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import record
 from ...patching import is_applied
-from ...plugins.hookspecs import Feature
+from ...plugins.launch import Feature
 from ...sequences import KEY_TILE
 from ..settings import Rule, find_features, hidden_plugin
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...patching import is_applied
-from ...plugins.hookspecs import Feature
+from ...plugins.launch import Feature
 from ...sequences import KEY_TILE
 from ..settings import Rule, find_features, hidden_plugin
 

@@ -1,0 +1,47 @@
+"""Decides in the driver how a job scores its rollouts, and which of verl's settings that needs."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from ...plugins.manager import Plugins
+from .job import Job
+from .launch import ACTOR, ROLLOUT, plain, was_given
+
+CORRECTION = "algorithm.rollout_correction"
+_DEFAULT_THRESHOLD = 2.0
+
+
+def plan_job(config: Any, plugins: Plugins, overrides: Sequence[str]) -> tuple[Job, dict[str, Any]]:
+    """The job as its workers see it, and the changes to verl's config that it needs."""
+    changes = _correction_changes(config, plugins, overrides)
+    bucket = plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
+    rollout = config.actor_rollout_ref.rollout
+    job = Job(plugins, bucket, _scoring(config, plugins), rollout.name == "vllm", rollout.enable_rollout_routing_replay)
+    if job.scoring == "skipped":
+        print("nvfp4: skipping the scoring pass, as each rollout's first update checks its own tokens", flush=True)
+        changes[f"{ACTOR}.calculate_entropy"] = True
+    elif job.scoring == "bypassed":
+        print("nvfp4: with bypass_mode the gap covers the tokens of each rollout's first update", flush=True)
+    return job, changes
+
+
+def _correction_changes(config: Any, plugins: Plugins, overrides: Sequence[str]) -> dict[str, Any]:
+    correction = plugins.single("correction")
+    changes: dict[str, Any] = {}
+    if correction or plugins.implement("rollout_metrics"):
+        changes[f"{ROLLOUT}.calculate_log_probs"] = True
+    chosen = {key: plain(config, f"{CORRECTION}.{key}") for key in ("rollout_is", "rollout_rs", "bypass_mode")}
+    if correction and not any(chosen.values()) and not was_given(f"{CORRECTION}.rollout_is", overrides):
+        changes[f"{CORRECTION}.rollout_is"] = correction.level
+        key = f"{CORRECTION}.rollout_is_threshold"
+        if plain(config, key) == _DEFAULT_THRESHOLD and not was_given(key, overrides):
+            changes[key] = correction.threshold
+    elif correction:
+        print(f"nvfp4: keeping your {CORRECTION}: {chosen}", flush=True)
+    return changes
+
+
+def _scoring(config: Any, plugins: Plugins) -> Literal["own", "bypassed", "skipped"]:
+    if plain(config, f"{CORRECTION}.bypass_mode"):
+        return "bypassed"
+    return "skipped" if any(plugins.call("stops_on_any_gap")) else "own"
