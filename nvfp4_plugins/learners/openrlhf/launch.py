@@ -26,7 +26,7 @@ _RULES: list[Rule] = [
     ("blocks_strict", "ds.ring_attn_size", (1,), "set it to 1"),
     ("modified_distribution", "rollout.top_p", (1,), "set it to 1"),
     # An agent can pass penalties per request, or edit the context.
-    ("modified_distribution", "train.agent_func_path", (), "remove it"),
+    ("custom_loop", "train.agent_func_path", (), "remove it"),
     ("stale_rollouts", "train.async_enable", (False,), "remove it"),
 ]
 
@@ -46,6 +46,7 @@ def read_launch(settings: Mapping[str, Any]) -> Launch:
         sampler_ranks=settings["vllm.tensor_parallel_size"],
         resumed_config=_resumed_config(settings),
         updates_per_rollout=max(1, samples // settings["train.batch_size"]) * settings["train.max_epochs"],
+        has_ratio_pass=not settings["train.async_enable"],
     )
 
 

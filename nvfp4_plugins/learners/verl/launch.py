@@ -60,8 +60,10 @@ _RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
     (f"{ROLLOUT}.repetition_penalty", (1,), "modified_distribution"),
     (f"{ROLLOUT}.do_sample", (True,), "modified_distribution"),
     # A custom loop can pass penalties per request, or edit the context.
-    (f"{ROLLOUT}.agent.agent_loop_config_path", (None,), "modified_distribution"),
-    (f"{ROLLOUT}.agent.agent_loop_manager_class", (None,), "modified_distribution"),
+    (f"{ROLLOUT}.agent.agent_loop_config_path", (None,), "custom_loop"),
+    (f"{ROLLOUT}.agent.agent_loop_manager_class", (None,), "custom_loop"),
+    (f"{ROLLOUT}.agent.default_agent_loop", ("single_turn_agent",), "custom_loop"),
+    (f"{ROLLOUT}.multi_turn.enable", (False,), "custom_loop"),
 ]
 # The same, under each role's `megatron`.
 _MEGATRON_RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
@@ -107,8 +109,7 @@ def read_launch(config: Any, overrides: Sequence[str]) -> Launch:
         updates_per_rollout=-(-config.data.train_batch_size // actor.ppo_mini_batch_size) * actor.ppo_epochs,
         learner="megatron" if actor.strategy == "megatron" else "transformers",
         environment=_environment(config),
-        has_ratio_pass=actor.strategy != "megatron"
-        and config.trainer.v1.trainer_mode == "sync"
+        has_ratio_pass=config.trainer.v1.trainer_mode == "sync"
         and not plain(config, "algorithm.rollout_correction.bypass_mode"),
     )
 
