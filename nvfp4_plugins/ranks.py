@@ -5,6 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .errors import SettingError
+
+
+def check_heads(config: Any, ranks: int) -> None:
+    """Raises unless each of `ranks` tensor-parallel ranks can hold whole attention heads and the KV heads they read."""
+    text = config.get_text_config()
+    heads = text.num_attention_heads
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    if ranks not in sizes:
+        raise SettingError(
+            f"{ranks} ranks cannot share {heads} attention heads and {kv_heads} KV heads: "
+            f"set the sampler's tensor parallel size to one of {', '.join(map(str, sizes))}"
+        )
+
 
 class Ranks:
     """An engine's tensor-parallel group, which has one interface in vLLM and SGLang, or a lone rank."""
