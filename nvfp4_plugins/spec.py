@@ -81,6 +81,27 @@ class ExecutionSpec:
     def fingerprint(self) -> str:
         return hashlib.sha256(self.key.encode()).hexdigest()[:16]
 
+    def describe(self) -> str:
+        """One line for people, such as `W4A4 experts (preset default): one weight scale per row, ...`."""
+        parts = []
+        if self.quantized:
+            parts.append(f"one weight scale per {self.weight_scale}")
+            if self.activation_scale != "none":
+                parts.append(f"one activation scale per {'token' if self.activation_scale == 'row' else 'batch'}")
+            if self.four_over_six:
+                parts.append("four-over-six")
+            share = self.bf16_last_layers
+            parts.append(f"last {share * 100:g}% of layers in BF16" if share else "all layers")
+        default = ExecutionSpec()
+        for name in ("backward", "swiglu_cast", "router_weight", "tensor_cores", "alignment"):
+            if (value := getattr(self, name)) != getattr(default, name):
+                parts.append(f"{name}={value}")
+        # A preset leaves open how the two sides are aligned, and on which tensor cores they run.
+        policy = self.replace(alignment="auto", tensor_cores="auto")
+        preset = "".join(f" (preset {name})" for name in PRESETS if self.preset(name) == policy)
+        kind = "BF16" if not self.quantized else "W4A16" if self.activation_scale == "none" else "W4A4"
+        return f"{kind} experts{preset}" + (f": {', '.join(parts)}" if parts else "")
+
     @property
     def quantized(self) -> bool:
         return self.weight_scale != "none"

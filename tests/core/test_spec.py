@@ -42,10 +42,22 @@ def test_every_field_changes_the_fingerprint_and_survives_yaml():
         {"alignment": "experts"},
     ]
     specs = {ExecutionSpec(**(a | b)) for a, b in itertools.product(changes, changes)}
-    assert len({spec.fingerprint for spec in specs}) == len(specs)
+    assert len({spec.fingerprint for spec in specs}) == len({spec.describe() for spec in specs}) == len(specs)
     for spec in (*specs, *map(ExecutionSpec.preset, PRESETS)):
         assert ExecutionSpec.from_yaml(spec.to_yaml()) == spec
     assert len({ExecutionSpec(bf16_last_layers=zero).fingerprint for zero in (0, 0.0, -0.0)}) == 1
+
+
+def test_a_spec_in_words():
+    assert ExecutionSpec(alignment="strict").describe() == (
+        "W4A4 experts (preset default): one weight scale per row, one activation scale per token, "
+        "last 15% of layers in BF16, alignment=strict"
+    )
+    assert ExecutionSpec.preset("w4a16", bf16_last_layers=0).describe() == (
+        "W4A16 experts: one weight scale per row, all layers"
+    )
+    assert ExecutionSpec().unquantized().describe() == "BF16 experts"
+    assert all(f"(preset {name})" in ExecutionSpec.preset(name).describe() for name in PRESETS)
 
 
 @pytest.mark.parametrize(
