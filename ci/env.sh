@@ -3,9 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 name=${1:?usage: ci/env.sh NAME, where NAME is gpu or that of a file in ci/requirements}
+if [[ $name == gpu ]]; then
+  [[ -f .venvs/gpu/offline ]] || compgen -G '.hosts/*.tar.xz' >/dev/null && exec ci/offline/unpack.sh
+  name=verl
+fi
 shopt -s nullglob
-packs=(.hosts/*.tar.xz)
-[[ $name == gpu && ${#packs[@]} == 0 ]] && name=verl
 venv=$PWD/.venvs/$name
 
 build_uv() {
@@ -28,24 +30,8 @@ build_pinned() {
     "$uv" pip install -q --python "$venv" --no-deps -r "ci/requirements/$name.bare.txt"
 }
 
-# The packs of ci/pack_hosts.sh, in front of the machine's own packages.
-build_offline() {
-  local site purelib='import sysconfig; print(sysconfig.get_path("purelib"))'
-  python3 -m venv --clear --without-pip "$venv"
-  site=$("$venv/bin/python" -c "$purelib")
-  python3 -c "$purelib" >"$site/machine.pth"
-  # DeepSpeed imports distutils, which setuptools provides through a file that only its own site runs.
-  echo 'import _distutils_hack; _distutils_hack.add_shim()' >>"$site/machine.pth"
-  printf '%s\n' "${packs[@]}" | xargs -P 4 -n 1 tar -C "$site" -xf
-  cp -r ci/offline/standins/. "$site"
-  "$venv/bin/python" -m compileall -qq -j 0 "$site" || true # some packages ship files for other Pythons
-  touch "$venv/offline"
-  "$venv/bin/python" -m pip install -q --no-index --no-deps --no-build-isolation -e .
-}
-
 case $name in
   uv) build=build_uv inputs=(/dev/null) ;;
-  gpu) build=build_offline inputs=("${packs[@]}" pyproject.toml) ;;
   *)
     [[ -f ci/requirements/$name.txt ]] || { echo "ci/env.sh: ci/requirements has no $name.txt" >&2 && exit 2; }
     build=build_pinned inputs=(ci/requirements/{"$name".*,verl.txt,gpu-only.txt} pyproject.toml)

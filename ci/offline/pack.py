@@ -7,9 +7,11 @@ import tempfile
 from pathlib import Path
 
 import tomllib
+from thin import thin
 
 HERE = Path(__file__).parent
 TARGET = ["--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_34"]
+ARCHITECTURE = 90  # Hopper
 
 
 def pack(uv, name, recipe):
@@ -26,10 +28,13 @@ def pack(uv, name, recipe):
 
         for path in matches(["bin", *recipe.get("drop", [])]):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        for path in matches(recipe.get("strip", [])):
+        for path in matches(recipe.get("thin", [])):
+            thin(path, ARCHITECTURE)
+        for path in matches([*recipe.get("thin", []), *recipe.get("strip", [])]):
             subprocess.run(["strip", path], check=True)
-        kept = [path.relative_to(site) for path in matches(recipe.get("keep", ["*"]))]
-        compress = "xz -T0 --x86 --lzma2=preset=2,dict=64MiB"
+        kept = sorted(path.name for path in site.iterdir())
+        # Blocks are unpacked in parallel.
+        compress = "xz -T0 --block-size=48MiB --x86 --lzma2=preset=2,dict=48MiB"
         subprocess.run(["tar", "--exclude=__pycache__", "-I", compress, "-cf", archive, "-C", site, *kept], check=True)
     print(f"{archive}: {archive.stat().st_size / 2**20:.1f} MiB")
 
