@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checksum import checksum
 from ..format import QuantizedTensor, named_parts, weight_parts
 from ..models.layout import PROJECTIONS
+from ..ops.checksum import checksum
 from ..ops.experts import PackedExperts
 from ..ops.quantize import quantize
 from ..reference import experts as reference

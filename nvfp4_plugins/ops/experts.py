@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..checksum import checksum
 from ..errors import SettingError
 from ..format import PackedWeight, Weight, experts_and_rows, weight_from_parts, weight_parts
 from ..reference import experts as reference
 from ..spec import ExecutionSpec
 from .backend import backend, on_device
+from .checksum import checksum
 from .quantize import check_width, readable
 
 

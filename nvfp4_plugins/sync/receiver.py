@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checksum import checksum
 from ..errors import SyncError
 from ..ops.backend import FP4_CORES, describe
+from ..ops.checksum import checksum
 from ..spec import ExecutionSpec
 from . import wire
 from .store import ExpertStore

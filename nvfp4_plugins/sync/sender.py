@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from ..checksum import checksum
 from ..errors import SyncError
 from ..format import named_parts
 from ..models.layout import PROJECTIONS, checkpoint_names, find_experts, layer_count
 from ..ops.backend import describe
+from ..ops.checksum import checksum
 from ..ops.experts import is_finite, pack_weight
 from ..spec import ExecutionSpec
 from . import wire

@@ -8,8 +8,8 @@ from samplers import Holder
 from tiny import tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
-from nvfp4_plugins.checksum import checksum
 from nvfp4_plugins.errors import SyncError
+from nvfp4_plugins.ops.checksum import checksum
 from nvfp4_plugins.sync import buckets, wire
 from nvfp4_plugins.sync.sender import Sender
 
