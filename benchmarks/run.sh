@@ -1,11 +1,18 @@
 #!/usr/bin/env bash
 # Runs the benchmarks on one GPU and writes JSON and a plot to outputs/benchmarks.
-# Usage: benchmarks/run.sh [expert_layer] [learner_update] [generation] [verl_step] [plan_check]
+# Usage: benchmarks/run.sh [NAME [--OPTION VALUE...]]..., where NAME is expert_layer, learner_update, generation,
+# verl_step or plan_check. Each takes --help.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source ci/settings.sh
-use gpu
+use_shared_gpu
+export HF_HUB_OFFLINE=1 VLLM_LOGGING_LEVEL=${VLLM_LOGGING_LEVEL:-ERROR} PYTHONUNBUFFERED=1
 (($#)) || set -- expert_layer learner_update generation verl_step
-for name in "$@"; do
-  HF_HUB_OFFLINE=1 VLLM_LOGGING_LEVEL=ERROR ci/loopback.sh "$bin/python" "benchmarks/$name.py"
+status=0
+while (($#)); do
+  name=$1 options=()
+  shift
+  while (($#)) && [[ ! -f benchmarks/$1.py ]]; do options+=("$1") && shift; done
+  ci/loopback.sh "$bin/python" "benchmarks/$name.py" "${options[@]}" || status=1
 done
+exit $status

@@ -4,3 +4,7 @@ export VLLM_HOST_IP=127.0.0.1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCC
 unset PYTHONDONTWRITEBYTECODE
 
 use() { bin=$(ci/env.sh "$1")/bin; }
+use_shared_gpu() {
+  use gpu
+  export PYTHONPATH=$PWD/ci/shared_gpu${PYTHONPATH:+:$PYTHONPATH}
+}
