@@ -13,11 +13,12 @@ class SyncError(RuntimeError):
 
 
 class GapError(RuntimeError):
-    """Learner and sampler disagree although alignment is strict."""
+    """Learner and sampler disagree where they must not."""
 
-    def __init__(self, message: str, sequence: int = 0, token: int = 0) -> None:
+    def __init__(self, message: str, sequence: int = 0, token: int = 0, options: Iterable[str] = ()) -> None:
+        """`options` are the arguments that give `nvfp4 diagnose` the run's arithmetic."""
         super().__init__(message)
-        self.sequence, self.token = sequence, token
+        self.sequence, self.token, self.options = sequence, token, list(options)
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> SettingError:

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from nvfp4_plugins import convert
 from nvfp4_plugins.models import strict
-from nvfp4_plugins.models.convert import bf16_activations
+from nvfp4_plugins.models.convert import experts_with
 from nvfp4_plugins.models.loading import default_device
 from nvfp4_plugins.reference.strict import router_weights
 
@@ -28,7 +28,7 @@ class Policy:
 
     @torch.no_grad()
     def smooth_logprobs(self, ids):
-        with bf16_activations(self.model):
+        with experts_with(self.model, activation_scale="none"):
             return self.logprobs(ids)
 
     @contextlib.contextmanager

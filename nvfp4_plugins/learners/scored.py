@@ -1,6 +1,7 @@
 """Sequences with both sides' log-probabilities, on their way from a host's batches to the plugins."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -24,9 +25,9 @@ class Scored(NamedTuple):
     def differs(self) -> bool:
         return bool(((self.learner != self.sampler) & self.mask.bool()).any())
 
-    def save(self, fault: GapError, checkpoint: Path) -> GapError:
-        """As a prompts file for `nvfp4 diagnose`, whose prompt is the faulty token's context. Returns what to raise."""
-        token, path = fault.token, checkpoint / "nvfp4_gap.jsonl"
+    def save(self, fault: GapError, folder: Path) -> Path:
+        """Writes a prompts file for `nvfp4 diagnose`, whose prompt is the faulty token's context."""
+        token, path = fault.token, folder.absolute() / "nvfp4_gap.jsonl"
         line = {
             "version": FORMAT_VERSION,
             "prompt_token_ids": self.prompt.tolist() + self.response[:token].tolist(),
@@ -37,12 +38,50 @@ class Scored(NamedTuple):
         }
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(line) + "\n")
-        return GapError(f"{fault}. Saved the checkpoint of the weights before this step, and {path}")
+        return path
 
 
-def as_rollout(step: int, sequences: Sequence[Scored], clip_range: tuple[float, float]) -> Rollout:
+class SamplerSetup(NamedTuple):
+    """A job's sampler, for the advice that follows a gap."""
+
+    model: str
+    engine: str
+    temperature: float
+    ranks: int
+    on_one_rank: str
+    """The host's setting for a tensor parallel size of 1."""
+    without_caches: str
+    """The host's settings that switch off CUDA graphs and the prefix cache."""
+
+
+def with_evidence(fault: GapError, sequence: Scored, folder: Path, checkpointed: bool, setup: SamplerSetup) -> GapError:
+    """Writes the faulty sequence into `folder`. Returns the error to raise, which says what to run next."""
+    try:
+        path = sequence.save(fault, folder)
+    except OSError as error:
+        return GapError(f"{fault}. The sequence could not be saved: {error}")
+    command = ["nvfp4", "diagnose", setup.model, f"--sampler={setup.engine}", f"--prompts={path}"]
+    command += [f"--temperature={max(setup.temperature, 0.01)}", *fault.options]
+    parts = [
+        str(fault),
+        f"Saved {'the checkpoint of the weights before this step, and ' if checkpointed else ''}{path}",
+        f"To find the layer where the two sides differ on this context, run `{shlex.join(command)}`",
+    ]
+    if setup.ranks > 1:
+        parts += [
+            f"That runs the sampler on one GPU, and this job split it over {setup.ranks}",
+            f"If it finds nothing, repeat the job with `{setup.on_one_rank}` to test the split",
+            "If the model does not fit one GPU, run `nvfp4 doctor` on every node, and repeat the job "
+            f"{setup.without_caches} to test CUDA graphs and the prefix cache",
+        ]
+    return GapError(". ".join(parts))
+
+
+def as_rollout(
+    step: int, sequences: Sequence[Scored], clip_range: tuple[float, float], share: float = 1.0, loop: bool = False
+) -> Rollout:
     learner, sampler, mask = (
         pad_sequence([getattr(sequence, name) for sequence in sequences], batch_first=True)
         for name in ("learner", "sampler", "mask")
     )
-    return Rollout(step, learner, sampler, mask.bool(), clip_range)
+    return Rollout(step, learner, sampler, mask.bool(), clip_range, share, loop)

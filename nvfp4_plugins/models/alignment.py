@@ -49,6 +49,6 @@ def resolve_alignment(
     if spec.alignment == "strict" and against:
         raise SettingError(f"alignment=strict cannot be met, as {against}. Change that, or use alignment=experts")
     if spec.alignment != "experts" and not against:
-        return spec.replace(alignment="strict"), "alignment strict: every operation is shared, so the gap is exactly 0"
+        return spec.replace(alignment="strict"), "alignment strict: every operation is shared"
     reason = f"strict is ruled out, as {against}" if against else "as set; alignment=auto would be strict"
     return spec.replace(alignment="experts"), f"alignment experts: only the expert layers are shared ({reason})"

@@ -56,11 +56,11 @@ def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
 
 
 @contextlib.contextmanager
-def bf16_activations(model: nn.Module) -> Iterator[None]:
-    """Meanwhile a converted model's experts keep their 4-bit weights, and leave their inputs unrounded."""
+def experts_with(model: nn.Module, **changes: Any) -> Iterator[None]:
+    """Context manager: runs a converted model's experts with these fields of their spec changed."""
     specs: dict[Any, Any] = {module: module.nvfp4_spec for module in model.modules() if "nvfp4_spec" in vars(module)}
     for module, spec in specs.items():
-        module.nvfp4_spec = spec.replace(activation_scale="none")
+        module.nvfp4_spec = spec.replace(**changes)
     try:
         yield
     finally:

@@ -3,15 +3,20 @@
 import statistics
 from collections import deque
 
-import torch
-
 from ..errors import GapError
+from ..spec import FIELDS, ExecutionSpec
 from .hookspecs import Rollout
 
 _JUMP = 5.0
 """How many times its recent median the mean gap must reach to be reported."""
 _NOISE = 1e-3
 """In nats. A smaller gap is never called a jump."""
+_DEFAULT = ExecutionSpec()
+_EDITED_CONTEXT = (
+    "an edited context: the agent loop trains on other tokens than the sampler saw (text that it tokenized again, "
+    "trimmed or replaced), or samples with settings of its own"
+)
+_STALE_STATE = "sampler state that outlived the sync (a prefix cache, or a tensor lost in sleep)"
 
 
 def gap_metrics(rollout: Rollout) -> dict[str, float]:
@@ -24,24 +29,35 @@ def gap_metrics(rollout: Rollout) -> dict[str, float]:
         "logprob_gap_p99": gap.kthvalue(-(-99 * len(gap) // 100)).values.item(),
         "logprob_gap_max": gap.max().item(),
         "compared_tokens": len(gap),
+        "compared_share": rollout.share,
         "outside_clip_fraction": (~((ratio >= low) & (ratio <= high))).double().mean().item(),
     }
 
 
-def find_fault(rollout: Rollout) -> GapError | None:
+def find_fault(rollout: Rollout, spec: ExecutionSpec, cause: str) -> GapError | None:
     """The first token on which the two sides differ at all."""
-    differing = torch.nonzero((rollout.learner_logprobs != rollout.sampler_logprobs) & rollout.mask)
-    if not len(differing):
+    differs = (rollout.learner_logprobs != rollout.sampler_logprobs) & rollout.mask
+    if not differs.any():
         return None
-    sequence, token = differing[0].tolist()
+    sequence, token = differs.nonzero()[0].tolist()
     learner, sampler = (side[sequence, token].item() for side in (rollout.learner_logprobs, rollout.sampler_logprobs))
+    rule = "alignment is strict" if spec.alignment == "strict" else "on_gap=stop is set"
+    share = f" (a random {rollout.share:.0%} of the step's)" if rollout.share < 1 else ""
+    changed = (f"{name}={getattr(spec, name)}" for name in FIELDS if getattr(spec, name) != getattr(_DEFAULT, name))
     return GapError(
-        f"step {rollout.step}: alignment is strict, but {len(differing)} of {int(rollout.mask.sum())} tokens differ, "
+        f"step {rollout.step}: {rule}, but {int(differs.sum())} of {int(rollout.mask.sum())} tokens differ, "
+        f"in {int(differs.any(1).sum())} of {int(rollout.mask.any(1).sum())} trajectories{share}, "
         f"first token {token} of sequence {sequence} (learner {learner!r}, sampler {sampler!r}). "
-        "Run `nvfp4 diagnose` to find the cause; `--nvfp4 on_gap=warn` trains on",
+        f"The likely cause is {cause}. `--nvfp4 on_gap=warn` trains on",
         sequence,
         token,
+        [f"--nvfp4={option}" for option in ("preset=default", *changed)],
     )
+
+
+def likely_cause(custom_loop: bool) -> str:
+    """Of a gap that no setting explains. The weights are no suspect, as they have passed the sync's checks."""
+    return f"{_EDITED_CONTEXT}, or else {_STALE_STATE}" if custom_loop else f"{_STALE_STATE}, or a faulty kernel"
 
 
 class GapHistory:
@@ -50,16 +66,15 @@ class GapHistory:
     def __init__(self) -> None:
         self._means: deque[float] = deque(maxlen=20)
 
-    def report(self, step: int, mean: float) -> str | None:
+    def report(self, step: int, mean: float, cause: str) -> str | None:
         usual = statistics.median(self._means) if self._means else None
         if mean == mean:
             self._means.append(mean)
         if usual is None or mean <= max(_JUMP * usual, _NOISE):
             return None
-        cause = (
-            "the weights passed the sync's checks, so the likely cause is sampler state that outlived the sync "
-            "(a prefix cache, or a tensor lost in sleep), or else a policy that is collapsing"
+        why = (
+            f"unless the policy is collapsing, the likely cause is {cause}"
             if mean == mean
             else "one side computes NaN, likely from an overflow in the activations"
         )
-        return f"step {step}: after the last sync the mean gap jumped from {usual:.3g} to {mean:.3g} nats; {cause}"
+        return f"step {step}: after the last sync the mean gap jumped from {usual:.3g} to {mean:.3g} nats; {why}"

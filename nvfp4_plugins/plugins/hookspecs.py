@@ -38,6 +38,10 @@ class Rollout:
     mask: torch.Tensor
     """True for the tokens that the sampler chose."""
     clip_range: tuple[float, float]
+    share: float = 1.0
+    """Of the step's trajectories. Below 1, each had this chance to be among the sequences."""
+    custom_loop: bool = False
+    """Whether the host has seen a multi-turn or custom agent loop at work."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +53,9 @@ class Step:
     export_statistics: Mapping[str, float]
     clipped_shares: Sequence[float]
     """The share of tokens that PPO clipped, for each update on the rollout."""
+    ratio_passes: float = 0.0
+    """The forward passes that `ratio_pass` added, per sequence that an update trained on."""
+    ratio_pass_seconds: float = 0.0
 
 
 Experts = Callable[..., "torch.Tensor"]
@@ -107,7 +114,10 @@ def replace_experts(config: Any, role: Literal["actor", "reference"], settings: 
 
 @hookspec
 def ratio_pass(settings: Any) -> Callable[[torch.nn.Module], AbstractContextManager[None]] | None:
-    """PPO then takes its ratio from further passes of the actor, run inside this context. One plugin at most may."""
+    """PPO then takes its ratio from further passes of the actor, run inside this context. One plugin at most may.
+
+    Under Megatron, the module is a list of the rank's pipeline chunks.
+    """
 
 
 @hookspec
@@ -125,7 +135,12 @@ def rollout_metrics(rollout: Rollout, settings: Any) -> Mapping[str, float] | No
 
 @hookspec
 def stops_on_any_gap(settings: Any) -> bool | None:
-    """True if `rollout_metrics` raises on any difference. A host may then take the sampler's values for its own."""
+    """True if `rollout_metrics` raises on any difference. A host may then compare only a random share."""
+
+
+@hookspec
+def needs_every_token(settings: Any) -> bool | None:
+    """True if a host must compare every token at every step, although `stops_on_any_gap` holds."""
 
 
 @hookspec

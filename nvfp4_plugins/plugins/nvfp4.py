@@ -9,19 +9,20 @@ from torch import nn
 
 from .. import record
 from ..errors import SettingError
-from ..models.convert import bf16_activations, convert
+from ..models.convert import convert
 from ..models.layout import layer_count
 from ..models.loading import default_device
 from ..ops.experts import experts
 from ..spec import OPTIONS, ExecutionSpec
 from ..sync.sender import Sender
 from ..vendors import transformer_engine
-from .gap import GapHistory, find_fault, gap_metrics
+from .gap import GapHistory, find_fault, gap_metrics, likely_cause
 from .hookspecs import Correction, Experts, OnLinears, Rollout, Step, hookimpl
 from .launch import Launch, refuse
 from .policy import choose_policy, say
+from .ratio import Smoothing, choose_ratio, unquantized_rows
 
-_CHOICES = {"reference": ("actor", "bf16"), "on_gap": ("stop", "warn"), "ratio": ("own", "smooth")}
+_CHOICES = {"reference": ("actor", "bf16"), "on_gap": ("stop", "warn"), "ratio": ("auto", "own", "smooth")}
 """Options beside the spec's. The first choice is the default."""
 
 
@@ -40,7 +41,7 @@ def _learner_spec(role: str, settings: Mapping[str, Any]) -> ExecutionSpec | Non
 
 class Nvfp4:
     def __init__(self) -> None:
-        self._history = GapHistory()
+        self._history, self._smoothing = GapHistory(), Smoothing()
 
     @hookimpl
     def options(self) -> Sequence[str]:
@@ -53,16 +54,11 @@ class Nvfp4:
             if value not in _CHOICES[key]:
                 raise SettingError(f"{key}={value!r} is not one of {', '.join(_CHOICES[key])}")
         refuse(launch.features)
-        if settings["ratio"] == "smooth" and not launch.has_ratio_pass:
-            raise SettingError("ratio=smooth needs verl's synchronous trainer with FSDP and no bypass_mode: drop it")
-
         spec, facts = choose_policy(launch, options)
-        settings |= facts
-        for line in _cautions(launch, spec, settings["ratio"]):
-            say(line)
-        fresh = not launch.having("stale_rollouts")
-        exact = spec.alignment == "strict" and fresh and not launch.having("modified_distribution")
-        return {**settings, "spec": spec.to_dict(), "exact": exact, "fresh": fresh}
+        settings["ratio"] = choose_ratio(settings["ratio"], launch, spec)
+        if spec.reference_only:
+            say(f"{', '.join(spec.reference_only)} has no kernels and runs the slow PyTorch reference")
+        return {**settings, **facts, "spec": spec.to_dict(), **_choose_guard(launch, spec, options.get("on_gap"))}
 
     @hookimpl
     def sampler_arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,7 +87,10 @@ class Nvfp4:
         setattr(config, record.KEY, record.make_record(spec))
         count = layer_count(config)
         specs = [spec.for_layer(index, count) for index in range(count)]
-        layers = [functools.partial(experts, spec=layer) for layer in specs]
+        layers = [
+            self._smoothing.either(*(functools.partial(experts, spec=one) for one in (layer, layer.unquantized())))
+            for layer in specs
+        ]
 
         def ours(layer: int, *tensors: torch.Tensor) -> torch.Tensor:
             return layers[layer](*tensors)
@@ -100,12 +99,12 @@ class Nvfp4:
             return ours
         for hidden, inner in settings["widths"]:
             transformer_engine.start(spec, hidden, inner, default_device())
-        theirs = functools.partial(transformer_engine.expert_rows, spec=spec)
+        theirs = self._smoothing.either(functools.partial(transformer_engine.expert_rows, spec=spec), unquantized_rows)
         return OnLinears({index: theirs for index in range(count) if specs[index].quantized}, ours)
 
     @hookimpl
     def ratio_pass(self, settings: Mapping[str, Any]) -> Any:
-        return bf16_activations if settings["ratio"] == "smooth" else None
+        return self._smoothing if settings["ratio"] == "smooth" else None
 
     @hookimpl
     def export_weights(self, model: nn.Module, settings: Mapping[str, Any]) -> Sender:
@@ -114,18 +113,23 @@ class Nvfp4:
     @hookimpl
     def rollout_metrics(self, rollout: Rollout, settings: Mapping[str, Any]) -> dict[str, float]:
         metrics = gap_metrics(rollout)
-        if settings["exact"] and (fault := find_fault(rollout)):
+        cause = likely_cause(settings["custom_loop"] or rollout.custom_loop)
+        if settings["guarded"] and (fault := find_fault(rollout, _spec(settings), settings["known_cause"] or cause)):
             if settings["on_gap"] == "stop":
                 raise fault
             say(str(fault))
         telling = settings["fresh"] and metrics["compared_tokens"]
-        if telling and (jump := self._history.report(rollout.step, metrics["logprob_gap_mean"])):
+        if telling and (jump := self._history.report(rollout.step, metrics["logprob_gap_mean"], cause)):
             say(jump)
         return {f"nvfp4/{name}": value for name, value in metrics.items()}
 
     @hookimpl
     def stops_on_any_gap(self, settings: Mapping[str, Any]) -> bool:
-        return settings["exact"] and settings["on_gap"] == "stop"
+        return settings["guarded"] and settings["on_gap"] == "stop"
+
+    @hookimpl
+    def needs_every_token(self, settings: Mapping[str, Any]) -> bool:
+        return not settings["exact"]
 
     @hookimpl
     def step_metrics(self, step: Step) -> dict[str, float]:
@@ -135,25 +139,41 @@ class Nvfp4:
             metrics["clipped_first_update"] = step.clipped_shares[0]
         if later := step.clipped_shares[1:]:
             metrics["clipped_later_updates"] = sum(later) / len(later)
+        if step.ratio_passes:
+            metrics |= {"ratio_passes": step.ratio_passes, "ratio_pass_seconds": step.ratio_pass_seconds}
         return {f"nvfp4/{name}": value for name, value in metrics.items()}
 
 
-def _cautions(launch: Launch, spec: ExecutionSpec, ratio: str) -> list[str]:
-    lines = [
-        f"{feature} can make the sampler's distribution differ from the learner's, which biases the importance ratio. "
-        "A gap is then no fault, and the correction absorbs it"
-        for feature in launch.having("modified_distribution")
-    ]
-    lines += [
-        f"{feature.setting} trains on rollouts of older weights, so the gap includes their age and is no fault"
-        for feature in launch.having("stale_rollouts")
-    ]
-    if launch.updates_per_rollout > 1 and spec.activation_scale != "none" and ratio == "own":
-        lines.append(
-            f"{launch.updates_per_rollout} updates per rollout: each one draws the 4-bit rounding afresh, so the later "
-            "ones clip more tokens than in BF16, whatever the gap. Watch nvfp4/clipped_later_updates"
-            + (". --nvfp4 ratio=smooth prevents it" if launch.has_ratio_pass else "")
+def _choose_guard(launch: Launch, spec: ExecutionSpec, on_gap: str | None) -> dict[str, Any]:
+    """Announces which gap this launch can have, and what one does. `on_gap` is the user's own choice, if any."""
+    modified, stale, loops = map(launch.having, ("modified_distribution", "stale_rollouts", "custom_loop"))
+    causes = [feature.setting for feature in (*modified, *stale)]
+    causes += [] if spec.alignment == "strict" else [f"alignment={spec.alignment}"]
+    known_cause, guarded = " or ".join(causes), not causes or on_gap == "stop"
+    for feature in modified:
+        excuse = "" if guarded else ". A gap is then no fault, and the correction absorbs it"
+        say(
+            f"{feature} can make the sampler's distribution differ from the learner's, which biases the "
+            f"importance ratio{excuse}"
         )
-    if spec.reference_only:
-        lines.append(f"{', '.join(spec.reference_only)} has no kernels and runs the slow PyTorch reference")
-    return lines
+    for feature in stale:
+        excuse = "" if guarded else " and is no fault"
+        say(f"{feature.setting} trains on rollouts of older weights, so the gap includes their age{excuse}")
+
+    outcome = "is reported" if on_gap == "warn" else "stops the run"
+    if causes and guarded:
+        say(f"on_gap=stop is set, so any gap stops the run, although {known_cause} is expected to open one")
+    elif loops and guarded:
+        say(
+            f"{loops[0].setting} brings an agent loop, which must train on the context that it sampled from. "
+            f"A gap {outcome}" + ("" if on_gap else "; for a loop that edits its context, pass --nvfp4 on_gap=warn")
+        )
+    elif guarded:
+        say(f"the gap is exactly 0 with these settings, and any other value {outcome}")
+    return {
+        "exact": not (causes or loops),
+        "guarded": guarded,
+        "known_cause": known_cause,
+        "fresh": not stale,
+        "custom_loop": bool(loops),
+    }

@@ -1,17 +1,21 @@
 import inspect
+import json
 import re
+import shlex
 import sys
 
 import pluggy
 import pytest
 import tomllib
 import torch
-from helpers import ROOT
+from helpers import ROOT, randn
 from manual import blocks
 from tiny import tiny_config, tiny_model
 
-from nvfp4_plugins import ExecutionSpec, convert
+from nvfp4_plugins import ExecutionSpec, cli, convert
 from nvfp4_plugins.errors import GapError, SettingError
+from nvfp4_plugins.learners.scored import SamplerSetup, Scored, as_rollout, with_evidence
+from nvfp4_plugins.ops.experts import experts
 from nvfp4_plugins.plugins import Feature, Launch, Rollout, hookspecs
 from nvfp4_plugins.plugins.hookspecs import Step
 from nvfp4_plugins.plugins.manager import Plugins, split_command_line
@@ -107,6 +111,7 @@ def test_gap_metrics_are_absolute_and_ignore_masked_tokens():
         "nvfp4/logprob_gap_p99": 0.125,
         "nvfp4/logprob_gap_max": 0.5,
         "nvfp4/compared_tokens": 200,
+        "nvfp4/compared_share": 1.0,
         "nvfp4/outside_clip_fraction": 0.01,
     }
     assert plugins.merged("rollout_metrics", rollout=rollout([])) == {"nvfp4/compared_tokens": 0}
@@ -123,6 +128,70 @@ def test_under_strict_any_gap_is_a_fault_unless_the_distribution_was_changed(cap
     assert "tokens differ" not in capsys.readouterr().out
 
 
+LOOP, TOP_P, STALE = (
+    Feature(kind, setting, "remove it")
+    for kind, setting in (
+        ("custom_loop", "loop=mine"),
+        ("modified_distribution", "top_p=0.9"),
+        ("stale_rollouts", "async"),
+    )
+)
+
+
+@pytest.mark.parametrize("on_gap", [None, "stop", "warn"])
+@pytest.mark.parametrize("alignment", ["strict", "experts"])
+@pytest.mark.parametrize("features", [[], [LOOP], [TOP_P], [STALE], [LOOP, STALE]], ids=str)
+def test_the_promise_and_the_guard_follow_the_launch_and_an_explicit_setting_wins(capsys, features, alignment, on_gap):
+    options = [f"--nvfp4=alignment={alignment}", *([f"--nvfp4=on_gap={on_gap}"] if on_gap else [])]
+    plugins, exact = configured(*options, features=features), alignment == "strict" and not features
+    assert ("exactly 0" in capsys.readouterr().out) == exact != plugins.single("needs_every_token")
+    stops = on_gap == "stop" or (on_gap is None and alignment == "strict" and features in ([], [LOOP]))
+    assert plugins.single("stops_on_any_gap") == stops
+    if not stops:
+        assert plugins.merged("rollout_metrics", rollout=rollout([0.5]))["nvfp4/logprob_gap_max"] == 0.5
+        return
+    with pytest.raises(GapError) as raised:
+        plugins.merged("rollout_metrics", rollout=rollout([0.5]))
+    cause = str(raised.value).partition("The likely cause is ")[2]
+    known = [feature.setting for feature in features if feature != LOOP] + ["alignment=experts"] * (
+        alignment != "strict"
+    )
+    assert cause.startswith(" or ".join(known) or ("an edited context" if features else "sampler state"))
+
+
+def trajectories(*gaps):
+    """Of three tokens, the last of which has the gap. None is one of verl's padding rows."""
+    ids, zeros = torch.arange(2, 5), torch.zeros(3)
+    return [Scored(ids, ids, zeros + (gap is not None), zeros, torch.tensor([0, 0, gap or 0.0])) for gap in gaps]
+
+
+def test_a_fault_counts_trajectories_and_names_a_loop_that_only_the_run_has_shown(capsys):
+    plugins = configured("--nvfp4", "on_gap=warn")
+    plugins.merged("rollout_metrics", rollout=as_rollout(1, trajectories(0), (0.8, 1.2)))
+    faulty = as_rollout(2, trajectories(0, 1, None, 2, 0), (0.8, 1.2), 0.25, True)
+    assert plugins.merged("rollout_metrics", rollout=faulty)["nvfp4/compared_share"] == 0.25
+    fault, jump = capsys.readouterr().out.splitlines()[-2:]
+    assert "2 of 12 tokens differ, in 2 of 4 trajectories (a random 25% of the step's)" in fault
+    assert "cause is an edited context" in fault and "cause is an edited context" in jump
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_a_fault_ends_in_a_command_that_diagnoses_the_runs_own_spec(tmp_path, ranks):
+    sequences, plugins = trajectories(0, 1), configured("--nvfp4=preset=miles", "--nvfp4=bf16_last_layers=0.5")
+    with pytest.raises(GapError) as raised:
+        plugins.merged("rollout_metrics", rollout=as_rollout(1, sequences, (0.8, 1.2)))
+    setup, fault = SamplerSetup("my model's $folder", "vllm", 0.7, ranks, "tp=1", "with `eager`"), raised.value
+    message = str(with_evidence(fault, sequences[fault.sequence], tmp_path / "a b", False, setup))
+    command = cli._parser().parse_args(shlex.split(re.search(r"run `nvfp4 (diagnose .*?)`", message)[1]))
+    assert (command.model, command.temperature) == (setup.model, 0.7)
+    assert json.loads(command.prompts.read_text())["prompt_token_ids"] == [2, 3, 4, 2, 3]
+    spec = ExecutionSpec.from_options(dict(option.split("=") for option in command.nvfp4))
+    assert spec == ExecutionSpec.preset("miles", bf16_last_layers=0.5, alignment="strict")
+    assert ("`tp=1`" in message) == ("with `eager`" in message) == (ranks > 1) and "checkpoint" not in message
+    # A folder that cannot be written must not hide the gap.
+    assert str(with_evidence(fault, sequences[1], command.prompts, False, setup)).startswith(str(fault))
+
+
 def test_a_jump_is_reported_with_its_step(capsys):
     plugins = configured("--nvfp4", "alignment=experts")
     for step, gap in enumerate([0.05, 0.06, 0.1, 0.04, 3.8, 0.05], 1):
@@ -137,17 +206,44 @@ def test_the_reference_policy_follows_the_actor_unless_told_otherwise():
         assert hasattr(model.config, "nvfp4") == converted
 
 
-def test_the_smooth_ratio_runs_w4a16_and_then_w4a4_again():
-    assert configured(has_ratio_pass=True).single("ratio_pass") is None
+@pytest.mark.parametrize(
+    ("options", "launch", "said"),
+    [
+        ([], {}, "ratio smooth"),
+        ([], {"updates_per_rollout": 1}, None),
+        ([], {"updates_per_rollout": 1, "features": [LOOP]}, "ratio smooth"),
+        ([], {"has_ratio_pass": False}, "ratio own"),
+        (["--nvfp4=preset=w4a16"], {}, None),
+        (["--nvfp4=ratio=own"], {}, "ratio own"),
+        (["--nvfp4=ratio=smooth"], {"updates_per_rollout": 1}, "ratio smooth"),
+    ],
+)
+def test_the_ratio_is_smooth_wherever_w4a4_takes_several_updates(capsys, options, launch, said):
+    plugins = configured(*options, **{"updates_per_rollout": 4, "has_ratio_pass": True} | launch)
+    assert re.findall(r"nvfp4: (ratio \w+)", capsys.readouterr().out) == ([said] if said else [])
+    assert (plugins.single("ratio_pass") is not None) == (said == "ratio smooth")
+
+
+def test_the_smooth_ratio_runs_unquantized_experts_and_then_w4a4_again():
     with pytest.raises(SettingError, match="ratio=smooth needs"):
         configured("--nvfp4", "ratio=smooth")
-    plugins = configured("--nvfp4", "ratio=smooth", has_ratio_pass=True)
+    plugins = configured(updates_per_rollout=2, has_ratio_pass=True)
     plugins.call("prepare_learner", model=(model := tiny_model()), role="actor")
     before = model(ids := torch.arange(20)[None]).logits
     with plugins.single("ratio_pass")(model):
         smooth = model(ids).logits
     assert torch.equal(model(ids).logits, before) and not torch.equal(smooth, before)
-    assert torch.equal(convert(model, ExecutionSpec.preset("w4a16"))(ids).logits, smooth)
+    assert torch.equal(convert(model, ExecutionSpec().unquantized())(ids).logits, smooth)
+
+
+def test_the_smooth_ratio_also_switches_the_experts_that_megatron_gets():
+    plugins, spec = configured(updates_per_rollout=2, has_ratio_pass=True, learner="megatron"), ExecutionSpec()
+    layer = plugins.single("replace_experts", config=tiny_config(), role="actor")
+    inputs = randn(5, 32), torch.arange(5)[:, None] % 2, randn(5, 1), randn(2, 64, 32), randn(2, 32, 32)
+    with plugins.single("ratio_pass")(torch.nn.ModuleList()):
+        smooth = layer(0, *inputs)
+    assert torch.equal(smooth, experts(*inputs, spec.unquantized()))
+    assert torch.equal(layer(0, *inputs), experts(*inputs, spec)) and not torch.equal(layer(0, *inputs), smooth)
 
 
 def test_a_model_that_does_not_fit_one_card_is_refused():

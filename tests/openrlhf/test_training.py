@@ -35,6 +35,7 @@ def test_zero3_trains_with_no_gap(first):
         set(first.series("nvfp4/clipped_first_update")) == {0} and max(first.series("nvfp4/clipped_later_updates")) > 0
     )
     assert "set --algo.advantage.is_correction_mode=clip (was mask)" in first.output
+    assert first.series("nvfp4/ratio_passes") == [1] * 3 and min(first.series("nvfp4/ratio_pass_seconds")) > 0
 
 
 def test_every_worker_of_two_nodes_reports_the_same_fingerprint(first):
@@ -75,6 +76,7 @@ def test_async_zero2_with_a_reference_and_a_bf16_critic(tmp_path):
     run.assert_trained(3)
     assert run.series("nvfp4/logprob_gap_max")[0] == run.series("kl")[0] == 0 < max(run.series("nvfp4/logprob_gap_max"))
     assert set(re.findall(r"nvfp4: (\w+) rank 0 runs", run.output)) == {"actor", "reference", "sampler"}
+    assert run.series("nvfp4/ratio_passes") == [1] * 3 and "exactly 0" not in run.output
     assert record.KEY not in json.loads((tmp_path / "final_critic" / "config.json").read_text())
 
 
@@ -87,6 +89,33 @@ def test_wrong_weights_show_as_a_gap_that_saves_its_evidence(tmp_path):
     assert run.code != 0 and "step 4: alignment is strict, but" in run.output
     line = json.loads((tmp_path / "checkpoints/_actor/global_step3/nvfp4_gap.jsonl").read_text())
     assert line["learner_logprob"] != line["sampler_logprob"]
+
+
+@pytest.mark.extended
+def test_a_gap_at_the_first_step_saves_the_sequence_alone(tmp_path):
+    write_task(tmp_path, 2)
+    run = train(tmp_path, "", wrong_weights=1)
+    assert run.code != 0 and re.search(r"step 1: alignment is strict, but .* of 64 trajectories", run.output)
+    assert json.loads((tmp_path / "checkpoints/nvfp4_gap.jsonl").read_text())["version"] == 1
+    assert f"nvfp4 diagnose {tmp_path}/model --sampler=vllm" in run.output
+
+
+@pytest.mark.extended
+def test_the_smooth_ratio_clips_less_with_dynamic_batches_and_two_epochs(tmp_path):
+    """Steps so small that the policy hardly moves, and a narrow clip range: what is clipped is rounding noise."""
+    more = "--train.dynamic_batch_enable --train.max_tokens_per_gpu 128 --train.max_epochs 2"
+    more += " --actor.adam.lr 2e-6 --actor.eps_clip_low_high 0.003 0.003"
+    runs = []
+    for ratio in ("own", "auto"):
+        write_task(tmp_path / ratio, 2)
+        runs.append(run := train(tmp_path / ratio, f"{more} --nvfp4 ratio={ratio}"))
+        assert run.code == 0 and set(run.series("vllm_kl") + run.series("nvfp4/clipped_first_update")) == {0}, (
+            run.output
+        )
+    own, smooth = (sum(run.series("nvfp4/clipped_later_updates")) for run in runs)
+    print("clipped in later updates:", own, smooth)
+    # Every sequence is scored before the updates, and again in three of the four updates.
+    assert smooth < own / 2 and runs[1].series("nvfp4/ratio_passes") == [1.25] * 2 and all(runs[1].series("ppo_kl"))
 
 
 @pytest.mark.extended

@@ -5,6 +5,7 @@ import sys
 
 import ray
 import torch
+import transfer_queue
 from broken_sync import FAULTS
 
 from nvfp4_plugins.errors import SyncError
@@ -21,7 +22,7 @@ def expect_noticed(kind, sync, error):
 
 
 def pretend_to_export(worker):
-    sys.modules["nvfp4_plugins.learners.verl.hooked"]._status.exports += 1
+    sys.modules["nvfp4_plugins.learners.verl.hooked"].status.exports += 1
 
 
 def lose_the_stream(trainer):
@@ -35,7 +36,21 @@ def flip_codes(worker):
     expert_stores(worker.get_model())[0].parts()["down_proj", "codes"].data ^= 0x88
 
 
+def corrupt_last(batch):
+    """The last row of verl's order is in the last mini-batch."""
+    where = {"keys": batch.keys[-1:], "partition_id": batch.partition_id}
+    data = transfer_queue.kv_batch_get(**where, select_fields=["rollout_log_probs"])
+    data["rollout_log_probs"] = data["rollout_log_probs"] - 0.001
+    transfer_queue.kv_batch_put(**where, fields=data)
+
+
 def plant(trainer_class):
+    @wraps(trainer_class, "_compute_old_log_prob")
+    def _(compute, trainer, batch, metrics):
+        if trainer.global_steps >= FAULTS.get("corrupt_last_from", torch.inf):
+            corrupt_last(batch)
+        return compute(trainer, batch, metrics)
+
     sync = trainer_class._sync
 
     def faulty(trainer, manager, *update):
@@ -55,6 +70,20 @@ def plant(trainer_class):
 
 if trainer := sys.modules.get("nvfp4_plugins.learners.verl.trainer"):
     plant(trainer.Trainer)
+
+
+if FAULTS.get("editing_loop"):
+    from verl.experimental.agent_loop.agent_loop import register
+    from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
+
+    @register("editing")
+    class EditingLoop(SingleTurnAgentLoop):
+        """Trains on another prompt than it sampled from. Nothing in its trajectories shows a custom loop."""
+
+        async def run(self, sampling_params, **row):
+            output = await super().run(sampling_params, **row)
+            output.prompt_ids = [2, *output.prompt_ids]
+            return output
 
 
 if FAULTS.get("count_replays"):

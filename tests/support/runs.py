@@ -39,13 +39,15 @@ class Run:
         return [step[name] for step in steps if name in step]
 
     def assert_trained(self, steps, share=1, sequences=128):
-        """What holds in every training test. Without a scoring pass, only the first update's sequences are compared."""
+        """What holds in every training test. `share` of the sequences are compared after the first step."""
         assert self.code == 0, self.output
         assert len(norms := self.series("actor/grad_norm")) == steps and min(norms) > 0
         # The codes are a third of the tensors. A small step leaves the largest weights, and so the scales, as they are.
         assert min(self.series("nvfp4/sync_changed_fraction")) >= 1 / 3
         assert "NOTICED learner" in self.log and "NOTICED sampler" in self.log
-        tokens = [length * share * sequences for length in self.series("response_length/mean")]
+        shares = [1] + [share] * (steps - 1)
+        assert self.series("nvfp4/compared_share") == shares
+        tokens = [length * part * sequences for length, part in zip(self.series("response_length/mean"), shares)]
         assert self.series("nvfp4/compared_tokens") == pytest.approx(tokens, rel=1e-4 if share == 1 else 0.3)
         assert min(self.series("nvfp4/sync_bytes")) > 0 and min(self.series("nvfp4/sync_seconds")) > 0
 

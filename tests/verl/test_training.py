@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from statistics import mean
 from unittest import mock
 
@@ -16,8 +17,9 @@ from runs import ACTOR, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train, variables
 from samplers import sync_checksum
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from nvfp4_plugins import ExecutionSpec, record
+from nvfp4_plugins import ExecutionSpec, cli, record
 from nvfp4_plugins.learners.verl import job
+from nvfp4_plugins.learners.verl.batches import MiniBatches
 
 REWARD = "critic/score/mean"
 
@@ -31,18 +33,24 @@ def test_the_quickstart_learns_with_no_gap(quickstart):
     quickstart.assert_trained(30, share=1 / 2)
     assert "skipping the scoring pass" in quickstart.output
     assert set(quickstart.series("nvfp4/logprob_gap_max")) == {0}
-    assert set(quickstart.series("rollout_corr/rollout_is_max")) == {1}
+    # Only the first step has a scoring pass, without which verl would compare the sampler's values with their copy.
+    assert quickstart.series("rollout_corr/rollout_is_max") == [1] and quickstart.series("rollout_corr/kl") == [0]
+    assert len(quickstart.series("actor/entropy")) == 30 and "the gap is exactly 0" in quickstart.output
+    assert (
+        set(quickstart.series("nvfp4/ratio_passes")) == {1} and min(quickstart.series("nvfp4/ratio_pass_seconds")) > 0
+    )
     assert set(quickstart.series("nvfp4/clipped_first_update")) == {0}
     assert max(quickstart.series("nvfp4/clipped_later_updates")) > 0
     assert "gap        at most 0 nats" in quickstart.output and "alignment  strict" in quickstart.output
 
 
 def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
-    """Also the other paths: a scoring pass, padding, fused scoring, a temperature, a reference and the smooth ratio."""
+    """Also the other paths: a scoring pass, padding, fused scoring, a temperature, a reference and verl's shuffle."""
     control = train(
         tmp_path,
         *("--nvfp4", "bf16_last_layers=0.5"),
-        *("--nvfp4", "on_gap=warn", "--nvfp4", "ratio=smooth"),
+        *("--nvfp4", "on_gap=warn"),
+        f"{ACTOR}.shuffle=True",
         "trainer.total_training_steps=10",
         f"{ACTOR}.optim.lr=0",
         f"{ACTOR}.use_kl_loss=True",
@@ -56,6 +64,8 @@ def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
     assert min(control.series("actor/grad_norm")) > 0 and "NOTICED sampler" in control.log
     for name in ("nvfp4/logprob_gap_max", "nvfp4/sync_changed_fraction", "actor/kl_loss", "actor/ppo_kl"):
         assert set(control.series(name)) == {0}, name
+    # So the ratio of 1 was measured, by passes that found each sequence again after the shuffle.
+    assert set(control.series("nvfp4/ratio_passes")) == {1} and control.series("rollout_corr/kl") == [0] * 10
 
 
 def test_the_export_has_the_bytes_that_the_sampler_held(quickstart, tmp_path):
@@ -69,37 +79,49 @@ def test_the_export_has_the_bytes_that_the_sampler_held(quickstart, tmp_path):
     assert holder.holds(model) and sync_checksum(model) == quickstart.series("nvfp4/sync_checksum")[-1]
 
 
-def test_a_resumed_run_carries_on_and_a_later_gap_saves_its_evidence(quickstart, tmp_path):
-    """There is no scoring pass, so the update itself must find the gap, and not step."""
+def test_a_resumed_run_carries_on_and_a_later_gap_in_the_last_mini_batch_saves_its_evidence(quickstart, tmp_path):
+    """There is no scoring pass, so the first update must draw the one corrupt trajectory, find its gap and not step."""
     saved = quickstart.folder / "checkpoints" / "global_step_30"
     config = json.loads((saved / "actor" / "huggingface" / "config.json").read_text())
     assert record.read_record(config["nvfp4"]) == ExecutionSpec(alignment="strict")
 
-    resume = "trainer.resume_mode=resume_path", f"trainer.resume_from_path={saved}", "trainer.total_training_steps=33"
-    run = train(
-        tmp_path, *resume, f"{ACTOR}.ppo_mini_batch_size=16", "trainer.save_freq=31", corrupt_sampler=31, skip_sync=31
-    )
-    assert run.code != 0 and "step 32: alignment is strict, but" in run.output
-    assert run.series("nvfp4/logprob_gap_max") == [0] and "NOTICED sampler" in run.log
-    assert "skipping the scoring pass" in run.output and run.series("actor/entropy")[0] > 0
-    assert run.series("nvfp4/compared_tokens") == [round(128 * run.series("response_length/mean")[0])]
-    assert run.series("actor/grad_norm")[0] > 0 and run.series("nvfp4/sync_changed_fraction") == [1]
+    updates = MiniBatches(rows=128, ranks=1, size=64, shuffle=False, seed=42)
+    caught = next(step for step in range(32, 40) if 127 in updates.random_order(step)[:64])
+    resume = "trainer.resume_mode=resume_path", f"trainer.resume_from_path={saved}", "trainer.total_training_steps=40"
+    run = train(tmp_path, *resume, "trainer.save_freq=1", corrupt_last_from=32, skip_sync=31)
+    assert run.code != 0 and f"step {caught}: alignment is strict, but" in run.output, run.output
+    assert "in 1 of 64 trajectories (a random 50% of the step's)" in run.output and "NOTICED sampler" in run.log
+    assert run.series("nvfp4/compared_share") == [1] + [0.5] * (caught - 32)
+    assert run.series("nvfp4/compared_tokens")[0] == round(128 * run.series("response_length/mean")[0])
+    assert run.series("actor/grad_norm")[0] > 0 and run.series("nvfp4/sync_changed_fraction")[0] == 1
     assert run.series(REWARD)[0] > mean(quickstart.series(REWARD)[-5:]) - 0.2
-    evidence = tmp_path / "checkpoints" / "global_step_32"
-    line = json.loads((evidence / "nvfp4_gap.jsonl").read_text())
+    line = json.loads((tmp_path / "checkpoints" / f"global_step_{caught}" / "nvfp4_gap.jsonl").read_text())
     assert line["learner_logprob"] != line["sampler_logprob"] and len(line["prompt_token_ids"]) >= 4
     before, kept = (
         torch.load(tmp_path / "checkpoints" / f"global_step_{step}" / "actor" / "model_world_size_1_rank_0.pt")
-        for step in (31, 32)
+        for step in (caught - 1, caught)
     )
     assert all(torch.equal(before[name].to_local(), kept[name].to_local()) for name in before)
 
 
 @pytest.mark.extended
-def test_a_gap_at_the_first_step_stops_the_run(tmp_path):
-    run = train(tmp_path, corrupt_sampler=0)
-    assert run.code != 0 and "step 1: alignment is strict, but" in run.output
-    assert not (tmp_path / "checkpoints").exists()
+def test_a_gap_at_the_first_step_stops_the_run_even_under_bypass_mode(tmp_path):
+    run = train(tmp_path, "algorithm.rollout_correction.bypass_mode=True", corrupt_sampler=0)
+    assert run.code != 0 and re.search(r"step 1: alignment is strict, but .* of 128 trajectories,", run.output)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["nvfp4_gap.jsonl"]
+    command = shlex.split(re.search(r"run `nvfp4 (diagnose .*?)`", run.output)[1])
+    assert cli.main([*command, "--sampler=transformers", "--sequences=2", "--tokens=2", "--no-control"]) == 0
+
+
+@pytest.mark.extended
+def test_a_loop_that_one_row_of_the_dataset_names_is_compared_whole(tmp_path):
+    """No setting shows it at start-up. It is the last prompt of step 3."""
+    row = {"data_source": "echo", "prompt": [{"role": "user", "content": "1"}], "reward_model": {"ground_truth": "1"}}
+    rows = (row | {"agent_name": "editing" if index == 47 else "single_turn_agent"} for index in range(64))
+    (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    run = train(tmp_path, f"data.train_files={path}", "data.shuffle=False", editing_loop=True)
+    assert run.code != 0 and run.series("nvfp4/compared_share") == [1, 0.5], run.output
+    assert re.search(r"step 3: alignment is strict, but .* in 8 of 128 trajectories,.* an edited context", run.output)
 
 
 @pytest.mark.extended
@@ -107,18 +129,20 @@ def test_the_smooth_ratio_clips_less_and_keeps_the_gap_at_0(tmp_path):
     """Steps so small that the policy hardly moves, and a narrow clip range: what is clipped is rounding noise."""
     clip = (f"{ACTOR}.clip_ratio_{side}=0.003" for side in ("low", "high"))
     common = *clip, f"{ACTOR}.optim.lr=1e-6", f"{ACTOR}.ppo_mini_batch_size=4", "trainer.total_training_steps=3"
-    own, smooth = (train(tmp_path / ratio, *common, f"--nvfp4=ratio={ratio}") for ratio in ("own", "smooth"))
+    own, smooth = (train(tmp_path / ratio, *common, f"--nvfp4=ratio={ratio}") for ratio in ("own", "auto"))
     for run in (own, smooth):
         assert run.code == 0, run.output
         assert set(run.series("nvfp4/logprob_gap_max") + run.series("nvfp4/clipped_first_update")) == {0}
     later = [mean(run.series("nvfp4/clipped_later_updates")) for run in (own, smooth)]
     print("clipped in later updates:", later)
     assert later[1] < later[0] / 2 and any(smooth.series("actor/ppo_kl"))
+    assert smooth.series("nvfp4/ratio_passes") == [1.5] * 3
     assert smooth.series("actor/grad_norm") == pytest.approx(own.series("actor/grad_norm"), rel=0.5)
 
 
 def test_experts_alignment_replays_routes_and_leaves_a_gap_for_tis(tmp_path):
     options = "--nvfp4", "alignment=experts", "--nvfp4=preset=miles", "--nvfp4", "reference=bf16"
+    options += ("--nvfp4=ratio=own",)
     settings = f"{ACTOR}.use_kl_loss=True", f"{ROLLOUT}.enable_rollout_routing_replay=True"
     run = train(
         tmp_path,
@@ -132,6 +156,7 @@ def test_experts_alignment_replays_routes_and_leaves_a_gap_for_tis(tmp_path):
     run.assert_trained(4)
     assert min(run.series("nvfp4/logprob_gap_mean")) > 0
     assert 1 not in run.series("rollout_corr/rollout_is_mean") and "alignment  experts" in run.output
+    assert "ratio own" in run.output and not run.series("nvfp4/ratio_passes")
     # In a scoring pass the learner would choose nearly the same itself. Misplaced routes would agree by chance alone.
     shares = [float(share) for share in re.findall(r"REPLAYED, (\S+) as its own", run.log)]
     assert len(shares) >= 8 and 0.9 < mean(shares) < 1
@@ -160,7 +185,8 @@ def test_ulysses_on_two_nodes_that_know_nothing_of_the_job(tmp_path):
 def test_a_sampler_of_two_ranks(tmp_path):
     ranks = "trainer.n_gpus_per_node=2", "+ray_kwargs.ray_init.num_gpus=2", f"{ROLLOUT}.tensor_model_parallel_size=2"
     # No planted fault: after an error on both ranks, vLLM gives the second one to the next call.
-    run = train(tmp_path, *ranks, "trainer.total_training_steps=3", skip_sync=None)
+    run = train(tmp_path, *ranks, f"{ACTOR}.shuffle=True", "trainer.total_training_steps=3", skip_sync=None)
+    assert run.series("nvfp4/ratio_passes") == [1] * 3 and run.series("nvfp4/compared_share") == [1, 0.5, 0.5]
     assert run.code == 0 and run.series("nvfp4/sync_changed_fraction") == [1] * 3, run.output
     assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "sampler rank 1 runs spec" in run.log
 
@@ -185,3 +211,6 @@ def test_the_asynchronous_trainers(tmp_path, mode, settings):
     assert min(run.series("actor/grad_norm")) > 0 and min(run.series("nvfp4/sync_changed_fraction")) >= 1 / 3
     gaps = run.series("nvfp4/logprob_gap_max")
     assert len(gaps) == 4 and gaps[0] == 0 < max(gaps) and "the gap includes their age" in run.output
+    assert "exactly 0" not in run.output
+    assert run.series("nvfp4/ratio_passes") == ([1] * 4 if mode == "colocate_async" else [])
+    assert ("ratio own" in run.output) == (mode == "separate_async")

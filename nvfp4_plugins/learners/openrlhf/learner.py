@@ -1,6 +1,6 @@
 """The plugins' hooks in the processes that hold OpenRLHF's models."""
 
-import dataclasses
+import contextlib
 from collections import defaultdict
 from pathlib import Path
 from types import MethodType
@@ -18,6 +18,7 @@ from ...seams import wraps
 from ..status import Status
 from . import sync
 from .launch import RECORD_FILE
+from .ratio import RatioPasses
 
 status = Status()
 # For each update since the last sync: the tokens that PPO clipped, and all of them.
@@ -25,7 +26,7 @@ _counts: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.floa
 
 
 def current_status(worker: Any) -> Status:
-    return dataclasses.replace(status)
+    return status.take()
 
 
 def _strict_forward(
@@ -68,9 +69,16 @@ def _save(save: Any, strategy: Any, model: Any, folder: str, tag: str, *argument
         model.module.config.to_json_file(Path(folder, tag, RECORD_FILE))
 
 
-def _train(step: Any, trainer: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+def _train_on_rollout(train: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    context = trainer.strategy.args.plugins.plugins.single("ratio_pass")
+    trainer.plugin_ratio = context and RatioPasses(trainer, context, status.ratio_cost)
+    return train(trainer, *arguments, **keywords)
+
+
+def _train(train: Any, trainer: Any, experience: Any, kl_ctl: float, step: int, *rest: Any) -> dict[str, Any]:
     update = trainer.actor.model.global_steps
-    result = step(trainer, *arguments, **keywords)
+    with trainer.plugin_ratio.micro_batch(experience, step) if trainer.plugin_ratio else contextlib.nullcontext():
+        result = train(trainer, experience, kl_ctl, step, *rest)
     tokens = result["num_action_tokens"]
     _counts[update] += torch.tensor([float(result["metrics"]["ppo_clip_ratio"]) * tokens, tokens])
     return result
@@ -92,5 +100,6 @@ def _broadcast(broadcast: Any, trainer: Any) -> None:
 def attach() -> None:
     wraps(DeepspeedStrategy, "prepare")(_prepare)
     wraps(DeepspeedStrategy, "save_ckpt")(_save)
+    wraps(ActorPPOTrainer, "ppo_train")(_train_on_rollout)
     wraps(ActorPPOTrainer, "training_step")(_train)
     wraps(ActorPPOTrainer, "broadcast_to_vllm")(_broadcast)

@@ -1,6 +1,7 @@
 """Every place where the adapter attaches to OpenRLHF.
 
-Its Ray actors travel by value, so the adapter wraps the plain classes that they call.
+Ray pickles actor classes by value, so patches to them do not reach workers. The adapter wraps the plain classes that
+they call.
 """
 
 RELEASES = ("0.11.2",)
@@ -18,6 +19,7 @@ _DRIVER = (
 _WRAPPED = (
     f"{_STRATEGY}.prepare",
     f"{_STRATEGY}.save_ckpt",
+    f"{_ACTOR}.ppo_train",
     f"{_ACTOR}.training_step",
     f"{_ACTOR}.broadcast_to_vllm",
     *(
@@ -34,6 +36,8 @@ _WRAPPED = (
 )
 _USED = (
     "openrlhf.models:Actor.forward",
+    "openrlhf.trainer.ppo_utils.experience:make_experience_batch",
+    "openrlhf.utils.vlm_utils:merge_mm_train_inputs",
     "openrlhf.trainer.ray.utils:get_physical_gpu_id",
     "openrlhf.trainer.ray.vllm_worker_wrap:WorkerWrap.init_process_group",
 )

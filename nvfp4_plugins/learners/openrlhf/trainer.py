@@ -10,7 +10,7 @@ from openrlhf.trainer.ppo_trainer import BasePPOTrainer
 from ...errors import GapError
 from ...plugins.hookspecs import Step
 from ...seams import wraps
-from ..scored import Scored, as_rollout
+from ..scored import SamplerSetup, Scored, as_rollout, with_evidence
 from .learner import current_status
 
 
@@ -61,10 +61,19 @@ class _Watch:
             rollout = as_rollout(self._step, sequences, (1 - low, 1 + high))
             self._metrics = self._plugins.merged("rollout_metrics", rollout=rollout)
         except GapError as fault:
-            if self._client_states is None:
-                raise
-            raise sequences[fault.sequence].save(fault, self._save_checkpoint()) from None
+            trained = self._client_states is not None
+            folder = self._save_checkpoint() if trained else Path(self._trainer.args.ckpt.path)
+            raise with_evidence(fault, sequences[fault.sequence], folder, trained, self._setup_of_sampler()) from None
         return experiences
+
+    def _setup_of_sampler(self) -> SamplerSetup:
+        args = self._trainer.args
+        settings = (
+            "--vllm.tensor_parallel_size 1",
+            "with `--vllm.enforce_eager` and without `--vllm.enable_prefix_caching`",
+        )
+        model, ranks = args.actor.model_name_or_path, args.vllm.tensor_parallel_size
+        return SamplerSetup(model, "vllm", args.rollout.temperature, ranks, *settings)
 
     def _save_checkpoint(self) -> Path:
         trainer, tag = self._trainer, f"global_step{self._step - 1}"

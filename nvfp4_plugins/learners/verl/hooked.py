@@ -1,11 +1,11 @@
 """What the FSDP and the Megatron engine share: the export's stream, and what the trainer asks of them."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 from verl.workers.engine import BaseEngine
 from verl.workers.utils.padding import response_from_nested
@@ -16,6 +16,8 @@ from ..status import Status
 from .job import current_job
 
 FIELDS = ("prompts", "responses", "response_mask", "rollout_log_probs")
+COMPARED = "every_token_compared"
+"""Marks a batch that a scoring pass has compared with the sampler, so that its first update need not."""
 Stream = Iterator[tuple[str, Tensor]]
 
 
@@ -27,13 +29,11 @@ def read_scored(batch: Any, learner: Tensor) -> list[Scored]:
 
 
 # verl's worker has no method that reaches its engine, but it runs any function, which can read this.
-_status = Status()
+status = Status()
 
 
 def take_status() -> Status:
-    status = dataclasses.replace(_status)
-    _status.clipped_shares = []
-    return status
+    return status.take()
 
 
 _first_update: list[Scored] = []
@@ -47,7 +47,7 @@ def take_first_update() -> list[Scored]:
 
 
 class Hooked(BaseEngine):
-    """Goes in front of one of verl's engines."""
+    """Mixin for verl's engines that adds the weight export and the gap check. List it first in the bases."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -73,12 +73,17 @@ class Hooked(BaseEngine):
             learner = response_from_nested(output["model_output"]["log_probs"], micro_batch["response_mask"])
             self._scored += read_scored(micro_batch, learner)
 
+    def train_batch(self, data: Any, loss_function: Any) -> Any:
+        if tensordict_utils.get(data, COMPARED, default=False):
+            self._scored = None
+        return super().train_batch(data, loss_function)
+
     def optimizer_step(self) -> float:
         counts, self._clipped = self._clipped.to(get_device_id()), torch.zeros_like(self._clipped)
         torch.distributed.all_reduce(counts)
         clipped, tokens = counts.tolist()
         if tokens:
-            _status.clipped_shares.append(clipped / tokens)
+            status.clipped_shares.append(clipped / tokens)
         if self._scored is not None:
             self._report_first_update(self._scored)
             self._scored = None
@@ -97,7 +102,7 @@ class Hooked(BaseEngine):
         if self._exporter is None:
             stream, adapters = super().get_per_tensor_param(*arguments, **keywords)
             return self._counted(stream), adapters
-        device, version = torch.device(get_device_id()), _status.exports + 1
+        device, version = torch.device(get_device_id()), status.exports + 1
         return self._counted(self._exporter(self._state(), device, current_job().bucket_bytes, version)), None
 
     def _counted(self, stream: Stream) -> Stream:
@@ -105,5 +110,5 @@ class Hooked(BaseEngine):
         for name, tensor in stream:
             size += tensor.nbytes
             yield name, tensor
-        _status.exports, _status.sync_bytes = _status.exports + 1, size
-        _status.export_statistics = self._exporter.statistics if self._exporter else {}
+        status.exports, status.sync_bytes = status.exports + 1, size
+        status.export_statistics = self._exporter.statistics if self._exporter else {}

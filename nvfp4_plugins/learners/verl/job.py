@@ -21,7 +21,8 @@ class Job:
     scoring: Literal["own", "bypassed", "skipped"]
     """The learner's pass before the updates: run, left out by the user's `bypass_mode`, or left out by us.
 
-    Without it the first update's forward pass is compared with the sampler.
+    Without it the first update's forward pass is compared with the sampler. The trainer still runs it in the steps
+    that must compare every token.
     """
     masks_vocabulary: bool
     """Whether the sampler hides the ids that the tokenizer lacks, as verl has vLLM do."""

@@ -12,10 +12,11 @@ from ..megatron.experts import replace_experts
 from ..megatron.export import State
 from .hooked import Hooked
 from .job import VENDOR, current_job
+from .ratio import RatioPass
 
 
 @EngineRegistry.register(model_type="language_model", backend="megatron", device="cuda", vendor=VENDOR)
-class Engine(Hooked, MegatronEngineWithLMHead):
+class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
     def _build_megatron_module(self) -> Any:
         chunks, plugins, config = super()._build_megatron_module(), current_job().plugins, self.model_config.hf_config
         if experts := plugins.single("replace_experts", config=config, role=self._role):

@@ -1,4 +1,4 @@
-"""PPO's ratio from a pass of its own: once before a rollout's updates, and again before each of them.
+"""PPO's ratio from passes of its own: one before a rollout's updates, and one before each update but the first.
 
 The loss keeps its own log-probabilities, for the gradient and the KL term. Only the old ones are moved.
 """
@@ -7,26 +7,40 @@ import functools
 from typing import Any
 
 import torch
-import transfer_queue
-from torch import Tensor
+from torch import Tensor, nn
 from verl.utils import tensordict_utils
 from verl.workers.engine import BaseEngine
 from verl.workers.utils.padding import response_from_nested
 
+from .batches import MiniBatches, fetch, score, store
+from .hooked import status
 from .job import current_job
 
 _ASKED, _BEFORE, _LOG_RATIO = "ratio_pass", "ratio_pass_log_probs", "ratio_pass_log_ratio"
+_UNSCORED = torch.inf
+"""No log-probability has this value."""
+_ONLY_FOR_THE_LOSS = ("calculate_entropy", "distillation_use_topk", "distillation_only")
 
 
-def score_before_updates(actor: Any, batch: Any, temperature: float) -> Any:
-    """For the trainer. Returns the batch with the field that the engine looks for."""
-    where = {"keys": batch.keys, "partition_id": batch.partition_id}
-    batch.extra_info |= {_ASKED: True, "calculate_entropy": False, "compute_loss": False, "temperature": temperature}
-    actor.compute_log_prob(batch)
-    del batch.extra_info[_ASKED]
-    data = transfer_queue.kv_batch_get(**where, select_fields=["log_probs", "response_mask"])
-    data[_BEFORE] = response_from_nested(data["log_probs"], data["response_mask"])
-    return transfer_queue.kv_batch_put(**where, fields=data.select(_BEFORE))
+def score_before_updates(actor: Any, batch: Any, updates: MiniBatches, config: Any) -> Any:
+    """For the trainer. Scores the rows that a later update will see, and returns the batch with their values."""
+    unneeded = updates.first() if config.actor.ppo_epochs == 1 else set()
+    if not (keys := [key for row, key in enumerate(batch.keys) if row not in unneeded]):
+        return batch
+    options = {
+        _ASKED: True,
+        "temperature": config.rollout.temperature,
+        # The scoring pass's own size need not divide a part of the batch.
+        "micro_batch_size_per_gpu": config.actor.ppo_micro_batch_size_per_gpu,
+    }
+    scores = dict(zip(keys, score(actor, batch.select_keys(keys), **options).unbind()))
+    data = fetch(batch, "response_mask")
+    rows = [
+        scores[key].float() if key in scores else torch.full(mask.shape, _UNSCORED)
+        for key, mask in zip(batch.keys, data["response_mask"].unbind())
+    ]
+    data[_BEFORE] = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+    return store(batch, data.select(_BEFORE))
 
 
 def _minus(a: Tensor, b: Tensor) -> Tensor:
@@ -43,20 +57,31 @@ def _with_ratio(loss_function: Any, *, data: Any, **rest: Any) -> Any:
 
 
 class RatioPass(BaseEngine):
-    """Goes in front of an engine whose `module` is a transformers model."""
+    """Mixin for verl's FSDP and Megatron engines that serves the hook `ratio_pass`."""
+
+    _weights_moved = False
+    """Since the pass before the updates."""
 
     def _infer_for_ratio(self, data: Any) -> Any:
-        with current_job().plugins.single("ratio_pass")(self.module):
+        # Megatron holds a list of pipeline chunks.
+        model = nn.ModuleList(self.module) if isinstance(self.module, list) else self.module
+        with status.ratio_cost.measure(len(data)), current_job().plugins.single("ratio_pass")(model):
             return super().infer_batch(data)
 
     def infer_batch(self, data: Any, loss_function: Any = None) -> Any:
-        if tensordict_utils.get(data, _ASKED, default=False):
-            return self._infer_for_ratio(data)
-        return super().infer_batch(data, loss_function)
+        if not tensordict_utils.get(data, _ASKED, default=False):
+            return super().infer_batch(data, loss_function)
+        self._weights_moved = False
+        return self._infer_for_ratio(data)
 
     def train_batch(self, data: Any, loss_function: Any) -> Any:
-        if _BEFORE not in data:
+        status.ratio_cost.trained += len(data)
+        moved, self._weights_moved = self._weights_moved, True
+        if not moved or _BEFORE not in data:
             return super().train_batch(data, loss_function)
-        now = response_from_nested(self._infer_for_ratio(data)["model_output"]["log_probs"], data["response_mask"])
-        data[_LOG_RATIO] = _minus(now, data[_BEFORE])
+        if any((row == _UNSCORED).any() for row in data[_BEFORE].unbind()):
+            raise RuntimeError("verl cut its mini-batches in an order that the plugin does not know: pass ratio=own")
+        # Only the last pipeline stage has an output, and only it computes the loss.
+        if output := self._infer_for_ratio(data.exclude(*_ONLY_FOR_THE_LOSS)).get("model_output"):
+            data[_LOG_RATIO] = _minus(response_from_nested(output["log_probs"], data["response_mask"]), data[_BEFORE])
         return super().train_batch(data, functools.partial(_with_ratio, loss_function))

@@ -17,11 +17,13 @@ def plan_job(config: Any, plugins: Plugins, overrides: Sequence[str]) -> tuple[J
     bucket = plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
     rollout = config.actor_rollout_ref.rollout
     job = Job(plugins, bucket, _scoring(config, plugins), rollout.name == "vllm", rollout.enable_rollout_routing_replay)
+    share = min(1, plain(config, f"{ACTOR}.ppo_mini_batch_size") / config.data.train_batch_size)
+    covers = f"each rollout's first update compares a random {share:.0%} of the trajectories with the sampler"
     if job.scoring == "skipped":
-        print("nvfp4: skipping the scoring pass, as each rollout's first update checks its own tokens", flush=True)
+        print(f"nvfp4: skipping the scoring pass after the first step, as {covers}", flush=True)
         changes[f"{ACTOR}.calculate_entropy"] = True
     elif job.scoring == "bypassed":
-        print("nvfp4: with bypass_mode the gap covers the tokens of each rollout's first update", flush=True)
+        print(f"nvfp4: with bypass_mode, {covers}", flush=True)
     return job, changes
 
 
@@ -44,4 +46,5 @@ def _correction_changes(config: Any, plugins: Plugins, overrides: Sequence[str])
 def _scoring(config: Any, plugins: Plugins) -> Literal["own", "bypassed", "skipped"]:
     if plain(config, f"{CORRECTION}.bypass_mode"):
         return "bypassed"
-    return "skipped" if any(plugins.call("stops_on_any_gap")) else "own"
+    share_suffices = any(plugins.call("stops_on_any_gap")) and not any(plugins.call("needs_every_token"))
+    return "skipped" if share_suffices else "own"

@@ -21,7 +21,9 @@ DRIVER = (
         for name in (
             "on_init_end",
             "on_step_end",
+            "_submit_batch_to_rollout",
             "_compute_old_log_prob",
+            "_compute_advantage",
             "_update_actor",
             "_compute_metrics",
             "_save_checkpoint",
@@ -31,6 +33,8 @@ DRIVER = (
     # Wrapped on each instance.
     "verl.checkpoint_engine:CheckpointEngineManager.update_weights",
     "verl.single_controller.base.worker:Worker.execute_func_rank_zero",
+    # Called, to learn which rows a worker's first update gets.
+    "verl.utils.tensordict_utils:make_iterator",
     "verl.utils.checkpoint.checkpoint_manager:find_latest_ckpt_path",
 )
 LEARNER = (

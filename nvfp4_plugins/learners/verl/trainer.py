@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import ray
-import transfer_queue
 from verl.trainer.main_ppo import TaskRunnerV1
 from verl.trainer.ppo.v1.trainer_base import TRAINER_REGISTRY, PPOTrainer
 from verl.workers.rollout.replica import RolloutReplicaRegistry
@@ -14,14 +13,16 @@ from verl.workers.rollout.replica import RolloutReplicaRegistry
 from ...errors import GapError
 from ...plugins.hookspecs import Step
 from ...seams import wraps
-from ..scored import Scored, as_rollout
-from .hooked import FIELDS, read_scored, take_first_update, take_status
+from ..scored import SamplerSetup, Scored, as_rollout, with_evidence
+from .batches import MiniBatches, fetch, names_custom_loop, score, shows_custom_loop, store
+from .hooked import COMPARED, FIELDS, read_scored, take_first_update, take_status
 from .job import current_job
+from .launch import ROLLOUT, SAMPLER_TP
 from .ratio import score_before_updates
 
 
 class Trainer(PPOTrainer):
-    """Goes in front of the class of the job's trainer mode."""
+    """Mixin for the class of the job's trainer mode. List it first in the bases."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -29,6 +30,7 @@ class Trainer(PPOTrainer):
         self._plugin_metrics: dict[str, float] = {}
         self._syncs: list[Step] = []
         self._exports, self._has_trained = 0, False
+        self._custom_loop, self._compares_all = False, True
 
     def on_init_end(self) -> None:
         # The separate trainer has a second manager, for the samplers on their own cards.
@@ -61,44 +63,95 @@ class Trainer(PPOTrainer):
             return server.require_weight_version.remote(self._exports)
         return server.collective_rpc.remote("require_weight_version", args=(self._exports,))
 
+    def _submit_batch_to_rollout(self, batch: Any) -> int:
+        self._note_loop(names_custom_loop(batch))
+        return super()._submit_batch_to_rollout(batch)
+
+    def _note_loop(self, found: bool) -> None:
+        if found and not self._custom_loop:
+            self._custom_loop = True
+            if current_job().scoring != "own" and any(self._plugins.call("stops_on_any_gap")):
+                found_here = f"step {self.global_steps} has a multi-turn or custom agent loop"
+                print(f"nvfp4: {found_here}, so every token is compared from here on", flush=True)
+
+    def _must_compare_all(self) -> bool:
+        """Otherwise the first update's forward pass compares its own mini-batch."""
+        if current_job().scoring == "own":
+            return True
+        has_update = self.config.trainer.critic_warmup <= self.global_steps
+        routine = self._has_trained and has_update and not self._custom_loop
+        asked = any(self._plugins.call("needs_every_token"))
+        return any(self._plugins.call("stops_on_any_gap")) and (asked or not routine)
+
     def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        where = {"keys": batch.keys, "partition_id": batch.partition_id}
-        if current_job().scoring == "skipped":
-            data = transfer_queue.kv_batch_get(**where, select_fields=["rollout_log_probs"])
-            transfer_queue.kv_batch_put(**where, fields=data.rename_key_("rollout_log_probs", "old_log_probs"))
+        self._note_loop(self._custom_loop or shows_custom_loop(fetch(batch, "num_turns", "response_mask")))
+        self._compares_all = self._must_compare_all()
+        if self._skips_scoring():
+            store(batch, fetch(batch, "rollout_log_probs").rename_key_("rollout_log_probs", "old_log_probs"))
             return batch
         batch = super()._compute_old_log_prob(batch, metrics)
-        if current_job().scoring == "own" and self._plugins.implement("rollout_metrics"):
-            data = transfer_queue.kv_batch_get(**where, select_fields=[*FIELDS, "old_log_probs"])
-            self._compare(read_scored(data, data["old_log_probs"]))
+        if self._compares_all and self._plugins.implement("rollout_metrics"):
+            data = fetch(batch, *FIELDS, "old_log_probs")
+            # Under bypass_mode the old log-probabilities are the sampler's.
+            bypassed = current_job().scoring == "bypassed"
+            self._compare(read_scored(data, score(self.actor_rollout_wg, batch) if bypassed else data["old_log_probs"]))
+        return batch
+
+    def _skips_scoring(self) -> bool:
+        return current_job().scoring == "skipped" and not self._compares_all
+
+    def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        batch = super()._compute_advantage(batch, metrics)
+        if self._skips_scoring():
+            # verl has derived these by comparing the sampler's values with their copy.
+            for name in [name for name in metrics if name.startswith("rollout_corr/")]:
+                del metrics[name]
         return batch
 
     def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        actor, config = self.actor_rollout_wg, self.config.actor_rollout_ref
+        ranks, size = max(actor._dispatch_info["actor"]) + 1, config.actor.ppo_mini_batch_size * config.rollout.n
+        updates = MiniBatches(len(batch), ranks, size, config.actor.shuffle, config.actor.data_loader_seed)
+        if not self._compares_all:
+            # In verl's order the first update would get the trajectories that finished first.
+            batch.reorder(updates.random_order(self.global_steps))
         if self._plugins.single("ratio_pass"):
-            temperature = self.config.actor_rollout_ref.rollout.temperature
-            batch = score_before_updates(self.actor_rollout_wg, batch, temperature)
+            batch = score_before_updates(actor, batch, updates, config)
+        batch.extra_info[COMPARED] = self._compares_all
         batch = super()._update_actor(batch, metrics)
-        if current_job().scoring == "skipped":
-            metrics["actor/entropy"] = metrics["actor/entropy_loss"]  # which the scoring pass would have logged
+        if self._skips_scoring():
+            metrics["actor/entropy"] = metrics["actor/entropy_loss"]  # measured in the updates' forward passes
         # The separate trainer comes here several times between two syncs.
-        if current_job().scoring != "own" and (
-            first := self.actor_rollout_wg.execute_func_rank_zero(take_first_update)
-        ):
-            self._compare(first)
+        if not self._compares_all and (first := actor.execute_func_rank_zero(take_first_update)):
+            self._compare(first, len(first) / (len(batch) * self.parameter_sync_step))
         return batch
 
-    def _compare(self, sequences: list[Scored]) -> None:
+    def _compare(self, sequences: list[Scored], share: float = 1.0) -> None:
         actor = self.config.actor_rollout_ref.actor
         low, high = (actor.clip_ratio if x is None else x for x in (actor.clip_ratio_low, actor.clip_ratio_high))
-        rollout = as_rollout(self.global_steps, sequences, (1 - low, 1 + high))
+        rollout = as_rollout(self.global_steps, sequences, (1 - low, 1 + high), share, self._custom_loop)
         try:
             self._plugin_metrics |= self._plugins.merged("rollout_metrics", rollout=rollout)
         except GapError as fault:
-            if not self._has_trained:
-                raise
-            self._save_checkpoint()
-            folder = Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}")
-            raise sequences[fault.sequence].save(fault, folder) from None
+            folder = Path(self.config.trainer.default_local_dir)
+            if self._has_trained:
+                self._save_checkpoint()
+                folder /= f"global_step_{self.global_steps}"
+            raise with_evidence(
+                fault, sequences[fault.sequence], folder, self._has_trained, self._setup_of_sampler()
+            ) from None
+
+    def _setup_of_sampler(self) -> SamplerSetup:
+        model, rollout = self.config.actor_rollout_ref.model, self.config.actor_rollout_ref.rollout
+        cache = (
+            f"+{ROLLOUT}.engine_kwargs.sglang.disable_radix_cache=True"
+            if rollout.name == "sglang"
+            else f"{ROLLOUT}.enable_prefix_caching=False"
+        )
+        settings = f"{SAMPLER_TP}=1", f"with `{ROLLOUT}.enforce_eager=True {cache}`"
+        return SamplerSetup(
+            model.path, rollout.name, rollout.temperature, rollout.tensor_model_parallel_size, *settings
+        )
 
     def _compute_metrics(self, batch: Any, metrics: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
         super()._compute_metrics(batch, metrics, *arguments, **keywords)

@@ -1,0 +1,73 @@
+"""What the trainer needs to know of a batch: which rows each update gets, and which agent loop made them."""
+
+import dataclasses
+import random
+from typing import Any
+
+import torch
+import transfer_queue
+from tensordict import TensorDict
+from torch import Tensor
+from verl.utils import tensordict_utils
+from verl.workers.utils.padding import response_from_nested
+
+_SINGLE_TURN = "single_turn_agent"
+
+
+@dataclasses.dataclass(frozen=True)
+class MiniBatches:
+    """verl gives each data-parallel rank an equal run of a batch's rows, which the rank cuts into mini-batches."""
+
+    rows: int
+    ranks: int
+    size: int
+    """The rows of one update, over all ranks."""
+    shuffle: bool
+    seed: int
+
+    def _runs(self) -> list[range]:
+        length = self.rows // self.ranks
+        return [range(start, start + length) for start in range(0, self.rows, length)]
+
+    def random_order(self, step: int) -> list[int]:
+        """Gives every row the same chance to be in the first update. Rows keep their rank, which verl has balanced."""
+        generator = random.Random(f"{self.seed} {step}")
+        return [row for run in self._runs() for row in generator.sample(run, len(run))]
+
+    def first(self) -> set[int]:
+        """The rows of the first update, from the iterator that verl's workers use."""
+        found: set[int] = set()
+        for rank, run in enumerate(self._runs()):
+            own = TensorDict({"row": torch.tensor(run)}, batch_size=len(run))
+            options = {"epochs": 1, "seed": self.seed + rank, "dataloader_kwargs": {"shuffle": self.shuffle}}
+            found.update(next(tensordict_utils.make_iterator(own, self.size // self.ranks, **options))["row"].tolist())
+        return found
+
+
+def fetch(batch: Any, *fields: str) -> Any:
+    return transfer_queue.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
+
+
+def store(batch: Any, fields: Any) -> Any:
+    return transfer_queue.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
+
+
+def score(actor: Any, batch: Any, **options: Any) -> Tensor:
+    """The actor's log-probabilities of the responses. The batch's `old_log_probs` stay as they are."""
+    options = {**batch.extra_info, "calculate_entropy": False, "compute_loss": False, **options}
+    actor.compute_log_prob(dataclasses.replace(batch, extra_info=options))
+    data = fetch(batch, "log_probs", "response_mask")
+    return response_from_nested(data["log_probs"], data["response_mask"])
+
+
+def names_custom_loop(prompts: Any) -> bool:
+    """A dataset can name an agent loop in each row."""
+    names = tensordict_utils.get(prompts, "agent_name", default=_SINGLE_TURN)
+    return any(name != _SINGLE_TURN for name in ([names] if isinstance(names, str) else names))
+
+
+def shows_custom_loop(data: Any) -> bool:
+    """Whether a trajectory has more than a prompt and an answer, or tokens that the sampler did not choose."""
+    rows = zip(data["num_turns"].tolist(), data["response_mask"].unbind())
+    # verl's padding has no turns.
+    return any(turns > 2 or (turns and not mask.all()) for turns, mask in rows)
