@@ -5,7 +5,6 @@ import sys
 
 import ray
 import torch
-import transfer_queue
 from broken_sync import FAULTS
 
 from nvfp4_plugins.errors import SyncError
@@ -38,10 +37,12 @@ def flip_codes(worker):
 
 def corrupt_last(batch):
     """The last row of verl's order is in the last mini-batch."""
-    where = {"keys": batch.keys[-1:], "partition_id": batch.partition_id}
-    data = transfer_queue.kv_batch_get(**where, select_fields=["rollout_log_probs"])
-    data["rollout_log_probs"] = data["rollout_log_probs"] - 0.001
-    transfer_queue.kv_batch_put(**where, fields=data)
+    from nvfp4_plugins.learners.verl.batches import fetch, store
+
+    data = fetch(batch, "rollout_log_probs")
+    *rows, last = data["rollout_log_probs"].unbind()
+    data["rollout_log_probs"] = torch.nested.as_nested_tensor([*rows, last - 0.001], layout=torch.jagged)
+    store(batch, data)
 
 
 def plant(trainer_class):

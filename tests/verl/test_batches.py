@@ -66,5 +66,5 @@ def test_a_dataset_can_name_a_loop(columns, custom):
 )
 def test_a_trajectory_can_show_a_loop(turns, mask, custom):
     masks = torch.nested.as_nested_tensor([torch.ones(3, dtype=torch.long), torch.tensor(mask)], layout=torch.jagged)
-    data = TensorDict({"num_turns": torch.tensor([2, turns]), "response_mask": masks}, batch_size=2)
+    data = tensordict_utils.get_tensordict({"num_turns": [2, turns], "response_mask": masks})
     assert shows_custom_loop(data) == custom

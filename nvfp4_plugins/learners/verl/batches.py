@@ -68,6 +68,6 @@ def names_custom_loop(prompts: Any) -> bool:
 
 def shows_custom_loop(data: Any) -> bool:
     """Whether a trajectory has more than a prompt and an answer, or tokens that the sampler did not choose."""
-    rows = zip(data["num_turns"].tolist(), data["response_mask"].unbind())
+    rows = zip(data["num_turns"], data["response_mask"].unbind())
     # verl's padding has no turns.
     return any(turns > 2 or (turns and not mask.all()) for turns, mask in rows)
