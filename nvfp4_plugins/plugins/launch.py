@@ -16,6 +16,8 @@ Kind = Literal[
     "split_experts",
     "other_learner",
     "other_sampler",
+    "other_model",
+    "no_logprobs",
     "hidden_method",
     "other_transport",
     "sampler_parallel",
@@ -48,6 +50,8 @@ _REFUSED: dict[Kind, str] = {
     "other_learner": "this way of running the learner is not supported",
     "hidden_method": "the sampler would not find our quantization method",
     "other_sampler": "this sampler is not supported",
+    "other_model": "the sampler would run another model than the learner",
+    "no_logprobs": "the sampler would return logits, and the correction needs its log-probabilities",
     "other_transport": "this transport does not carry packed weights",
     "sampler_parallel": "inside a sampler only plain tensor and expert parallelism are supported",
     "speculative_decoding": "speculative decoding is not supported, as the sync does not reach a draft model",
@@ -77,11 +81,16 @@ class Launch:
     resumed_config: Path | None = None
     """`config.json` of the checkpoint that the job resumes from."""
     updates_per_rollout: int = 1
+    """The most optimizer steps that one rollout's tokens take part in."""
     learner: Literal["transformers", "megatron"] = "transformers"
     environment: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The driver's variables, and those that the job gives its workers."""
     has_ratio_pass: bool = False
     """Whether the host, as it is set up, serves the hook `ratio_pass`."""
+    request_tokens: int = 0
+    """The length of the longest request that the sampler's KV cache must hold."""
+    sampler_cache_memory: int | None = None
+    """The bytes of KV cache on one GPU, if the user has fixed them."""
 
     def having(self, kind: Kind) -> list[Feature]:
         return [feature for feature in self.features if feature.kind == kind]

@@ -78,11 +78,11 @@ class Plugins:
             self.settings[name] = self._call_one(name, "configure", launch=launch, options=options)
 
     def implement(self, hook: str) -> set[str]:
-        """The names of those that do."""
+        """The names of the plugins that implement `hook`."""
         return {found.plugin_name for found in getattr(self._manager.hook, hook).get_hookimpls()}
 
     def call(self, hook: str, **arguments: Any) -> list[Any]:
-        """The results that are not None."""
+        """Calls `hook` in every plugin, and returns the results that are not None."""
         results = (self._call_one(name, hook, settings=own, **arguments) for name, own in self.settings.items())
         return [result for result in results if result is not None]
 

@@ -1,17 +1,18 @@
-"""Decides at start-up which policy a launch trains: its spec, its alignment, and whether the sampler can hold it."""
+"""Decides at start-up which policy a launch trains: its spec and its alignment."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from .. import record
 from ..errors import SettingError
 from ..models.alignment import resolve_alignment
 from ..models.layout import check_unquantized, find_experts, layer_count, sampler_bytes, skeleton
+from ..ranks import check_heads
 from ..spec import OPTIONS, ExecutionSpec, parse_switch
 from ..vendors.settings import check_job
 from .launch import Launch
+from .placement import place_sampler
+from .resume import resume_conflict
 
 
 def say(line: str) -> None:
@@ -20,47 +21,48 @@ def say(line: str) -> None:
 
 def choose_policy(launch: Launch, options: Mapping[str, str]) -> tuple[ExecutionSpec, dict[str, Any]]:
     """Announces the resolved spec. Returns it, with the settings that follow from the model."""
-    spec = ExecutionSpec.from_options({key: value for key, value in options.items() if key in OPTIONS})
-    may_change = parse_switch("allow_spec_change", options.get("allow_spec_change", "false"))
-    settings: dict[str, Any] = {}
     check_unquantized(launch.model_config)
+    recorded = record.recorded_spec(launch.model_config)
+    # A record holds the alignment that its own launch could reach, so this launch chooses afresh.
+    base = recorded and recorded.replace(alignment="auto")
+    spec = ExecutionSpec.from_options({key: value for key, value in options.items() if key in OPTIONS}, base)
+    may_change = parse_switch("allow_spec_change", options.get("allow_spec_change", "false"))
+
+    settings: dict[str, Any] = {}
     model = skeleton(launch.model_config, launch.trust_remote_code)
     size = sampler_bytes(model, spec)
-    memory = launch.sampler_memory or size
-    if size > memory * launch.sampler_ranks:
-        raise SettingError(
-            f"the packed model takes {size / 2**30:.1f} GiB and the sampler may use {memory / 2**30:.1f} GiB "
-            f"of one card: raise its share of the memory, or its tensor parallel size of {launch.sampler_ranks}"
-        )
-    settings["one_card"] = not launch.sampler_ranks_chosen and size <= memory
+    settings["one_card"], placement = place_sampler(launch, size)
     obstacles = map(str, launch.having("blocks_strict"))
     spec, alignment = resolve_alignment(spec, launch.model_config, obstacles, vendors=launch.learner == "megatron")
+    if spec.alignment == "strict" and not settings["one_card"]:
+        check_heads(launch.model_config, launch.sampler_ranks)
     modules = find_experts(model, spec)
     if spec.alignment == "quantizer":
         settings["widths"] = sorted({tuple(module.down_proj.shape[1:]) for _, module in modules.values()})
         check_job(spec, settings["widths"], launch.environment)
-    if launch.resumed_config is not None and not may_change:
-        _check_resume(launch.resumed_config, spec)
+    origin = _check_origin(launch, recorded, spec, may_change)
 
     layers = [spec.for_layer(index, layer_count(launch.model_config)) for index in modules]
     say(
         f"spec {spec.fingerprint}: {sum(layer.quantized for layer in layers)} of {len(layers)} expert layers "
         f"in NVFP4, {size / 2**20:,.1f} MiB of weights in the sampler"
     )
-    say(alignment)
+    for line in filter(None, (spec.describe(), origin, alignment, placement)):
+        say(line)
     return spec, settings
 
 
-def _check_resume(path: Path, spec: ExecutionSpec) -> None:
-    try:
-        saved = json.loads(path.read_bytes()).get(record.KEY)
-    except (OSError, ValueError) as error:
-        problem = f"its record cannot be read ({error})"
-    else:
-        differences = "" if saved is None else record.read_record(saved).differences(spec)
-        if saved is not None and not differences:
-            return
-        problem = f"it has {differences} now" if differences else "it was trained without the plugin"
-    raise SettingError(
-        f"cannot resume from {path.parent}: {problem}. Use its spec, or pass --nvfp4 allow_spec_change=true"
-    )
+def _check_origin(launch: Launch, recorded: ExecutionSpec | None, spec: ExecutionSpec, may_change: bool) -> str | None:
+    """Compares the spec with that of the weights that training starts from, and returns the line that says so."""
+    if launch.resumed_config is not None:
+        conflict, folder = resume_conflict(launch.resumed_config, spec), launch.resumed_config.parent
+        if conflict and not may_change:
+            raise SettingError(
+                f"cannot resume from {folder}: {conflict}. Use its spec, or pass --nvfp4 allow_spec_change=true"
+            )
+        return conflict and f"resuming from {folder} although {conflict}, as allow_spec_change=true"
+    if recorded is None:
+        return None
+    if differences := recorded.differences(spec):
+        return f"this changes the spec that the starting model records: it has {differences} now"
+    return "this is the spec that the starting model records"

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 
 import megatron_host  # noqa: F401
 import pytest
@@ -13,7 +12,7 @@ from tiny import tiny_config
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.learners.megatron import seams as megatron_seams
-from nvfp4_plugins.learners.verl import driver, job, seams
+from nvfp4_plugins.learners.verl import checkpoints, driver, job, seams
 from nvfp4_plugins.plugins.nvfp4 import Nvfp4
 from nvfp4_plugins.seams import missing_seams
 from recipes import command_of, with_and_without_upstream
@@ -23,8 +22,7 @@ OVERRIDE = f"{ENGINE}.override_transformer_config"
 
 
 @pytest.fixture
-def launch(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules["__main__"], "TaskRunnerV1", None, raising=False)
+def launch(tmp_path):
     tiny_config().save_pretrained(tmp_path / "tiny")
     base = f"{MODEL}.path={tmp_path}/tiny", f"trainer.default_local_dir={tmp_path}/saved"
     return lambda *arguments: configured(*base, *arguments)
@@ -72,6 +70,16 @@ def test_refusals_name_the_setting_and_the_remedy(launch, setting):
         launch(setting)
 
 
+@pytest.mark.parametrize(
+    "setting", [f"+{OVERRIDE}.rotary_base=5000", f"+{ROLLOUT}.engine_kwargs.vllm.hf_overrides.rms_norm_eps=0.001"]
+)
+def test_a_change_to_one_sides_model_is_named(launch, capsys, setting):
+    launch()
+    assert "distribution differ" not in capsys.readouterr().out
+    launch(setting)
+    assert re.search(rf"{re.escape(setting.lstrip('+'))} .* distribution differ", capsys.readouterr().out)
+
+
 def test_tensor_parallelism_must_leave_the_experts_whole(launch):
     with pytest.raises(SettingError, match=r"expert_tensor_parallel_size=4: .* set it to 1"):
         launch(f"{ENGINE}.tensor_model_parallel_size=4")
@@ -98,6 +106,8 @@ def test_resuming_reads_the_record_where_megatron_keeps_it(launch, tmp_path):
     launch("--nvfp4=preset=miles")
     with pytest.raises(SettingError, match=r"cannot resume .* weight_scale=expert against row"):
         launch()
+    with pytest.raises(SettingError, match="would resume it in BF16"):
+        checkpoints.check_without_flag(launch("--nvfp4=preset=miles"))
 
 
 @with_and_without_upstream

@@ -1,6 +1,8 @@
 """What the flag does to OpenRLHF's real arguments, and what it refuses, before Ray starts."""
 
+import os
 import pickle
+import random
 import subprocess
 import sys
 
@@ -16,7 +18,9 @@ from tiny import tiny_config
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.learners.openrlhf import entry, seams
+from nvfp4_plugins.learners.openrlhf import checkpoints, entry, seams
+from nvfp4_plugins.learners.openrlhf.launch import _updates_per_rollout
+from nvfp4_plugins.plugins.resume import RESUME_IN_BF16
 from nvfp4_plugins.seams import missing_seams
 from recipes import command_of, with_and_without_upstream
 
@@ -125,11 +129,74 @@ def test_resuming_under_another_spec_is_refused_unless_asked_for(launch, tmp_pat
         assert settings(launch(fine))
 
 
+def test_an_agent_is_a_custom_loop(launch, capsys):
+    assert settings(launch("--train.agent_func_path agent.py"))["custom_loop"]
+    assert "--train.agent_func_path=agent.py" in capsys.readouterr().out
+
+
+def test_strict_refuses_ranks_that_do_not_divide_with_the_heads(launch):
+    with pytest.raises(SettingError, match="3 ranks cannot share 4 attention heads"):
+        launch("--vllm.tensor_parallel_size 3")
+
+
+def test_updates_are_counted_as_gradient_accumulation_takes_them():
+    chance = random.Random(0)
+    for _ in range(200):
+        prompts, group, batch, epochs = (chance.randint(1, limit) for limit in (8, 4, 12, 3))
+        names = ("rollout.batch_size", "rollout.n_samples_per_prompt", "train.batch_size", "train.max_epochs")
+        given = dict(zip(names, (prompts, group, batch, epochs)))
+        given |= {"rollout.vllm_generate_batch_size": None, "train.dynamic_batch_enable": False}
+        # DeepSpeed steps after every `batch` samples, counted from the start of the run.
+        each = prompts * group * epochs
+        steps = [{sample // batch for sample in range(each * n, each * (n + 1))} for n in range(batch)]
+        assert _updates_per_rollout(given) == max(map(len, steps)), given
+
+
+def save_checkpoint(folder, **entries):
+    tiny_config(**entries).save_pretrained(folder / "_actor/global_step3")
+    (folder / "_actor/latest").write_text("global_step3")
+
+
+def test_a_launch_without_the_flag_stops_only_where_it_would_resume_in_bf16(tmp_path, monkeypatch, capsys):
+    def plain(*arguments, started=("-m", checkpoints.MAIN)):
+        arguments = ["--actor.model_name_or_path", str(tmp_path), f"--ckpt.path={tmp_path}", *arguments]
+        monkeypatch.setattr(sys, "argv", ["openrlhf/cli/train_ppo_ray.py", *arguments])
+        monkeypatch.setattr(sys, "orig_argv", ["python", *started, *arguments])
+        checkpoints.check_without_flag()
+        return "".join(capsys.readouterr())
+
+    save_checkpoint(tmp_path)
+    assert plain("--ckpt.load_enable") == plain("--ckpt.path") == ""
+    save_checkpoint(tmp_path, nvfp4=record.make_record(ExecutionSpec()))
+    assert plain() == plain("--ckpt.load_enable", "--plugin", "nvfp4") == ""
+    assert plain("--ckpt.load_enable", started=("nvfp4", "run", "openrlhf")) == ""
+    with pytest.raises(SystemExit):
+        plain("--ckpt.load")
+    monkeypatch.setenv(RESUME_IN_BF16, "1")
+    assert "Resuming it in BF16" in plain("--ckpt.load_enable")
+
+
+def test_the_default_checkpoint_folder_is_openrlhfs(run, tmp_path):
+    tiny_config().save_pretrained(tmp_path)
+    args = run(f"--actor.model_name_or_path {tmp_path} --vllm.num_engines 1 --reward.remote_url r.py".split())
+    assert checkpoints.read_arguments([])["ckpt.path"] == args.ckpt.path
+
+
+def test_the_unpatched_program_does_not_resume_in_bf16(tmp_path):
+    save_checkpoint(tmp_path, nvfp4=record.make_record(ExecutionSpec.preset("miles")))
+    # If the check does not run, OpenRLHF rejects the last argument before it starts Ray.
+    command = [sys.executable, "-m", checkpoints.MAIN, "--ckpt.path", tmp_path, "--ckpt.load_enable", "--no-such-flag"]
+    done = subprocess.run(command, env=environment(os.environ), capture_output=True, text=True)
+    line = done.stderr.splitlines()[-1]
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert line.startswith("nvfp4: error:") and "(preset miles)" in line and f"{RESUME_IN_BF16}=1" in line
+
+
 def test_the_patched_program_ends_with_one_line(tmp_path):
     tiny_config().save_pretrained(tmp_path / "model")
     command = [sys.executable, *PATCHED, "--actor.model_name_or_path", tmp_path / "model", "--nvfp4", "presets=miles"]
     done = subprocess.run(command, env=environment(patched("openrlhf", tmp_path)), capture_output=True, text=True)
-    assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith(
+    assert done.returncode == 2 and done.stderr.splitlines()[-1].startswith(
         "nvfp4: error: unknown --nvfp4 key 'presets'"
     )
 

@@ -1,28 +1,32 @@
 """What the flag does to verl's real config, and what it refuses, before any model loads."""
 
 import json
-import subprocess
-import sys
+import random
 
 import pytest
 import torch
 from hydra import compose, initialize_config_module
 from runs import ACTOR, ENGINE, MODEL, ROLLOUT
-from tiny import tiny_config
+from tiny import tiny_config, tiny_model
+from transformers import AutoConfig
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.learners.verl import driver, job, seams
 from nvfp4_plugins.plugins.manager import split_command_line
+from nvfp4_plugins.plugins.placement import cache_bytes
 from nvfp4_plugins.seams import missing_seams
 
 CORRECTION = "algorithm.rollout_correction"
+SGLANG = f"+{ROLLOUT}.engine_kwargs.sglang"
+ON_SGLANG = f"{ROLLOUT}.name=sglang"
+ANNOUNCEMENT = "the gap is exactly 0"
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+ROPE = {"rope_type": "default", "rope_theta": 1e6}
 
 
 @pytest.fixture
-def launch(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules["__main__"], "TaskRunnerV1", None, raising=False)
-
+def launch(tmp_path):
     def run(*arguments, **model):
         tiny_config(**model).save_pretrained(tmp_path / "model")
         base = [f"{MODEL}.path={tmp_path}/model", f"{ROLLOUT}.name=vllm", f"trainer.default_local_dir={tmp_path}/saved"]
@@ -51,7 +55,9 @@ def test_the_release_has_every_seam():
 
 
 def test_defaults_are_changed_aloud_and_travel_in_the_config(launch, capsys):
-    config = launch(f"{MODEL}.external_lib=json", f"+{MODEL}.override_config.rms_norm_eps=0.001")
+    config = launch(
+        f"{MODEL}.external_lib=json", f"+{MODEL}.override_config.rms_norm_eps=0.001", "trainer.n_gpus_per_node=1"
+    )
     correction, rollout = config.algorithm.rollout_correction, config.actor_rollout_ref.rollout
     assert (correction.rollout_is, correction.rollout_is_threshold, rollout.tensor_model_parallel_size) == (
         "token",
@@ -66,6 +72,8 @@ def test_defaults_are_changed_aloud_and_travel_in_the_config(launch, capsys):
         "tensor_model_parallel_size=1 (was 2)",
         "rollout_is=token",
         "alignment strict",
+        "W4A4 experts (preset default)",
+        ANNOUNCEMENT,
         "4 updates per rollout",
     ):
         assert words in said
@@ -82,13 +90,137 @@ def test_the_users_correction_wins(launch, choice, level, threshold):
 
 
 @pytest.mark.parametrize(
-    "setting", [f"{ROLLOUT}.top_p=0.9", f"{ROLLOUT}.top_k=20", f"+{ROLLOUT}.repetition_penalty=1.1"]
+    "arguments",
+    [
+        [f"{ROLLOUT}.top_p=0.9"],
+        [f"{ROLLOUT}.top_k=20"],
+        [f"{ROLLOUT}.logprobs_mode=raw_logprobs"],
+        [f"{ENGINE}.logprobs_mode=raw_logprobs"],
+        ["skip.rollout_tq.enable=True"],
+        [f"+{ROLLOUT}.agent.agent_loop_manager_class=my.Manager", "skip.rollout.enable=True"],
+        ["trainer.v1.sampler.custom_sampler.path=buffer.py"],
+        ["+trainer.v1.sync.parameter_sync_step=2"],
+        [ON_SGLANG, f"{SGLANG}.hicache_storage_backend=file"],
+        [ON_SGLANG, f"{SGLANG}.preferred_sampling_params.min_p=0.1"],
+        [ON_SGLANG, "+ray_kwargs.ray_init.runtime_env.env_vars.SGLANG_RETURN_ORIGINAL_LOGPROB=1"],
+    ],
+    ids=lambda arguments: arguments[-1].rpartition("=")[0][-40:],
 )
-def test_truncation_and_penalties_are_named_and_are_no_fault(launch, capsys, setting):
-    config = launch(setting)
-    assert not settings(config)["exact"] and config.algorithm.rollout_correction.rollout_is == "token"
-    assert setting.lstrip("+") in capsys.readouterr().out
-    assert settings(launch())["exact"]
+def test_altered_and_old_rollouts_are_named_and_are_no_fault(launch, capsys, arguments):
+    config, said = launch(*arguments), capsys.readouterr().out
+    assert not settings(config)["guarded"] and config.algorithm.rollout_correction.rollout_is == "token"
+    name = arguments[-1].lstrip("+").removeprefix("ray_kwargs.ray_init.runtime_env.env_vars.")
+    assert name.removesuffix(".min_p=0.1") in said and ANNOUNCEMENT not in said
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [f"{ROLLOUT}.multi_turn.enable=True", f"{ROLLOUT}.agent.default_agent_loop=tool_agent",
+     f"{ROLLOUT}.agent.agent_loop_config_path=loops.yaml", f"+{ROLLOUT}.agent.agent_loop_manager_class=my.Manager"],
+)  # fmt: skip
+def test_an_agent_loop_is_named_and_scored_in_full(launch, capsys, setting):
+    config, said = launch(setting), capsys.readouterr().out
+    assert settings(config)["custom_loop"] and setting.lstrip("+") in said and ANNOUNCEMENT not in said
+    assert json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])["scoring"] == "own"
+
+
+def test_settings_that_leave_the_rollouts_as_they_are_keep_the_gap_at_zero(launch):
+    overruled = f"{ROLLOUT}.logprobs_mode=raw_logprobs", f"{ENGINE}.logprobs_mode=processed_logprobs"
+    unread = f"+{ROLLOUT}.repetition_penalty=1.1", f"{ROLLOUT}.do_sample=False", "skip.rollout.enable=True"
+    others = "algorithm.filter_groups.enable=True", f"{ENGINE}.hf_overrides.use_cache=False"
+    assert settings(launch(*overruled, *unread, *others))["exact"]
+
+
+def test_multi_token_prediction_may_train_but_not_draft(launch):
+    training = f"{MODEL}.mtp.enable=True", f"{MODEL}.mtp.enable_train=True"
+    assert settings(launch(*training))["exact"] and settings(launch(f"{MODEL}.mtp.enable_rollout=True"))["exact"]
+    with pytest.raises(SettingError, match=rf"^{MODEL}.mtp.enable_rollout=True: speculative decoding"):
+        launch(*training, f"{MODEL}.mtp.enable_rollout=True")
+
+
+def both_sides(config):
+    """The entries of the learner's config as verl builds it, and of the sampler's as vLLM does."""
+    from verl.utils.config import omega_conf_to_dataclass
+    from vllm.config import ModelConfig
+
+    model = config.actor_rollout_ref.model
+    learner = omega_conf_to_dataclass({**model, "load_tokenizer": False}).hf_config
+    overrides = driver.plain(config, f"{ROLLOUT}.engine_kwargs.vllm.hf_overrides")
+    sampler = ModelConfig(model.path, hf_overrides=overrides, skip_tokenizer_init=True, max_model_len=64).hf_config
+    return [{name: getattr(side, name) for name in CHANGES} for side in (learner, sampler)]
+
+
+CHANGES = {
+    "rope_parameters": ROPE | YARN,
+    "rms_norm_eps": 1e-3,
+    "num_experts_per_tok": 3,
+    "norm_topk_prob": False,
+    "max_position_embeddings": 2048,
+}
+MODEL_FILE = {"architectures": ["Qwen3MoeForCausalLM"], "rope_parameters": ROPE}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_sampler_gets_the_learners_model_wherever_it_was_changed(launch, tmp_path, seed):
+    chance, in_file, arguments = random.Random(seed), {}, []
+    for name, value in CHANGES.items():
+        if isinstance(value, dict) or chance.random() < 0.5:
+            in_file[name] = value
+        else:
+            arguments.append(f"+{MODEL}.override_config.{name}={value}")
+        # As the model cards give it: under its old name, and without rope_theta.
+        repeated = {f"rope_scaling.{key}": x for key, x in YARN.items()} if isinstance(value, dict) else {name: value}
+        if chance.random() < 0.5:
+            arguments += [f"{ENGINE}.hf_overrides.{key}={x}" for key, x in repeated.items()]
+    tiny_config(**MODEL_FILE | in_file).save_pretrained(tmp_path / "changed")
+    config = launch(f"{MODEL}.hf_config_path={tmp_path}/changed", *arguments, **MODEL_FILE)
+    assert both_sides(config) == [CHANGES, CHANGES] and settings(config)["exact"]
+    config.actor_rollout_ref.rollout.engine_kwargs.vllm.hf_overrides = {}
+    assert not any(value == CHANGES[name] for name, value in both_sides(config)[1].items())
+
+
+def test_sglang_gets_the_learners_model_too(launch, tmp_path):
+    tiny_config(rope_parameters=ROPE | YARN).save_pretrained(tmp_path / "long")
+    repeated = f"{SGLANG}.json_model_override_args='{json.dumps({'rope_scaling': YARN})}'"
+    config = launch(ON_SGLANG, repeated, f"{MODEL}.hf_config_path={tmp_path}/long", rope_parameters=ROPE)
+    sampler = AutoConfig.from_pretrained(tmp_path / "model")
+    sampler.update(json.loads(config.actor_rollout_ref.rollout.engine_kwargs.sglang.json_model_override_args))
+    assert sampler.rope_parameters == ROPE | YARN
+    with pytest.raises(SettingError, match=r"json_model_override_args.rope_scaling=.* another model .*hf_config_path"):
+        launch(ON_SGLANG, repeated, rope_parameters=ROPE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([f"+{MODEL}.override_config.rope_scaling.factor=4"], r"rope_scaling=.* nested entry; .*hf_config_path"),
+        ([f"+{MODEL}.override_config.rope_scaling=null"], "nested entry"),
+        ([f"{ENGINE}.hf_overrides.nvfp4.version=1"], "choose the spec with --nvfp4"),
+        ([f"{ENGINE}.hf-overrides.rms_norm_eps=0.001"], "hf-overrides would replace the plugin's hf_overrides"),
+        ([ON_SGLANG, f"{SGLANG}.json_model_override_args=yarn"], "is not JSON"),
+        ([ON_SGLANG, f"{SGLANG}.model_path=other"], "model_path=other: the sampler would run another model"),
+        ([f"{MODEL}.hf_config_path=/no/such/folder"], "cannot read the config of .*hf_config_path=/no/such/folder"),
+    ],
+)
+def test_changes_that_cannot_reach_both_sides_are_refused(launch, arguments, message):
+    with pytest.raises(SettingError, match=message):
+        launch(*arguments)
+
+
+def test_training_keeps_the_spec_of_the_starting_model_or_names_the_change(launch, tmp_path, capsys):
+    def spec(*arguments):
+        return ExecutionSpec.from_dict(settings(launch(*arguments, nvfp4=record.make_record(miles)))["spec"])
+
+    miles = ExecutionSpec.preset("miles", alignment="strict")
+    tiny_config().save_pretrained(tmp_path / "unrecorded")
+    assert spec() == spec(f"{MODEL}.hf_config_path={tmp_path}/unrecorded") == miles
+    assert capsys.readouterr().out.count("this is the spec that the starting model records") == 2
+    assert spec("--nvfp4=backward=original") == miles.replace(backward="original")
+    assert "it has backward=dequantized against original now" in capsys.readouterr().out
+    assert spec("--nvfp4=preset=default") == ExecutionSpec(alignment="strict")
+    assert "it has weight_scale=expert against row" in capsys.readouterr().out
+    assert spec(f"{ENGINE}.kv_cache_dtype=fp8") == miles.replace(alignment="experts")
+    assert "it has alignment=strict against experts now" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("setting", [f"{ENGINE}.kv_cache_dtype=fp8", f"{ROLLOUT}.enable_rollout_routing_replay=True"])
@@ -105,7 +237,14 @@ def test_auto_gives_way_and_strict_does_not(launch, capsys, setting):
         f"{MODEL}.lora_rank=8",
         f"++{MODEL}.lora.rank=8",
         f"{MODEL}.use_liger=True",
-        f"{MODEL}.mtp.enable=True",
+        f"{ROLLOUT}.logprobs_mode=processed_logits",
+        f"{ENGINE}.logprobs_mode=raw_logits",
+        f"{ENGINE}.hf_overrides.rms_norm_eps=0.001",
+        f"{ENGINE}.hf_config_path=other",
+        f"{ENGINE}.disable_sliding_window=True",
+        f"{ENGINE}.config=arguments.yaml",
+        f"+{MODEL}.override_config.rope_theta=5.0",
+        f"+{MODEL}.override_config.rms_norm_eps=small",
         f"{ROLLOUT}.dtype=float16",
         f"{ACTOR}.fsdp_config.dtype=float16",
         f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp16",
@@ -144,18 +283,53 @@ def test_bad_options_and_models(launch, arguments, model, message):
         launch(*arguments, **model)
 
 
+# The tiny model's weights take 0.23 MB, and its KV cache 512 bytes per token: 2.1 MB for its context of 4,096.
 @pytest.mark.parametrize(
-    ("arguments", "memory", "ranks"),
-    [([], 1 << 30, 1), ([], 200_000, 2), ([f"{ROLLOUT}.tensor_model_parallel_size=2"], 1 << 30, 2),
-     ([f"{ROLLOUT}.expert_parallel_size=2"], 1 << 30, 2)],
-)  # fmt: skip
-def test_the_sampler_moves_to_one_card_only_unasked_and_where_it_fits(launch, monkeypatch, arguments, memory, ranks):
+    ("arguments", "memory", "ranks", "reason"),
+    [
+        ([], 3_000_000, 1, ""),
+        ([], 200_000, 2, "the sampler has"),
+        ([], 2_000_000, 2, "a request of 4,096 tokens"),
+        ([f"{ROLLOUT}.max_model_len=1024"], 2_000_000, 1, ""),
+        ([f"{ROLLOUT}.max_model_len=1024", f"{ENGINE}.max_model_len=4000"], 2_000_000, 2, "a request of 4,000 tokens"),
+        ([ON_SGLANG], 2_000_000, 1, ""),
+        ([f"{ENGINE}.kv_cache_memory_bytes=1500000"], 3_000_000, 2, "the KV cache is limited"),
+        ([], None, 2, "the driver sees no GPU"),
+        (["trainer.n_gpus_per_node=1"], None, 1, ""),
+        ([f"{ROLLOUT}.tensor_model_parallel_size=2"], 3_000_000, 2, ""),
+        ([f"{ENGINE}.tensor_parallel_size=2"], 3_000_000, 2, ""),
+        ([f"{ROLLOUT}.expert_parallel_size=2"], 3_000_000, 2, ""),
+    ],
+)
+def test_the_sampler_moves_to_one_card_only_unasked_and_where_it_fits(
+    launch, monkeypatch, capsys, arguments, memory, ranks, reason
+):
     monkeypatch.setattr("nvfp4_plugins.learners.verl.launch.card_memory", lambda share: memory)
-    config = launch(*arguments)
+    config, said = launch(*arguments, max_position_embeddings=4096), capsys.readouterr().out
     assert config.actor_rollout_ref.rollout.tensor_model_parallel_size == ranks and settings(config)["exact"]
-    monkeypatch.setattr("nvfp4_plugins.learners.verl.launch.card_memory", lambda share: 1000)
+    assert reason in said and ("tensor parallel size stays 2" in said) == bool(reason)
+
+
+def test_weights_that_exceed_the_samplers_memory_are_refused(launch, monkeypatch):
+    monkeypatch.setattr("nvfp4_plugins.learners.verl.launch.card_memory", lambda share: int(share * 1e6))
+    assert settings(launch())
     with pytest.raises(SettingError, match="or its tensor parallel size"):
-        launch(*arguments)
+        launch(f"{ENGINE}.gpu_memory_utilization=0.01")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "qwen3_next"])
+def test_the_size_of_the_kv_cache_is_that_of_transformers(family):
+    model = tiny_model(family)
+    layers = model(torch.arange(7)[None], use_cache=True).past_key_values.layers
+    held = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers if getattr(layer, "keys", None) is not None)
+    assert cache_bytes(model.config, 7) == held > 0
+
+
+def test_strict_refuses_ranks_that_do_not_divide_with_the_heads(launch):
+    heads = {"num_attention_heads": 24, "num_key_value_heads": 8}
+    assert settings(launch(f"{ROLLOUT}.tensor_model_parallel_size=4", **heads))["exact"]
+    with pytest.raises(SettingError, match="3 ranks cannot share 24 attention heads and 8 KV heads"):
+        launch(f"{ROLLOUT}.tensor_model_parallel_size=3", **heads)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
@@ -181,28 +355,6 @@ def test_resuming_under_another_spec_is_refused_unless_asked_for(launch, tmp_pat
         launch()
     assert settings(launch("--nvfp4", "preset=w4a16"))["spec"]["activation_scale"] == "none"
     assert settings(launch("--nvfp4", "allow_spec_change=true"))["spec"]["activation_scale"] == "row"
-
-
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-
-
-def test_the_command_line_ends_with_one_line(tmp_path):
-    tiny_config().save_pretrained(tmp_path)
-    settings = f"{MODEL}.path={tmp_path}", f"{ROLLOUT}.name=vllm", f"{MODEL}.lora_rank=8", f"hydra.run.dir={tmp_path}"
-    done = python("-m", "verl.trainer.main_ppo", *settings, "--plugin", "nvfp4")
-    assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert done.stderr.splitlines()[-1].startswith(f"nvfp4: error: {MODEL}.lora_rank=8: LoRA is not supported")
-    done = python("-m", "verl.trainer.sft_trainer", "--plugin", "nvfp4")
-    assert done.returncode == 1 and "main_ppo` only" in done.stderr
-
-
-def test_without_the_flag_verl_is_untouched():
-    code = (
-        "import sys, verl.utils.config as c; print(sys.argv[1:], hasattr(c.validate_config, '__wrapped__'), "
-        "'nvfp4_plugins.learners.verl.entry' in sys.modules, 'nvfp4_plugins.ops' in sys.modules)"
-    )
-    assert python("-c", code, "--plugin", "theirs").stdout.splitlines()[-1] == "['--plugin', 'theirs'] False True False"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The fields of Megatron's `TransformerConfig` that other experts cannot serve."""
+"""The fields of Megatron's `TransformerConfig` that other experts cannot serve, or that change the model."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -37,6 +37,12 @@ _RULES: list[tuple[str, Any, Kind]] = [
     ("cuda_graph_impl", "none", "other_learner"),
 ]
 _OFFLOADED = ("expert_fc1", "moe_act", "fused_group_mlp")
+# The starts of the fields that change what the model computes. The sampler reads these from `config.json`.
+_ARCHITECTURE = (
+    *("rotary_", "rope_", "yarn_", "position_embedding_type", "seq_len_interpolation_factor"),
+    *("layernorm_epsilon", "softmax_scale", "window_size", "moe_input_jitter_eps"),
+    *(f"moe_router_{name}" for name in ("topk", "pre_softmax", "score_function", "num_groups", "group_topk", "force_")),
+)
 
 
 def config_features(fields: Mapping[str, Any], prefix: str = "") -> Iterator[Feature]:
@@ -51,3 +57,11 @@ def config_features(fields: Mapping[str, Any], prefix: str = "") -> Iterator[Fea
     modules = fields.get("offload_modules") if fields.get("fine_grained_activation_offloading") else None
     if offloaded := [name for name in modules or () if name in _OFFLOADED]:
         yield Feature("other_learner", f"{prefix}offload_modules={modules}", f"take {offloaded[0]} out")
+
+
+def override_features(overrides: Mapping[str, Any], prefix: str) -> Iterator[Feature]:
+    """`config_features` of a user's overrides, and those of them that change the learner's model alone."""
+    yield from config_features(overrides, prefix)
+    for name, value in overrides.items():
+        if name.startswith(_ARCHITECTURE):
+            yield Feature("modified_distribution", f"{prefix}{name}={value}", "set it in the model's config.json")

@@ -10,9 +10,9 @@ from ...errors import SettingError
 from ...patching import installed_release
 from ...plugins.manager import Requests, split_command_line
 from ...seams import wraps
+from ..exits import refuse_launch
 from . import seams
-
-MAIN = "openrlhf.cli.train_ppo_ray"
+from .checkpoints import MAIN
 
 
 def parse_args(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -21,7 +21,7 @@ def parse_args(parser: argparse.ArgumentParser) -> argparse.Namespace:
         requests, rest = split_command_line(sys.argv[1:])
         return _configured(parser.parse_args(rest), requests, rest)
     except SettingError as error:
-        sys.exit(f"nvfp4: error: {error}")
+        refuse_launch(error)
 
 
 def run(arguments: Sequence[str]) -> None:

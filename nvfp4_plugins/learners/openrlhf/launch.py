@@ -1,8 +1,8 @@
 """Reads OpenRLHF's parsed arguments, by their dotted names, as a `Launch`."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
@@ -12,6 +12,7 @@ from ...models.loading import card_memory
 from ...plugins.launch import Feature, Launch
 from ...samplers.settings import Rule, find_features
 from ...samplers.vllm.arguments import engine_features
+from .checkpoints import resumed_folder
 
 RECORD_FILE = "config.json"
 """The model's config, which we add to each of the actor's DeepSpeed checkpoints."""
@@ -37,16 +38,18 @@ def read_launch(settings: Mapping[str, Any]) -> Launch:
         config = AutoConfig.from_pretrained(path, trust_remote_code=True)  # as OpenRLHF loads it
     except (OSError, TypeError, ValueError) as error:
         raise SettingError(f"the driver cannot read the config of --actor.model_name_or_path {path}: {error}") from None
-    samples = settings["rollout.batch_size"] * settings["rollout.n_samples_per_prompt"]
+    resumed = resumed_folder(settings)
     return Launch(
         model_config=config,
         features=list(_features(settings)),
         trust_remote_code=True,
         sampler_memory=card_memory(settings["vllm.gpu_memory_utilization"]),
         sampler_ranks=settings["vllm.tensor_parallel_size"],
-        resumed_config=_resumed_config(settings),
-        updates_per_rollout=max(1, samples // settings["train.batch_size"]) * settings["train.max_epochs"],
-        has_ratio_pass=not settings["train.async_enable"],
+        resumed_config=resumed and resumed / RECORD_FILE,
+        updates_per_rollout=_updates_per_rollout(settings),
+        environment=dict(os.environ),
+        has_ratio_pass=True,
+        request_tokens=settings["data.max_len"],
     )
 
 
@@ -60,11 +63,12 @@ def _features(settings: Mapping[str, Any]) -> Iterator[Feature]:
     yield from engine_features({}, os.environ)
 
 
-def _resumed_config(settings: Mapping[str, Any]) -> Path | None:
-    latest = Path(
-        settings["ckpt.path"], "_actor", "latest_universal" if settings["ds.use_universal_ckpt"] else "latest"
-    )
-    if not (settings["ckpt.load_enable"] and latest.exists()):
-        return None
-    # A universal checkpoint is converted from the one beside it.
-    return latest.parent / latest.read_text().strip().removesuffix("_uni").removesuffix("_universal") / RECORD_FILE
+def _updates_per_rollout(settings: Mapping[str, Any]) -> int:
+    prompts, batch, epochs = (settings[key] for key in ("rollout.batch_size", "train.batch_size", "train.max_epochs"))
+    samples = min(prompts, settings["rollout.vllm_generate_batch_size"] or prompts)
+    samples *= settings["rollout.n_samples_per_prompt"]
+    if settings["train.dynamic_batch_enable"]:
+        return max(1, samples // batch * epochs)
+    # DeepSpeed carries an unfinished batch over, so a later rollout can begin shortly before an optimizer step.
+    carried = batch - math.gcd(samples * epochs, batch)
+    return math.ceil((carried + samples * epochs) / batch)

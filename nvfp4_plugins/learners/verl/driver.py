@@ -1,7 +1,6 @@
 """Runs the plugins' driver hooks on verl's final config, and changes that config as they ask."""
 
 import json
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,20 +12,11 @@ from ...plugins.manager import Plugins, Requests
 from ...seams import missing_seams, require_seams
 from ..megatron import seams as megatron_seams
 from . import seams
+from .features import megatron_roles
 from .job import Job
-from .launch import (
-    ACTOR,
-    ENVIRONMENT,
-    MODEL,
-    REF,
-    ROLLOUT,
-    SAMPLER_TP,
-    engine_key,
-    megatron_roles,
-    model_overrides,
-    plain,
-    read_launch,
-)
+from .keys import ACTOR, ENVIRONMENT, MODEL, REF, ROLLOUT, SAMPLER_TP, engine_key, plain
+from .launch import read_launch
+from .model import Model, read_model
 from .scoring import plan_job
 
 # The hooks are served by these engines and the V1 trainers alone.
@@ -38,8 +28,6 @@ _REQUIRED = {
 }
 # Engine arguments that verl has keys of its own for.
 _OWN_KEYS = {"tensor_parallel_size": SAMPLER_TP, "enforce_eager": f"{ROLLOUT}.enforce_eager"}
-# What verl changes in the learner's config, and the sampler need not know.
-_LEARNER_ONLY = ("attn_implementation", "output_router_logits", "router_aux_loss_coef", "use_cache")
 
 
 def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None:
@@ -47,24 +35,21 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
     for key, supported in _REQUIRED.items():
         if plain(config, key) not in supported:
             raise SettingError(f"{key}={plain(config, key)} does not support --plugin: set it to {supported[0]}")
-    launch = read_launch(config, overrides)
+    model = read_model(config)
+    launch = read_launch(config, model, overrides)
     plugins.configure(launch, requests)
     require_seams("verl", seams.RELEASES, seams.DRIVER + seams.LEARNER)
     if megatron_roles(config):
         _require_megatron(plugins)
 
     job, changes = plan_job(config, plugins, overrides)
-    changes = _sampler_changes(config, plugins) | changes
+    changes = _sampler_changes(config, model, plugins) | changes
     for key, value in changes.items():
         if plain(config, key) != value:
             shown = "{...}" if str(value).startswith("{") else value
             print(f"nvfp4: set {key}={shown} (was {plain(config, key)})", flush=True)
             OmegaConf.update(config, key, value, merge=False, force_add=True)
     _reach_workers(config, job)
-
-    from .trainer import TaskRunner
-
-    sys.modules["__main__"].TaskRunnerV1 = TaskRunner  # type: ignore[attr-defined]
 
 
 def _require_megatron(plugins: Plugins) -> None:
@@ -75,19 +60,15 @@ def _require_megatron(plugins: Plugins) -> None:
         raise SettingError(f"verl's Megatron engine lacks {missing[0]}: install megatron-core {releases}")
 
 
-def _sampler_changes(config: Any, plugins: Plugins) -> dict[str, Any]:
+def _sampler_changes(config: Any, model: Model, plugins: Plugins) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     engine, sglang = engine_key(config), plain(config, f"{ROLLOUT}.name") == "sglang"
     for name, value in plugins.merged("sampler_arguments").items():
         key = _OWN_KEYS.get(name, f"{engine}.{name}")
         if name == "hf_overrides":
-            # verl applies override_config to the learner alone, which would make the two sides different models.
-            # Megatron-Bridge reads the model's own file instead.
-            applied = {} if ACTOR in megatron_roles(config) else model_overrides(config)
-            shared = {name: value for name, value in applied.items() if name not in _LEARNER_ONLY}
-            key = f"{engine}.json_model_override_args" if sglang else key
-            own = plain(config, key) or {}
-            value = {**shared, **(json.loads(own) if isinstance(own, str) else own), **value}
+            key, value = model.sampler_key, {**model.sampler_overrides, **value}
+            if model.sampler_overrides:
+                print(f"nvfp4: the sampler's config gets {model.sampler_overrides}", flush=True)
             value = json.dumps(value) if sglang else value
         changes[key] = value
     if sglang and not plain(config, f"{engine}.attention_backend"):
@@ -97,7 +78,17 @@ def _sampler_changes(config: Any, plugins: Plugins) -> dict[str, Any]:
         if plain(config, key):
             raise SettingError(f"{key}={plain(config, key)} takes the place of the plugin's weight sync: remove it")
         changes[key] = f"{__package__}.extension.WorkerExtension"
+    _check_spelling(config, changes)
     return changes
+
+
+def _check_spelling(config: Any, changes: dict[str, Any]) -> None:
+    """vLLM also takes `hf-overrides` and `hf_overrides.KEY`, which would replace what we set as `hf_overrides`."""
+    engine = engine_key(config)
+    for name in plain(config, engine) or {}:
+        usual = name.partition(".")[0].replace("-", "_")
+        if name != usual and f"{engine}.{usual}" in changes:
+            raise SettingError(f"{engine}.{name} would replace the plugin's {usual}: write it as {engine}.{usual}")
 
 
 def _strict_attention(engine: str, changes: dict[str, Any]) -> dict[str, Any]:

@@ -3,14 +3,79 @@
 verl swallows any Exception from here, so failures leave as SystemExit.
 """
 
+import contextlib
 import functools
 import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
+
+import verl.utils.config
+from verl.utils.config import validate_config as _validate
 
 from ...errors import SettingError
 from ...plugins.manager import Requests, installed, split_command_line
+from ..exits import refuse_launch
 
 MAIN = "verl.trainer.main_ppo"
+
+
+def main(config: Any = None, flags: Sequence[str] = ()) -> None:
+    """Runs `main_ppo.main(config)` with plugins, for a script of the user's own.
+
+    `flags`, such as `["--plugin", "nvfp4"]`, are added to those on the command line.
+    """
+    import ray
+    from verl.trainer import main_ppo
+
+    try:
+        requests, overrides = split_command_line([*flags, *sys.argv[1:]])
+        if requests and ray.is_initialized():
+            raise SettingError("Ray is running, so its workers would not get the plugins: let verl call ray.init")
+        if requests and main_ppo.TaskRunnerV1.__ray_actor_class__.__module__ != MAIN:
+            raise SettingError("main_ppo.TaskRunnerV1 was replaced, and the plugins need their own: leave it as it is")
+    except SettingError as error:
+        refuse_launch(error)
+    before = sys.argv, main_ppo.validate_config, main_ppo.TaskRunnerV1
+    sys.argv = [sys.argv[0], *overrides]
+    if requests:
+        main_ppo.validate_config = _with_plugins(requests, overrides, lambda: main_ppo)
+    try:
+        main_ppo.main(config)
+    finally:
+        sys.argv, main_ppo.validate_config, main_ppo.TaskRunnerV1 = before
+
+
+def _with_plugins(requests: Requests, overrides: list[str], program: Callable[[], ModuleType]) -> Callable[..., None]:
+    """A `validate_config` that first applies the plugins. `program` returns the module whose `main` is running."""
+
+    @functools.wraps(_validate)
+    def configure_and_validate(config: Any, *arguments: Any, **keywords: Any) -> None:
+        from .driver import configure
+
+        try:
+            configure(config, requests, overrides)
+        except SettingError as error:
+            refuse_launch(error)
+        from .trainer import TaskRunner
+
+        vars(program())["TaskRunnerV1"] = TaskRunner
+        _validate(config, *arguments, **keywords)
+
+    return configure_and_validate
+
+
+@functools.wraps(_validate)
+def _without_plugins(config: Any, *arguments: Any, **keywords: Any) -> None:
+    # A config or a folder that we cannot read is verl's to report: it must not stop a launch that does not use us.
+    with contextlib.suppress(Exception):
+        from .checkpoints import check_without_flag
+
+        try:
+            check_without_flag(config)
+        except SettingError as error:
+            refuse_launch(error)
+    _validate(config, *arguments, **keywords)
 
 
 def _runs_main_ppo() -> bool:
@@ -19,39 +84,28 @@ def _runs_main_ppo() -> bool:
     return as_module or sys.argv[0].endswith("verl/trainer/main_ppo.py")
 
 
-def _attach(requests: Requests, overrides: list[str]) -> None:
-    import verl.utils.config
-
-    validate = verl.utils.config.validate_config
-
-    @functools.wraps(validate)
-    def configure_and_validate(config: Any, *arguments: Any, **keywords: Any) -> None:
-        from .driver import configure
-
-        try:
-            configure(config, requests, overrides)
-        except SettingError as error:
-            sys.exit(f"nvfp4: error: {error}")
-        validate(config, *arguments, **keywords)
-
-    verl.utils.config.validate_config = configure_and_validate
-
-
-def _claim_flags() -> None:
+def _claim_flags() -> Requests:
     if not any(argument.startswith("--") for argument in sys.argv[1:]):
-        return
+        return {}
     if _runs_main_ppo():
         requests, sys.argv[1:] = split_command_line(sys.argv[1:])
-        if requests:
-            _attach(requests, sys.argv[1:])
-    elif any(part.startswith("verl.") for part in sys.orig_argv):
+        return requests
+    if any(part.startswith("verl.") for part in sys.orig_argv):
         # Another of verl's programs. Those of others may have a --plugin of their own.
         for name in installed():
             if f"--plugin={name}" in sys.argv or ("--plugin", name) in zip(sys.argv, sys.argv[1:]):
                 raise SettingError(f"--plugin {name} works with `python -m {MAIN}` only")
+    return {}
+
+
+def _attach() -> None:
+    requests = _claim_flags()
+    verl.utils.config.validate_config = (
+        _with_plugins(requests, sys.argv[1:], lambda: sys.modules["__main__"]) if requests else _without_plugins
+    )
 
 
 try:
-    _claim_flags()
+    _attach()
 except Exception as error:
-    sys.exit(f"nvfp4: error: {error}")
+    refuse_launch(error)

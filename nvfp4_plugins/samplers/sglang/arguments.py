@@ -35,12 +35,18 @@ RULES: list[Rule] = [
     ("blocks_strict", "rl_on_policy_target", (), "remove it: strict matches the learner already"),
     ("blocks_strict", "enable_custom_logit_processor", (False,), "remove it: the learner would not apply one"),
     ("blocks_strict", "enable_return_routed_experts", (False,), "remove it: strict needs no replay"),
+    # These fill in penalties and truncation for every request, or change the model's activations.
+    ("modified_distribution", "preferred_sampling_params", ({},), "remove it"),
+    ("modified_distribution", "forward_hooks", ([],), "remove it"),
+    # A weight update does not empty these stores, so they can return the keys and values of older weights.
+    ("modified_distribution", "hicache_storage_backend", (), "remove it"),
+    ("modified_distribution", "enable_lmcache", (False,), "remove it"),
 ]
 
 
 def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> list[Feature]:
     features = find_features(RULES, {name.replace("-", "_"): value for name, value in arguments.items()}, prefix)
-    if environment.get(raw := "SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true"):
+    if environment.get(raw := "SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true", "yes", "y"):
         features.append(Feature("modified_distribution", f"{raw}={environment[raw]}", "unset it"))
     # To SGLang an empty list allows everything.
     allowed = {name: value for name, value in environment.items() if value}

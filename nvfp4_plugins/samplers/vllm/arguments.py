@@ -33,4 +33,7 @@ def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str]
     compilation = given.get("compilation_config") or {}
     compilation = json.loads(compilation) if isinstance(compilation, str) else compilation
     given["compilation_config.mode"] = compilation.get("mode")
-    return [*find_features(_RULES, given, prefix), *hidden_plugin("VLLM_PLUGINS", environment, is_applied("vllm"))]
+    features = find_features(_RULES, given, prefix)
+    if environment.get(routing := "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"):
+        features.append(Feature("modified_distribution", f"{routing}={environment[routing]}", "unset it"))
+    return [*features, *hidden_plugin("VLLM_PLUGINS", environment, is_applied("vllm"))]

@@ -1,0 +1,139 @@
+"""The settings in verl's config that matter to quantized experts, or to the gap between learner and sampler."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from verl.trainer.ppo.utils import need_reference_policy
+
+from ...plugins.launch import Feature, Kind
+from ...samplers import engine_features
+from ..megatron.settings import config_features, override_features
+from .keys import ACTOR, MODEL, REF, ROLLOUT, engine_arguments, engine_key, plain
+
+_SAMPLERS = ("vllm", "sglang")
+_BF16 = ("bf16", "bfloat16")
+_FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
+_REPLAY = f"{ACTOR}.megatron.router_replay.mode"
+
+# A key, the values that leave its feature off, and the feature's kind. The first value is the remedy.
+# `rollout.do_sample` and `rollout.repetition_penalty` are missing because verl's V1 trainers do not apply them.
+_RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
+    (f"{MODEL}.lora_rank", (0,), "lora"),
+    (f"{MODEL}.lora.rank", (0,), "lora"),
+    (f"{MODEL}.lora_adapter_path", (None,), "lora"),
+    (f"{ROLLOUT}.dtype", ("bfloat16",), "not_bf16"),
+    *((f"{fsdp}.dtype", _BF16, "not_bf16") for fsdp in _FSDP),
+    *((f"{fsdp}.mixed_precision.param_dtype", _BF16, "not_bf16") for fsdp in _FSDP),
+    *((f"{fsdp}.model_dtype", ("fp32", "float32", *_BF16), "not_bf16") for fsdp in _FSDP),
+    (f"{ROLLOUT}.quantization", (None,), "other_quantization"),
+    *((f"{ROLLOUT}.engine_kwargs.{name}.quantization", (None,), "other_quantization") for name in _SAMPLERS),
+    *(
+        (f"{owner}.qat.enable", (False,), "other_quantization")
+        for owner in (f"{ACTOR}.fsdp_config", f"{ACTOR}.megatron", ACTOR, ROLLOUT)
+    ),
+    (f"{MODEL}.use_liger", (False,), "other_expert_kernels"),
+    (f"{ROLLOUT}.name", _SAMPLERS, "other_sampler"),
+    (f"{ROLLOUT}.disaggregation.enabled", (False,), "other_sampler"),
+    (f"{ROLLOUT}.checkpoint_engine.backend", ("naive", "nccl", "nixl"), "other_transport"),
+    (f"{ROLLOUT}.pipeline_model_parallel_size", (1,), "sampler_parallel"),
+    (f"{ROLLOUT}.data_parallel_size", (1,), "sampler_parallel"),
+    (f"{ACTOR}.calculate_sum_pi_squared", (False,), "blocks_strict"),
+    (f"{ACTOR}.use_prefix_grouper", (False,), "blocks_strict"),
+    (f"{MODEL}.tiled_mlp.enabled", (False,), "blocks_strict"),
+    (f"{ROLLOUT}.enable_rollout_routing_replay", (False,), "blocks_strict"),
+    ("distillation.enabled", (False,), "blocks_strict"),
+    ("trainer.v1.trainer_mode", ("sync",), "stale_rollouts"),
+    # The later parts of a batch are then scored after the first part's updates.
+    ("trainer.v1.sync.parameter_sync_step", (1,), "stale_rollouts"),
+    # A replay buffer of the user's own can keep rollouts for later steps. verl's discards what it oversampled.
+    ("trainer.v1.sampler.custom_sampler.path", (None,), "stale_rollouts"),
+    ("skip.rollout_tq.enable", (False,), "stale_rollouts"),
+    (f"{ROLLOUT}.top_p", (1,), "modified_distribution"),
+    (f"{ROLLOUT}.top_k", (-1, 0), "modified_distribution"),
+    # A custom loop can pass penalties per request, or edit the context.
+    (f"{ROLLOUT}.agent.agent_loop_config_path", (None,), "custom_loop"),
+    (f"{ROLLOUT}.agent.agent_loop_manager_class", (None,), "custom_loop"),
+    (f"{ROLLOUT}.agent.default_agent_loop", ("single_turn_agent",), "custom_loop"),
+    (f"{ROLLOUT}.multi_turn.enable", (False,), "custom_loop"),
+]
+# The same, under each role's `megatron`.
+_MEGATRON_RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
+    ("dtype", _BF16, "not_bf16"),
+    ("vanilla_mbridge", (False,), "other_learner"),
+    ("use_megatron_fsdp", (False,), "other_learner"),
+    ("dynamic_context_parallel", (False,), "other_learner"),
+]
+# Engine arguments that make the sampler read or build another model than the one in `model.path`.
+_OTHER_MODEL = {
+    "vllm": ("hf_config_path", "model_class_overrides", "disable_sliding_window"),
+    "sglang": ("model_path", "decrypted_config_file"),
+}
+
+
+def megatron_roles(config: Any) -> list[str]:
+    roles = (ACTOR, REF) if need_reference_policy(config) else (ACTOR,)
+    return [role for role in roles if plain(config, f"{role}.strategy") == "megatron"]
+
+
+def read_features(config: Any, environment: Mapping[str, str]) -> Iterator[Feature]:
+    yield from _switched_on(config, _RULES)
+    if plain(config, f"{ROLLOUT}.agent.agent_loop_manager_class"):
+        # Only a manager that is not verl's default one replays these dumps.
+        yield from _switched_on(config, [("skip.rollout.enable", (False,), "stale_rollouts")])
+    if plain(config, f"{ROLLOUT}.name") in _SAMPLERS:
+        yield from _sampler_features(config, environment)
+    yield from _megatron_features(config)
+
+
+def _switched_on(config: Any, rules: Iterable[tuple[str, tuple[Any, ...], Kind]]) -> Iterator[Feature]:
+    for key, harmless, kind in rules:
+        value = plain(config, key)
+        if value is not None and value not in harmless:
+            yield Feature(kind, f"{key}={value}", "remove it" if harmless[0] is None else f"set it to {harmless[0]}")
+
+
+def _sampler_features(config: Any, environment: Mapping[str, str]) -> Iterator[Feature]:
+    rollout, engine, arguments = config.actor_rollout_ref.rollout, engine_key(config), engine_arguments(config)
+    yield from engine_features(rollout.name, arguments, environment, f"{engine}.")
+    for name in _OTHER_MODEL[rollout.name]:
+        if arguments.get(name):
+            yield Feature("other_model", f"{engine}.{name}={arguments[name]}", f"remove it, and change {MODEL} instead")
+    # vLLM raises smaller temperatures to this, or samples greedily.
+    if rollout.temperature < 0.01:
+        yield Feature("modified_distribution", f"{ROLLOUT}.temperature={rollout.temperature}", "use 0.01 or more")
+    # Multi-token prediction layers may train. They are no part of the policy unless the sampler drafts with them.
+    if plain(config, f"{ROLLOUT}.mtp.enable") and plain(config, f"{ROLLOUT}.mtp.enable_rollout"):
+        owner = MODEL if plain(config, f"{MODEL}.mtp.enable_rollout") else ROLLOUT
+        yield Feature("speculative_decoding", f"{owner}.mtp.enable_rollout=True", "set it to False")
+
+    if rollout.name == "sglang":
+        if rollout.enable_rollout_routing_replay:
+            remedy = "verl cannot read this SGLang's routes, so use vLLM or strict alignment"
+            yield Feature("other_sampler", f"{ROLLOUT}.enable_rollout_routing_replay=True", remedy)
+        return
+    if "config" in arguments:
+        remedy = "the driver cannot check the arguments in a file, so give each under engine_kwargs"
+        yield Feature("other_sampler", f"{engine}.config={arguments['config']}", remedy)
+    owner = engine if "logprobs_mode" in arguments else ROLLOUT
+    # Without a value vLLM returns the log-probabilities before temperature.
+    if (mode := arguments.get("logprobs_mode", rollout.logprobs_mode)) != "processed_logprobs":
+        kind: Kind = "no_logprobs" if str(mode).endswith("logits") else "modified_distribution"
+        yield Feature(kind, f"{owner}.logprobs_mode={mode}", "set it to processed_logprobs")
+
+
+def _megatron_features(config: Any) -> Iterator[Feature]:
+    for role in megatron_roles(config):
+        engine = f"{role}.megatron"
+        yield Feature("blocks_strict", f"{role}.strategy=megatron", "use fsdp2")
+        yield from _switched_on(config, ((f"{engine}.{key}", off, kind) for key, off, kind in _MEGATRON_RULES))
+        # Left unset, it follows the size for the other layers.
+        size = plain(config, f"{engine}.expert_tensor_parallel_size") or plain(
+            config, f"{engine}.tensor_model_parallel_size"
+        )
+        yield from config_features({"expert_tensor_parallel_size": size}, f"{engine}.")
+        key = f"{engine}.override_transformer_config"
+        yield from (override_features if role == ACTOR else config_features)(plain(config, key) or {}, f"{key}.")
+    key = f"{ROLLOUT}.enable_rollout_routing_replay"
+    if ACTOR in megatron_roles(config) and plain(config, key) and plain(config, _REPLAY) != "R3":
+        remedy = f"Megatron would ignore the routes, so set {_REPLAY}=R3"
+        yield Feature("other_learner", f"{key}=True", remedy)

@@ -1,0 +1,51 @@
+"""Decides at start-up whether the sampler can hold the packed model, and whether one GPU is enough for that."""
+
+from typing import Any
+
+from ..errors import SettingError
+from ..models.alignment import head_size
+from .launch import Launch
+
+_WORKSPACE = 0.1
+"""The part of the sampler's memory that is left for activations and CUDA graphs."""
+
+
+def cache_bytes(config: Any, tokens: int) -> int:
+    """The BF16 KV cache of one request on one GPU. A sliding-window layer counts as a full one."""
+    text = config.get_text_config()
+    layers = text.num_hidden_layers - list(getattr(text, "layer_types", None) or ()).count("linear_attention")
+    if latent := getattr(text, "kv_lora_rank", None):
+        width = latent + text.qk_rope_head_dim
+    else:
+        width = 2 * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads) * head_size(text)
+    return 2 * width * layers * tokens
+
+
+def place_sampler(launch: Launch, weight_bytes: int) -> tuple[bool, str | None]:
+    """Whether to set the sampler's tensor parallel size to 1, and if the host's default stays, a line that says why."""
+    memory, ranks = launch.sampler_memory, launch.sampler_ranks
+    if memory is not None and weight_bytes > memory * ranks:
+        raise SettingError(
+            f"the packed model takes {_gib(weight_bytes)} and the sampler may use {_gib(memory)} "
+            f"of one card: raise its share of the memory, or its tensor parallel size of {ranks}"
+        )
+    if launch.sampler_ranks_chosen or ranks == 1:
+        return not launch.sampler_ranks_chosen, None
+
+    cache = cache_bytes(launch.model_config, launch.request_tokens)
+    if memory is None:
+        reason = "the driver sees no GPU. Set it to 1 if that fits"
+    elif weight_bytes + cache > (usable := int(memory * (1 - _WORKSPACE))):
+        reason = f"the sampler has {_gib(usable)} for them"
+    elif launch.sampler_cache_memory is not None and cache > launch.sampler_cache_memory:
+        reason = f"the KV cache is limited to {_gib(launch.sampler_cache_memory)}"
+    else:
+        return True, None
+    return False, (
+        f"the sampler's tensor parallel size stays {ranks}: one GPU would hold {_gib(weight_bytes)} of weights and "
+        f"{_gib(cache)} of KV cache for a request of {launch.request_tokens:,} tokens, and {reason}"
+    )
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"

@@ -1,0 +1,55 @@
+"""Keeps a resumed run on the policy that its checkpoint records, with the flag or without it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from .. import record
+from ..errors import SettingError
+from ..spec import ExecutionSpec
+
+RESUME_IN_BF16 = "NVFP4_PLUGINS_RESUME_IN_BF16"
+"""With this variable at 1, a launch without the flag may resume a checkpoint that was trained with it."""
+
+
+def resume_conflict(config_file: Path, spec: ExecutionSpec) -> str | None:
+    """How the checkpoint with this `config.json` was trained, unless that was under `spec`."""
+    try:
+        saved = json.loads(config_file.read_bytes()).get(record.KEY)
+    except (OSError, ValueError) as error:
+        return f"its record cannot be read ({error})"
+    if saved is None:
+        return "it was trained without the plugin"
+    differences = record.read_record(saved).differences(spec)
+    return f"it has {differences} now" if differences else None
+
+
+def recorded_policy(config_file: Path) -> str | None:
+    """The spec that a `config.json` records, in words. None if it records none, or if the file cannot be read."""
+    try:
+        saved: Any = json.loads(config_file.read_bytes())[record.KEY]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    try:
+        return None if saved is None else record.read_record(saved).describe()
+    except SettingError:
+        return "a spec that this release cannot read"
+
+
+def check_resume_without_flag(config_file: Path) -> None:
+    """Raises if the checkpoint with this `config.json` records a spec, unless the user has asked for BF16."""
+    if policy := recorded_policy(config_file):
+        found = f"{config_file} records {policy}"
+        if os.environ.get(RESUME_IN_BF16) != "1":
+            raise SettingError(
+                f"{found}. This launch would resume it in BF16: add --plugin nvfp4, or set {RESUME_IN_BF16}=1"
+            )
+        print(f"nvfp4: {found}. Resuming it in BF16, as {RESUME_IN_BF16}=1", flush=True)
+
+
+def announce_start_without_flag(config_file: Path) -> bool:
+    """Says that a starting model which records a spec will train in BF16. Returns whether it records one."""
+    if policy := recorded_policy(config_file):
+        print(f"nvfp4: {config_file} records {policy}. Without --plugin nvfp4 it trains in BF16", flush=True)
+    return bool(policy)
