@@ -14,6 +14,7 @@ from ..ops.experts import check_shapes
 from ..spec import ExecutionSpec
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
+UNTIE = "set tie_word_embeddings to false in config.json"
 
 
 def layer_index(name: str) -> int | None:
@@ -107,14 +108,25 @@ def sampler_bytes(model: nn.Module, spec: ExecutionSpec) -> int:
     return total
 
 
+def tied_head(model: Any) -> tuple[str, str] | None:
+    """The names of the LM head's and the embedding's weights, if the config ties them. Raises if the model does not."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or not (getattr(model.config, "tie_word_embeddings", False) and model._tied_weights_keys):
+        return None
+    if head.weight is not embedding.weight:
+        raise SettingError(f"the model has an LM head of its own, but its config ties it to the embedding: {UNTIE}")
+    names = {module: name for name, module in model.named_modules()}
+    return f"{names[head]}.weight", f"{names[embedding]}.weight"
+
+
 def checkpoint_names(model: nn.Module, spec: ExecutionSpec) -> dict[str, str]:
     """The name in a checkpoint, which is what engines load by, of each tensor outside the routed experts."""
     from transformers.core_model_loading import revert_weight_conversion
 
     experts = tuple(f"{name}." for name, _ in find_experts(model, spec).values())
     state = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(experts)}
-    if getattr(model.config, "tie_word_embeddings", False):
-        state.pop("lm_head.weight", None)
+    if tied := tied_head(model):
+        del state[tied[0]]
     saved = {id(tensor): name for name, tensor in revert_weight_conversion(model, dict(state)).items()}
     for name, tensor in state.items():
         if id(tensor) not in saved:

@@ -8,6 +8,7 @@ from ..errors import SettingError
 from ..models.alignment import resolve_alignment
 from ..models.layout import check_unquantized, layer_index
 from ..plugins.launch import Feature, Kind
+from ..ranks import check_heads
 from ..spec import ExecutionSpec
 
 Rule = tuple[Kind, str, tuple[Any, ...], str]
@@ -31,15 +32,37 @@ def hidden_plugin(variable: str, environment: Mapping[str, str], patched: bool) 
         )
 
 
-def settle_spec(config: Any, features: Sequence[Feature]) -> tuple[ExecutionSpec, str]:
-    """The spec that an engine runs for a transformers config, and the line that announces it."""
+def settle_spec(config: Any, features: Sequence[Feature], ranks: int) -> tuple[ExecutionSpec, str]:
+    """The spec that an engine of `ranks` ranks runs for a transformers config, and the line that announces it."""
     check_unquantized(config)
+    check_heads(config, ranks)
     for feature in features:
-        if feature.kind not in ("blocks_strict", "modified_distribution"):
+        # An allow-list of plugins has not hidden the method from an engine that runs this.
+        if feature.kind not in ("blocks_strict", "modified_distribution", "hidden_method"):
             raise SettingError(f"{feature.setting} is not supported with {record.METHOD}: {feature.remedy}")
     obstacles = [str(feature) for feature in features if feature.kind == "blocks_strict"]
     spec, line = resolve_alignment(record.recorded_spec(config) or ExecutionSpec(), config, obstacles, vendors=True)
+    if changes := [str(feature) for feature in features if feature.kind == "modified_distribution"]:
+        line += f"; the log-probabilities can differ from a learner's because of {', '.join(changes)}"
     return spec, f"nvfp4: spec {spec.fingerprint}, {line}"
+
+
+def restore_rope(config: Any, original: Any) -> bool:
+    """Puts back what an override of the RoPE scaling dropped from the checkpoint's config. Returns whether it had to.
+
+    An engine's override replaces all of `rope_parameters`, whereas `rope_scaling` in config.json keeps these entries.
+    """
+    text, before = config.get_text_config(), getattr(original.get_text_config(), "rope_parameters", None) or {}
+    rope = getattr(text, "rope_parameters", None) or {}
+    lost = {
+        key: getattr(text, key, None) or before[key]
+        for key in ("rope_theta", "partial_rotary_factor")
+        if key in before and rope.get(key) is None
+    }
+    if not lost and ("rope_type" in rope or "rope_type" not in before):
+        return False
+    text.rope_parameters = {"rope_type": rope.get("type", "default"), **rope, **lost}
+    return True
 
 
 def accept_layer(prefix: str, activation: str, foreign: Mapping[str, bool]) -> int:

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import record
-from ..errors import SyncError
 from ..models import strict
-from ..models.layout import checkpoint_names, find_experts, layer_count, skeleton
+from ..models.layout import skeleton
 from ..ops import strict as ops
-from ..ranks import Ranks
+from ..ranks import Ranks, check_heads
 from ..spec import ExecutionSpec
-from ..sync.checkpoint import CheckpointLoader
-from ..sync.store import StoredExperts
+from ..sync.manifest import Manifest
+from .experts import StoredExperts
 
 
 class _Rows(nn.Module):
@@ -25,7 +24,7 @@ class _Rows(nn.Module):
 
     def __init__(self, whole: nn.Linear, rows: range, ranks: Ranks | None) -> None:
         super().__init__()
-        self.rows, self.outputs, self._ranks = slice(rows.start, rows.stop), whole.out_features, ranks
+        self.rows, self._ranks = slice(rows.start, rows.stop), ranks
         self.weight = nn.Parameter(whole.weight[self.rows])
         self.bias = None if whole.bias is None else nn.Parameter(whole.bias[self.rows])
 
@@ -37,31 +36,26 @@ class _Rows(nn.Module):
 class StrictModel(nn.Module):
     def __init__(self, config: Any, spec: ExecutionSpec, ranks: Ranks) -> None:
         super().__init__()
+        check_heads(config, ranks.size)
         self.config, self.model, self._ranks = config, skeleton(record.as_trained(config)), ranks
-        self._names = {saved: name for name, saved in checkpoint_names(self.model, spec).items()}
+        self.manifest = Manifest(self.model, spec)
 
         # The BF16 experts are dropped while they are still on the meta device.
-        shapes = {
-            index: (name, module.down_proj.shape) for index, (name, module) in find_experts(self.model, spec).items()
-        }
-        for name, _ in shapes.values():
-            self.model.set_submodule(name, nn.Identity())
+        for layer in self.manifest.layers.values():
+            self.model.set_submodule(layer.source, nn.Identity())
         self.heads, self.kv_heads = (max(1, n // ranks.size) for n in _head_counts(config))
         if ranks.size > 1:
             self._split_linears(config)
         self.model.to_empty(device=torch.get_default_device()).requires_grad_(False).tie_weights()
-        stores = []
-        for index, (name, shape) in shapes.items():
-            experts = StoredExperts(index, shape, spec.for_layer(index, layer_count(config)), ranks)
-            self.model.set_submodule(name, experts)
-            stores.append(experts.nvfp4_store)
+        for index, layer in self.manifest.layers.items():
+            shape = layer.experts, layer.hidden, layer.inner
+            self.model.set_submodule(layer.source, StoredExperts(index, shape, layer.spec, ranks))
         strict.install(self.model)
-        self.checkpoint = CheckpointLoader(spec, self._names, stores, self.load_dense)
 
     def _split_linears(self, config: Any) -> None:
         ranks, (heads, kv_heads) = self._ranks, _head_counts(config)
         for name, module in list(self.model.named_modules()):
-            if not isinstance(module, nn.Linear) or (name == "lm_head" and config.tie_word_embeddings):
+            if not isinstance(module, nn.Linear) or f"{name}.weight" in self.manifest.tied:
                 continue
             outputs = module.out_features
             if name.endswith(("q_proj", "k_proj", "v_proj")):
@@ -92,23 +86,15 @@ class StrictModel(nn.Module):
 
     @torch.no_grad()
     def load_dense(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
-        """Returns the names of the parameters that it wrote."""
+        """Takes tensors that were checked against the manifest. Returns the names of the parameters that it wrote."""
         written = set()
         for name, tensor in tensors:
-            if name not in self._names:
-                raise SyncError(f"the sampler does not know the tensor {name}")
-            path, _, attribute = self._names[name].rpartition(".")
+            source = self.manifest.dense[name].source
+            path, _, attribute = source.rpartition(".")
             owner = self.model.get_submodule(path)
-            target = getattr(owner, attribute)
-            rows, count = (owner.rows, owner.outputs) if isinstance(owner, _Rows) else (slice(None), len(target))
-            if tensor.shape != (count, *target.shape[1:]):
-                raise SyncError(f"{name} has shape {tuple(tensor.shape)}, not {(count, *target.shape[1:])}")
-            target.copy_(tensor[rows])
-            written.add(f"model.{self._names[name]}")
+            getattr(owner, attribute).copy_(tensor[owner.rows] if isinstance(owner, _Rows) else tensor)
+            written.add(f"model.{source}")
         return written
-
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.checkpoint.load(weights)
 
 
 def _head_counts(config: Any) -> tuple[int, int]:

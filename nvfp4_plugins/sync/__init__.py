@@ -1,1 +1,1 @@
-"""The weight sync: one wire format, its sender and its receiver. The transport is the host's."""
+"""The weight sync: a manifest of what a sampler holds, a sender and a receiver. The transport is the framework's."""

@@ -9,12 +9,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ..errors import SyncError
 from ..format import named_parts
-from ..models.layout import PROJECTIONS, checkpoint_names, find_experts, layer_count
+from ..models.layout import PROJECTIONS, UNTIE
 from ..ops.backend import describe
 from ..ops.checksum import checksum
 from ..ops.experts import is_finite, pack_weight
 from ..spec import ExecutionSpec
 from . import wire
+from .manifest import Manifest
 
 
 class Share(NamedTuple):
@@ -30,13 +31,7 @@ class Sender:
     """Turns a model's state dict, sharded or not, into the wire's stream. Make it before the model is wrapped."""
 
     def __init__(self, model: Any, spec: ExecutionSpec) -> None:
-        self._spec = spec
-        self._dense = checkpoint_names(model, spec)
-        self._buffers = {name: buffer.element_size() for name, buffer in model.named_buffers()}
-        self._experts = {
-            index: (name, spec.for_layer(index, layer_count(model.config)))
-            for index, (name, _) in find_experts(model, spec).items()
-        }
+        self._spec, self._manifest = spec, Manifest(model, spec)
         self._previous: dict[str, int] = {}
         self.statistics: dict[str, float] = {}
         """Of the last complete stream."""
@@ -50,7 +45,7 @@ class Sender:
             "version": version,
             "fingerprint": self._spec.fingerprint,
             "spec": self._spec.to_dict(),
-            "layers": [[index, spec.quantized] for index, (_, spec) in sorted(self._experts.items())],
+            "layers": [[index, layer.spec.quantized] for index, layer in self._manifest.layers.items()],
             "platform": describe(device, self._spec),
         }
         yield wire.HEADER, wire.encode(header, device)
@@ -58,16 +53,17 @@ class Sender:
         sums: dict[str, Tensor] = {}
         finite: dict[str, Tensor] = {}
         for source, name, tensor in self._tensors(state, device, max_bytes):
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() and tensor.numel():
                 finite[source] = finite.get(source, True) & is_finite(tensor)
             sums[name] = checksum(tensor)
             yield name, tensor
 
-        # Read once, at the end, so that the device never waits for the host.
+        # Read once, at the end, so that the GPU never waits for the CPU.
         for source, good in zip(finite, torch.stack(list(finite.values())).tolist()):
             if not good:
                 raise SyncError(f"{source} holds a NaN or an infinity: resume from a checkpoint before the divergence")
         checksums = dict(zip(sums, torch.stack(list(sums.values())).tolist()))
+        self._check_tied_head(state, device, checksums)
         changed = [value != self._previous.get(name) for name, value in checksums.items() if wire.Piece.parse(name)]
         # One number for all the weights, small enough for any logger's floats.
         self.statistics = {
@@ -77,23 +73,31 @@ class Sender:
         self._previous = checksums
         yield wire.CHECKSUMS, wire.encode(checksums, device)
 
+    def _check_tied_head(self, state: Mapping[str, Any], device: torch.device, checksums: dict[str, int]) -> None:
+        """A tied head is not sent. Sharding or moving a model can untie it, so its contents are compared each time."""
+        for head, embedding in self._manifest.tied.items():
+            if head in set(state) and checksum(_whole(state[head], device, torch.bfloat16)) != checksums[embedding]:
+                raise SyncError(f"{head} differs from {embedding}, although the config ties them: {UNTIE}")
+
     def _tensors(
         self, state: Mapping[str, Any], device: torch.device, max_bytes: int
     ) -> Iterator[tuple[str, str, Tensor]]:
         """(name in the model, name on the wire, tensor). Laid back to back, each starts aligned for its dtype."""
-        for index, (module, spec) in self._experts.items():
+        for index, layer in self._manifest.layers.items():
             for projection in PROJECTIONS:
-                source = f"{module}.{projection}"
-                for part, tensor in _pack_then_gather(state[source], device, spec):
+                source = f"{layer.source}.{projection}"
+                for part, tensor in _pack_then_gather(state[source], device, layer.spec):
                     step = max(1, max_bytes // tensor[0].nbytes)
                     for first in range(0, len(tensor), step):
                         piece = wire.Piece(index, projection, part, first, min(first + step, len(tensor)))
                         yield source, piece.name, tensor[piece.first : piece.end]
-        for source in sorted(self._dense, key=lambda source: -self._buffers.get(source, 2)):
-            tensor = state[source].detach().to(device, non_blocking=True)
-            tensor = tensor if source in self._buffers else tensor.bfloat16()
-            tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            yield source, self._dense[source], tensor.contiguous()
+        for name, dense in sorted(self._manifest.dense.items(), key=lambda item: -item[1].dtype.itemsize):
+            yield dense.source, name, _whole(state[dense.source], device, dense.dtype)
+
+
+def _whole(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    tensor = tensor.detach().to(device, non_blocking=True).to(dtype)
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).contiguous()
 
 
 def _pack_then_gather(

@@ -1,78 +1,41 @@
-"""What arrives at an engine's own update endpoints, from any trainer: our packed stream, or a checkpoint's tensors."""
+"""The receiver behind an engine's own update endpoints, where all ranks must give the same answer."""
 
-import collections
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 
 from torch import Tensor
 
-from ..errors import SettingError, SyncError
+from ..errors import SyncError
 from ..ranks import Ranks
-from . import wire
-from .checkpoint import CheckpointLoader
 from .receiver import Receiver
 
 
 class Updates:
     """Every rank makes the same calls, and raises if any of them fails."""
 
-    def __init__(self, receiver: Receiver, make_loader: Callable[[], CheckpointLoader], ranks: Ranks) -> None:
-        self.receiver, self._make_loader, self._ranks = receiver, make_loader, ranks
-        self._loader: CheckpointLoader | None = None
-        self._open = self._packed = False
-        self._failure: str | None = None
+    def __init__(self, receiver: Receiver, ranks: Ranks) -> None:
+        self.receiver, self._ranks = receiver, ranks
+        self.unfinished = False
+        """Whether `load` was called since `finish` last succeeded. It is the same on all ranks."""
 
     def restart(self) -> None:
-        """Forgets an update that was cut short. The weights count as broken until a whole one arrives."""
-        self._packed, self._failure = False, None
+        """Forgets an update that was cut short."""
         self.receiver.restart()
-        if self._loader:
-            self._loader.restart()
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """A packed stream finishes itself, with its last tensor."""
-        remaining = iter(tensors)
-        first = list(itertools.islice(remaining, 1))
-        if first and first[0][0] == wire.HEADER:
-            self.restart()
-            self._packed = True
-        self._open, self.receiver.version = True, None
-        load = self._load_packed if self._packed else self._plain().load
-        if error := self._error_of(lambda: load(itertools.chain(first, remaining))):
-            earlier = self._failure
-            self.restart()
-            self._failure, self.receiver.version = earlier or error, None
+        """Stands in for a model's `load_weights`. A packed stream finishes itself, and raises only then."""
+        self.unfinished = True
+        self.receiver.receive(tensors)
+        if self.receiver.stream_ended:
+            self.finish()
+        elif not self.receiver.inside_stream and (error := self._ranks.first(self.receiver.error)):
+            self.receiver.fail(error)
             raise SyncError(error)
-        self._open = self.receiver.version is None
-
-    def _load_packed(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
-        def noting_the_end() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in tensors:
-                self._packed &= name != wire.CHECKSUMS
-                yield name, tensor
-
-        self.receiver.receive(stream := noting_the_end())
-        collections.deque(stream, 0)  # after an error the receiver reads no further
-        if not self._packed:
-            self.receiver.finish()
 
     def finish(self) -> None:
-        """Raises unless the sampler holds one whole set of weights."""
-        if self._packed:
-            raise SyncError(f"the sync lacks {wire.CHECKSUMS}, its last tensor")
-        if self._open and (error := self._error_of(self._plain().finish)):
-            raise SyncError(f"{self._failure}; since then, {error}" if self._failure else error)
-        self._open, self._failure = False, None
-
-    def _plain(self) -> CheckpointLoader:
-        self._loader = self._loader or self._make_loader()
-        return self._loader
-
-    def _error_of(self, step: Callable[[], None]) -> str | None:
-        """On any rank."""
-        error = None
-        try:
-            step()
-        except (SettingError, SyncError) as raised:
-            error = str(raised)
-        return self._ranks.first(error)
+        """Raises unless every rank holds one whole set of weights."""
+        own = self.receiver.problem()
+        if problem := self._ranks.first(own):
+            if own is None:
+                self.receiver.fail(problem)
+            raise SyncError(problem)
+        self.unfinished = False

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "nvfp4.header"
 CHECKSUMS = "nvfp4.checksums"
 

@@ -5,15 +5,16 @@ import torch
 from helpers import DEVICE, GPU, layer_weights, routed, same_bits
 from learning import stream
 from threads import on_ranks
-from tiny import QWEN3_30B_WIDTHS, tiny_model
+from tiny import QWEN3_30B_WIDTHS, tiny_config, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert, pack_experts
-from nvfp4_plugins.errors import SettingError
+from nvfp4_plugins.errors import SettingError, SyncError
 from nvfp4_plugins.models.batches import find_sequences
 from nvfp4_plugins.ops import strict as ops
+from nvfp4_plugins.ranks import check_heads
+from nvfp4_plugins.samplers.experts import StoredExperts
 from nvfp4_plugins.samplers.strict import StrictModel
 from nvfp4_plugins.samplers.weights import connect
-from nvfp4_plugins.sync.store import StoredExperts
 
 SPEC = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
 FOREIGN = [] if GPU else [ExecutionSpec(router_weight="before_fc2")]
@@ -46,6 +47,42 @@ def test_the_expert_layer(spec, size):
 def test_more_ranks_than_experts_are_refused():
     with pytest.raises(SettingError, match="4 ranks cannot share 3 experts"):
         on_ranks(4, lambda ranks: stored(layer_weights(3, 32, 32), SPEC, ranks))
+
+
+def test_ranks_are_accepted_exactly_where_each_head_reads_its_own_kv_head():
+    for heads, kv_heads in ((24, 8), (32, 4), (12, 6), (6, 6), (28, 4)):
+        config = tiny_config(num_attention_heads=heads, num_key_value_heads=kv_heads)
+        for size in range(1, 33):
+            own, own_kv = heads // size, max(1, kv_heads // size)
+            read = [rank * kv_heads // size + head * own_kv // own for rank in range(size) for head in range(own)]
+            if read == [head * kv_heads // heads for head in range(heads)]:
+                check_heads(config, size)
+            else:
+                with pytest.raises(SettingError, match=f"{size} ranks cannot share {heads} attention heads"):
+                    check_heads(config, size)
+    config = tiny_config(num_attention_heads=24, num_key_value_heads=8)
+    with pytest.raises(SettingError, match="one of 1, 2, 4, 8, 24"):
+        on_ranks(3, lambda ranks: StrictModel(config, SPEC, ranks))
+
+
+def test_a_fault_that_one_rank_sees_stops_all_until_a_whole_update():
+    model = convert(tiny_model(device=DEVICE), SPEC)
+    good, name = model.state_dict(), "model.layers.0.mlp.experts.down_proj"
+    bad = {**good, name: good[name].index_fill(0, torch.tensor([5], device=DEVICE), torch.nan)}
+
+    def update(ranks):
+        with DEVICE:
+            updates = connect(StrictModel(model.config, SPEC, ranks), ranks, None)
+        updates.load(bad.items())
+        for _ in range(2):
+            with pytest.raises(SyncError, match="down_proj in layer 0 holds a NaN"):
+                updates.finish()
+            assert updates.unfinished and updates.receiver.problem()
+        updates.load(good.items())
+        updates.finish()
+        return updates.unfinished
+
+    assert on_ranks(2, update) == [False, False]
 
 
 WIDE = [("qwen3_moe", 8, {**QWEN3_30B_WIDTHS, "num_experts": 16})]

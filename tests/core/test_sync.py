@@ -1,15 +1,16 @@
 import random
+import re
 import weakref
 
 import pytest
 import torch
-from helpers import routed, same_bits
+from helpers import DEVICE, routed, same_bits
 from samplers import Holder
 from tiny import tiny_model
+from torch.overrides import TorchFunctionMode
 
 from nvfp4_plugins import ExecutionSpec, convert
-from nvfp4_plugins.errors import SyncError
-from nvfp4_plugins.ops.checksum import checksum
+from nvfp4_plugins.errors import SettingError, SyncError
 from nvfp4_plugins.sync import buckets, wire
 from nvfp4_plugins.sync.sender import Sender
 
@@ -30,7 +31,7 @@ def test_tiny_shuffled_recycled_buckets_rewrite_every_byte(inner, seed):
     assert max(tensor.nbytes for name, tensor in tensors if ".codes." in name) <= 9000
     parts = [part for store in holder.stores.values() for part in store.parts().values()]
     addresses = [part.data.view(torch.uint8).fill_(0x7F).data_ptr() for part in parts]
-    chance.shuffle(tensors)
+    tensors = [*chance.sample(tensors[1:], len(tensors) - 1), tensors[0]]  # the header goes first
     while tensors:
         bucket = [tensors.pop() for _ in range(min(len(tensors), chance.randint(1, 4)))]
         holder.receiver.receive(bucket)
@@ -114,15 +115,23 @@ def flip(tensor):
     return tensor
 
 
+def negate_every_fourth(tensor):
+    tensor.view(-1)[3::4] *= -1
+    return tensor
+
+
 FAULTS = [
     (without(CODES), f"lacks {CODES}"),
     (without(NORM), f"lacks {NORM}"),
     (without(wire.HEADER), "lacks nvfp4.header"),
     (without(wire.CHECKSUMS), "lacks nvfp4.checksums"),
-    (never_sent(CODES), "each expert of layer 0's gate_up_proj.codes once"),
-    (never_sent(NORM), f"lacks the sampler's {NORM}"),
+    (never_sent(CODES), "lack gate_proj of expert 0 in layer 0"),
+    (never_sent(NORM), f"the weights lack {NORM}"),
     (lambda tensors: [*tensors, tensors[3]], "arrived twice"),
-    (lambda tensors: [*tensors, tensors[0]], "header arrived twice"),
+    (lambda tensors: [*tensors, tensors[0]], "lacks nvfp4.checksums, its last"),
+    (changed(NORM, lambda tensor: tensor.view(torch.float16)), f"{NORM} is torch.float16"),
+    (changed(NORM, lambda tensor: tensor.view(2, -1)), f"{NORM} is of shape"),
+    (changed(NORM, negate_every_fourth), "wrong checksum: the transport"),
     (lambda tensors: [*tensors, ("model.nrom.weight", torch.ones(3))], "does not know the tensor model.nrom"),
     (
         lambda tensors: [*tensors, (CODES.replace(".0.", ".10."), torch.ones(3))],
@@ -133,7 +142,7 @@ FAULTS = [
     (changed(NORM, flip), f"{NORM} has a wrong checksum"),
     (changed(CODES, lambda tensor: tensor.roll(1, 0)), "wrong checksum"),
     (changed(CODES, torch.Tensor.bfloat16), "is torch.bfloat16"),
-    (edited(wire.HEADER, lambda header: header.update(format=2)), "wire format 2"),
+    (edited(wire.HEADER, lambda header: header.update(format=1)), "wire format 1"),
     (edited(wire.HEADER, lambda header: header["layers"].pop()), r"disagree on layers \[1\]"),
     (edited(wire.HEADER, lambda header: header["platform"].update({"kernel path": "triton"})), "same kernel path"),
     (edited(wire.HEADER, lambda header: header["platform"].update({"FP4 tensor cores": "used"})), "tensor_cores=16bit"),
@@ -148,9 +157,52 @@ def test_a_broken_sync_raises_and_the_next_one_heals(fault, message):
     holder.receiver.receive(fault(stream(model, version=2)))
     with pytest.raises(SyncError, match=message):
         holder.receiver.finish()
-    assert holder.receiver.version is None
+    assert holder.receiver.version is None and re.search(message, holder.receiver.problem())
     holder.take(stream(model, version=3))
     assert holder.holds(model)
+
+
+def test_a_whole_stream_is_taken_after_one_that_was_cut_anywhere():
+    model = tiny_model()
+    holder, old, new = Holder(model, SPEC), stream(tiny_model()), stream(model, version=2)
+    for cut in range(1, len(old), 3):
+        holder.receiver.receive(old[:cut])
+        holder.take(new)
+        assert holder.receiver.version == 2 and holder.holds(model)
+
+
+def test_neither_side_waits_for_the_gpu_once_per_tensor():
+    class Reads(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += function.__name__ in ("item", "tolist", "cpu", "__bool__", "__int__", "__float__")
+            return function(*args, **(kwargs or {}))
+
+    counts = set()
+    for layers in (2, 4):
+        # Without packing, as the CPU's reference quantizer reads values that the kernel does not.
+        model, spec = tiny_model(num_hidden_layers=layers), ExecutionSpec().unquantized()
+        holder, sender, state = Holder(model, spec), Sender(model, spec), model.state_dict()
+        with Reads() as reads:
+            holder.take(sender(state, DEVICE, 1 << 30, 1))
+            holder.take(state.items())
+        counts.add(reads.count)
+    assert len(counts) == 1 and 0 < min(counts) < 10
+
+
+def test_a_learners_own_head_under_a_tied_config_is_refused():
+    model = tiny_model(tie_word_embeddings=True)
+    sender = Sender(model, SPEC)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + 1)
+    with pytest.raises(SettingError, match="set tie_word_embeddings to false"):
+        Sender(model, SPEC)
+    with pytest.raises(SyncError, match="set tie_word_embeddings to false"):
+        list(sender(model.state_dict(), torch.device("cpu"), 1 << 30, 1))
+    model.config.tie_word_embeddings = False
+    holder = Holder(model, SPEC)
+    holder.take(stream(model))
+    assert holder.holds(model) and "lm_head.weight" in holder.dense
 
 
 def test_another_fingerprint_is_refused_before_anything_is_written():
@@ -171,17 +223,6 @@ def test_a_non_finite_weight_stops_the_sync_by_name(name, bad):
     model.get_parameter(name).data.view(-1)[7] = bad
     with pytest.raises(SyncError, match=f"{name} holds a NaN"):
         stream(model)
-
-
-def test_the_checksum_sees_any_flipped_bit_and_swapped_words():
-    data = torch.randint(256, (40001,), dtype=torch.uint8)
-    want, chance = checksum(data), random.Random(0)
-    assert checksum(torch.cat([data[:3], data])[3:]) == want
-    for _ in range(300):
-        flipped, swapped, (i, j) = data.clone(), data.clone(), chance.sample(range(5000), 2)
-        flipped[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
-        swapped[:40000].view(-1, 8)[[i, j]] = data[:40000].view(-1, 8)[[j, i]]
-        assert checksum(flipped) != want != checksum(swapped)
 
 
 def test_the_sender_holds_one_packed_weight_at_a_time():

@@ -1,17 +1,21 @@
 """Our method in real SGLang: loading, its update endpoints, several ranks, and the gap."""
 
+import json
+
 import pytest
 import torch
+import transformers
 from helpers import DEVICE, GPU
 from learning import gaps, learner, optimizer_step, prompts, stream
 from safetensors.torch import load_file
-from sglang_engines import SESSIONS, engine, reload, sample, update
+from sglang_engines import SESSIONS, engine, reload, resolved, sample, update
 
-from nvfp4_plugins import ExecutionSpec
+from nvfp4_plugins import ExecutionSpec, record
+from nvfp4_plugins.standins.environment import SGLANG_ARGUMENTS
 
 STRICT, EXPERTS = (ExecutionSpec(alignment=level, bf16_last_layers=0.5) for level in ("strict", "experts"))
-# On the CPU, SGLang pads the widths that leave a rank no multiple of 32.
-UNPADDED = {"vocab_size": 332, "moe_intermediate_size": 64, "intermediate_size": 64}
+# On the CPU, stock SGLang would pad this width to a multiple of 32 for each rank.
+NARROW = {"vocab_size": 332, "moe_intermediate_size": 48}
 on_cpu = pytest.mark.skipif(GPU, reason="needs two ranks, or SGLang's kernel library")
 
 
@@ -69,10 +73,12 @@ def test_strict_gap_is_zero_from_a_checkpoint_and_after_every_kind_of_update(tmp
 
 @on_cpu
 @pytest.mark.parametrize("ep_size", [1, 2], ids=["tp", "ep"])
-def test_two_ranks_give_the_bits_of_one(tmp_path, ep_size):
-    """The learner has one rank's bits."""
-    model = learner(tmp_path, STRICT, **UNPADDED)
+def test_two_ranks_give_the_bits_of_one(tmp_path, monkeypatch, ep_size):
+    """The learner has one rank's bits. One case asks for the log-probabilities before the temperature."""
+    monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", str(int(unscaled := ep_size == 2)))
+    model = learner(tmp_path, STRICT, **NARROW)
     with engine(tmp_path, tp_size=2, ep_size=ep_size) as started:
+        assert gaps(model, sample(started, [[5, 6]], 4, 0.5), 1.0 if unscaled else 0.5).max() == 0
         assert gaps(model, sample(started, prompts())).max() == 0
         optimizer_step(model)
         assert gaps(model, sample(started, prompts())).mean() > 0.01
@@ -83,7 +89,8 @@ def test_two_ranks_give_the_bits_of_one(tmp_path, ep_size):
 @on_cpu
 @pytest.mark.parametrize("tp_size", [1, 2])
 def test_sglangs_own_model_holds_the_learners_experts(tmp_path, tp_size):
-    model = learner(tmp_path / "first", EXPERTS, **UNPADDED)
+    # SGLang's model keeps a head of its own under a tied config.
+    model = learner(tmp_path / "first", EXPERTS, **NARROW, tie_word_embeddings=tp_size == 1)
     with engine(tmp_path / "first", EXPERTS, tp_size=tp_size, ep_size=tp_size) as started:
         aligned = gaps(model, sample(started, prompts())).median()
         optimizer_step(model, lr=0.02)
@@ -93,3 +100,26 @@ def test_sglangs_own_model_holds_the_learners_experts(tmp_path, tp_size):
         optimizer_step(model, lr=0.02)
         assert_bad_updates_are_loud(started, model, tmp_path / "second")
         assert gaps(model, sample(started, prompts())).median() < 0.1
+
+
+def test_overrides_of_nested_entries_and_unshareable_heads(tmp_path):
+    from sglang.srt.plugins import load_plugins
+
+    def settled(overrides, folder=tmp_path, **more):
+        settings = {"json_model_override_args": json.dumps(overrides), **more, **({} if GPU else SGLANG_ARGUMENTS)}
+        return json.loads(
+            resolved(model_path=str(folder), quantization=record.METHOD, **settings).json_model_override_args
+        )
+
+    load_plugins()
+    learner(tmp_path, STRICT, rope_theta=1e6, num_attention_heads=6)
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    for key in ("rope_scaling", "rope_parameters"):
+        overrides = settled({key: yarn})
+        assert overrides["rope_parameters"] == {**yarn, "rope_theta": 1e6} and "rope_scaling" not in overrides
+    with pytest.raises(ValueError, match="3 ranks cannot share 6 attention heads and 2 KV heads"):
+        settled({}, tp_size=3)
+    nested = transformers.AutoConfig.for_model("qwen3_vl_moe", architectures=["Qwen3VLMoeForConditionalGeneration"])
+    nested.save_pretrained(tmp_path / "nested")
+    with pytest.raises(ValueError, match="replace all of the model's text_config"):
+        settled({"text_config": {"rope_parameters": yarn}}, tmp_path / "nested")

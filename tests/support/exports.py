@@ -7,7 +7,6 @@ from samplers import Holder
 
 from nvfp4_plugins import record
 from nvfp4_plugins.cli import main
-from nvfp4_plugins.sync.checkpoint import CheckpointLoader
 
 
 def export(checkpoint, out, *arguments):
@@ -22,9 +21,7 @@ def tensors_in(folder):
 def loaded(model, tensors, spec=None):
     """A sampler of the model's shape, which has read an export's tensors."""
     holder = Holder(model, spec or record.recorded_spec(model.config))
-    loader = CheckpointLoader(holder.spec, holder.names.values(), holder.stores.values(), holder._load)
-    loader.load(tensors.items())
-    loader.finish()
+    holder.take(tensors.items())
     return holder
 
 

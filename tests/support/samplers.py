@@ -5,10 +5,12 @@ from helpers import DEVICE, same_bits
 
 from nvfp4_plugins import convert, pack_experts, record
 from nvfp4_plugins.format import named_parts
-from nvfp4_plugins.models.layout import checkpoint_names, find_experts, layer_count
+from nvfp4_plugins.models.layout import checkpoint_names, find_experts
+from nvfp4_plugins.sync.manifest import Manifest
 from nvfp4_plugins.sync.receiver import Receiver
 from nvfp4_plugins.sync.sender import Sender
 from nvfp4_plugins.sync.store import ExpertStore
+from nvfp4_plugins.sync.writer import Writer
 
 
 def sync_checksum(model):
@@ -21,12 +23,10 @@ def sync_checksum(model):
 class Holder:
     def __init__(self, model, spec):
         self.spec, self.names, self.dense, self.calls = spec, checkpoint_names(model, spec), {}, 0
+        manifest = Manifest(model, spec)
         with DEVICE:
-            self.stores = {
-                i: ExpertStore(torch.nn.Module(), i, *m.down_proj.shape, spec.for_layer(i, layer_count(model.config)))
-                for i, (_, m) in find_experts(model, spec).items()
-            }
-        self.receiver = Receiver(spec, self.stores.values(), self._load, set(self.names.values()), DEVICE)
+            self.stores = {i: ExpertStore(torch.nn.Module(), i, *layer[1:]) for i, layer in manifest.layers.items()}
+        self.receiver = Receiver(Writer(manifest, self.stores.values(), self._load, set(manifest.dense), DEVICE))
 
     def _load(self, tensors):
         self.calls += 1

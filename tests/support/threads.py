@@ -31,6 +31,11 @@ class Group:
         return torch.cat(self._exchange(part), dim)
 
 
+class ThreadRanks(Ranks):
+    def first(self, text):
+        return next(filter(None, self._group._exchange(text)), None)
+
+
 def on_ranks(size, function):
     """Returns each rank's `function(ranks)`."""
     shared = [None] * size, threading.Barrier(size), threading.Lock()
@@ -38,7 +43,7 @@ def on_ranks(size, function):
     def run(rank):
         try:
             with shared[2]:
-                return function(Ranks(Group(rank, *shared)))
+                return function(ThreadRanks(Group(rank, *shared)))
         except BaseException:
             shared[1].abort()
             raise

@@ -14,14 +14,13 @@ both_roundings = pytest.mark.parametrize("spec", [MILES, MILES.replace(four_over
 
 def sampler_layer(experts, hidden, inner, spec=MILES, ranks=ALONE, index=0):
     """The method that vLLM and SGLang share, and a module for it."""
-    method, layer = ExpertsMethod(index, spec, ranks, awaits_checkpoint=False), torch.nn.Module()
+    method, layer = ExpertsMethod(index, spec, ranks), torch.nn.Module()
     with DEVICE:
         method.create_store(layer, experts, hidden, inner)
     return method, layer
 
 
 def load_checkpoint(layer, gate_up, down):
-    """As the engines' loaders do."""
     for expert in range(len(down)):
-        for shard, matrix in zip(("w1", "w3", "w2"), (*gate_up[expert].chunk(2), down[expert])):
-            layer.weight_loader(None, matrix, "", shard, expert)
+        layer.nvfp4_store.load(expert, "gate_up_proj", gate_up[expert])
+        layer.nvfp4_store.load(expert, "down_proj", down[expert])

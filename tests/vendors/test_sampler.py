@@ -14,8 +14,10 @@ from vendor_cases import MILES, both_roundings, load_checkpoint, sampler_layer
 from nvfp4_plugins import pack_experts, quantize
 from nvfp4_plugins.errors import SettingError, SyncError
 from nvfp4_plugins.ranks import Ranks
+from nvfp4_plugins.sync.manifest import Manifest
 from nvfp4_plugins.sync.receiver import Receiver
 from nvfp4_plugins.sync.sender import Sender
+from nvfp4_plugins.sync.writer import Writer
 from nvfp4_plugins.vendors import flashinfer, settings
 
 pytestmark = [
@@ -60,14 +62,13 @@ def test_the_ranks_shares_add_up_to_the_layer(spec, size):
 def synced_sampler(spec):
     layers = [sampler_layer(6, 256, 64, spec.for_layer(index, 2), index=index) for index in range(2)]
     stores = [layer.nvfp4_store for _, layer in layers]
-    receiver = Receiver(spec, stores, lambda tensors: {"dense"}, {"dense"}, DEVICE)
+    manifest = Manifest(tiny_model(hidden_size=256, moe_intermediate_size=64), spec)
+    receiver = Receiver(Writer(manifest, stores, lambda tensors: {"dense"}, {"dense"}, DEVICE))
 
     def sync(model, change=lambda name, tensor: tensor):
         for name, tensor in Sender(model, spec)(model.state_dict(), DEVICE, 40_000, 1):
             receiver.receive([(name, change(name, tensor))])
         receiver.finish()
-        for method, layer in layers * 2:
-            method.process_weights_after_loading(layer)
 
     return layers, sync
 

@@ -4,16 +4,17 @@ import pytest
 import torch
 from engines import WITHOUT_LIBRARIES, engine, sample, sync, worker_of
 from helpers import GPU, needs_gpu, routed, same_bits
-from learning import gaps, learner, optimizer_step, prompts
+from learning import gaps, learner, optimizer_step, prompts, stream
 from safetensors.torch import load_file, save_file
-from tiny import STRICT_FAMILIES, tiny_model
+from tiny import FAMILIES, STRICT_FAMILIES, tiny_model
 
-from nvfp4_plugins import ExecutionSpec
+from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError, SyncError
 from nvfp4_plugins.models.layout import find_experts
 from nvfp4_plugins.samplers.vllm import seams
-from nvfp4_plugins.samplers.weights import expert_stores
+from nvfp4_plugins.samplers.weights import engine_manifest, expert_stores
 from nvfp4_plugins.seams import missing_seams
+from nvfp4_plugins.sync.manifest import Manifest
 
 
 def assert_same_experts(llm, model, spec):
@@ -64,6 +65,23 @@ def test_vllms_own_models_hold_the_learners_experts(tmp_path, family, preset):
         assert gaps(model, sample(llm, prompts())).median() < 0.1
 
 
+def assert_broken_updates_stop_requests(llm, model):
+    """The first update is cut short while a request runs, and the second comes by vLLM's own `load_weights`."""
+    from vllm import SamplingParams
+
+    held, core = worker_of(llm).get_model(), llm.llm_engine
+    core.add_request("running", {"prompt_token_ids": [5, 6]}, SamplingParams(max_tokens=99, ignore_eos=True))
+    core.step()
+    llm.apply_model(lambda own: own.nvfp4_updates.receiver.receive(list(stream(model))[:9]))
+    (ended,) = core.step()
+    assert ended.outputs[0].finish_reason == "error" and not core.has_unfinished_requests()
+    with pytest.raises(SyncError, match=r"the last weight update failed: the sync lacks nvfp4\.checksums"):
+        sample(llm, prompts())
+    held.load_weights({**model.state_dict(), "model.norm.weight": model.model.norm.weight / 0}.items())
+    with pytest.raises(SyncError, match=r"model\.norm\.weight holds a NaN"):
+        sample(llm, prompts())
+
+
 @pytest.mark.parametrize("alignment", ["strict", "experts"])
 def test_a_synced_engine_equals_a_fresh_load(tmp_path, alignment):
     """On the GPU the graphs are captured before the sync, and the engine sleeps at level 2."""
@@ -94,6 +112,7 @@ def test_a_synced_engine_equals_a_fresh_load(tmp_path, alignment):
         assert sample(llm, asked) == want
 
         model.load_state_dict(old)
+        assert_broken_updates_stop_requests(llm, model)
         sync(llm, model, version=2)
         assert sample(llm, asked) == before
         assert addresses == [parameter.data_ptr() for parameter in held.parameters()]
@@ -114,14 +133,35 @@ def test_experts_alignment_under_torch_compile(tmp_path):
 
 
 @pytest.mark.parametrize("alignment", ["strict", "experts"])
-def test_a_checkpoint_without_one_expert_is_refused(tmp_path, alignment):
+@pytest.mark.parametrize(
+    ("missing", "tied", "message"),
+    [
+        ("model.layers.1.mlp.experts.3.up_proj.weight", False, "up_proj of expert 3 in layer 1"),
+        ("model.layers.1.self_attn.k_proj.weight", False, "lack model.layers.1.self_attn.k_proj"),
+        (None, True, "set tie_word_embeddings to false"),
+    ],
+)
+def test_a_checkpoint_that_is_not_its_configs_is_refused(tmp_path, alignment, missing, tied, message):
     spec = ExecutionSpec(alignment=alignment)
-    learner(tmp_path, spec)
+    model = learner(tmp_path, spec)
     tensors = load_file(tmp_path / "model.safetensors")
-    del tensors["model.layers.1.mlp.experts.3.up_proj.weight"]
-    save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(SyncError, match="up_proj of expert 3 in layer 1"), engine(tmp_path, spec):
+    save_file({name: t for name, t in tensors.items() if name != missing}, tmp_path / "model.safetensors")
+    model.config.tie_word_embeddings = tied
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(SyncError, match=message), engine(tmp_path, spec):
         pass
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vllms_config_classes_give_the_learners_manifest(tmp_path, family):
+    from vllm.transformers_utils.config import get_config
+
+    model, spec = tiny_model(family), ExecutionSpec(alignment="experts")
+    setattr(model.config, record.KEY, record.make_record(spec))
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    ours, theirs = engine_manifest(get_config(tmp_path, False)), Manifest(model, spec)
+    assert ours.dense == theirs.dense and ours.layers == theirs.layers
 
 
 def configured(folder, **arguments):
@@ -156,6 +196,16 @@ def test_auto_gives_way_to_a_conflict_and_no_flag_changes_nothing(tmp_path):
     plain = configured(tmp_path)
     assert plain.quant_config is None and plain.model_config.architectures == ["Qwen3MoeForCausalLM"]
     assert "nvfp4" not in plain.parallel_config.worker_cls
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_an_override_of_the_rope_scaling_keeps_the_checkpoints_other_rope_settings(tmp_path, key):
+    tiny_model("glm4_moe", rope_theta=1e6, partial_rotary_factor=0.25).save_pretrained(tmp_path)
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    for given in (yarn, {**yarn, "rope_theta": 5e5}):
+        config = configured(tmp_path, quantization="nvfp4_plugins", hf_overrides={key: dict(given)})
+        kept = {"rope_theta": 1e6, "partial_rotary_factor": 0.25}
+        assert config.model_config.hf_config.rope_parameters == kept | given
 
 
 def test_a_dense_model_is_refused(tmp_path):

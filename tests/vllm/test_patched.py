@@ -67,14 +67,22 @@ def test_updates_are_packed_in_place_and_checked(tmp_path, alignment):
         ):
             with pytest.raises(SyncError, match=message):
                 reload(weights_iterator=iter(tensors))
+            with pytest.raises(SyncError, match="the last weight update failed"):
+                sample(llm, [[5, 6]])
+        reload(weights_iterator=iter(plain.items()))
         assert_takes(lambda: {"weights_iterator": stream(model)})
         assert_takes(lambda: {"weights_path": str(tmp_path / "new")})
 
 
 @pytest.mark.skipif(APPLIED or not has_v1_runner(), reason="needs a release that reloads layer by layer, as it is")
 @pytest.mark.parametrize("alignment", ["strict", "experts"])
-def test_without_the_patch_a_reload_is_refused(tmp_path, alignment):
+def test_without_the_patch_a_reload_is_refused_and_changes_nothing(tmp_path, alignment):
     spec = ExecutionSpec(alignment=alignment)
-    learner(tmp_path, spec)
-    with engine(tmp_path, spec) as llm, pytest.raises(SyncError, match="nvfp4 patch apply"):
-        worker_of(llm).reload_weights(weights_path=str(tmp_path))
+    model, asked = learner(tmp_path, spec), [[5, 6, 7]]
+    with engine(tmp_path, spec) as llm:
+        before = sample(llm, asked)
+        with pytest.raises(SyncError, match="nvfp4 patch apply"):
+            worker_of(llm).reload_weights(weights_path=str(tmp_path))
+        with pytest.raises(SyncError, match="would bypass the checks"):
+            worker_of(llm).reload_weights(model.named_parameters(), is_checkpoint_format=False)
+        assert sample(llm, asked) == before

@@ -7,6 +7,7 @@ from learning import gaps, learner, optimizer_step, prompts, stream
 from workers import receive
 
 from nvfp4_plugins import ExecutionSpec
+from nvfp4_plugins.errors import SyncError
 from nvfp4_plugins.standins.environment import python_path
 
 
@@ -33,6 +34,11 @@ def test_two_ranks(tmp_path, monkeypatch, alignment, expert_parallel):
         assert_aligned()
         optimizer_step(model, lr=0.02)
         assert gaps(model, sample(llm, prompts())).median() > 0.1
-        assert llm.collective_rpc(receive, args=(list(stream(model, max_bytes=5000)),)) == [[0, 1, 2], [3, 4, 5]]
+        packed = list(stream(model, max_bytes=5000))
+        with pytest.raises(SyncError, match="the sync lacks"):
+            llm.collective_rpc(receive, args=(packed[:-1],))
+        with pytest.raises(SyncError, match="the last weight update failed"):
+            sample(llm, prompts())
+        assert llm.collective_rpc(receive, args=(packed,)) == [[0, 1, 2], [3, 4, 5]]
         llm.reset_prefix_cache()
         assert_aligned()

@@ -10,8 +10,10 @@ from ...samplers.vllm.sync import receiver_of
 
 class WorkerExtension(vLLMColocateWorkerExtension):
     def update_weights_from_ipc(self, *arguments: Any, **keywords: Any) -> None:
-        super().update_weights_from_ipc(*arguments, **keywords)
         if receiver := receiver_of(self):
+            receiver.restart()
+        super().update_weights_from_ipc(*arguments, **keywords)
+        if receiver:
             receiver.finish()
 
     def _update_weights(self, weights: list[tuple[str, Tensor]], *arguments: Any, **keywords: Any) -> None:

@@ -1,7 +1,9 @@
 """Our quantization method as SGLang's registries see it, and the server arguments that it pins or refuses."""
 
+import copy
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from sglang.srt.configs.model_config import get_config
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.server_args import ServerArgs, add_attention_backend_choices, add_quantization_method_choices
+from transformers import PretrainedConfig
 
 from ... import record
 from ...errors import SettingError
@@ -75,14 +78,31 @@ def _holds_export(folder: str) -> bool:
         return False
 
 
+def _overridden_config(arguments: Any, overrides: dict[str, Any]) -> Any:
+    """The model's config. Completes `overrides` where SGLang would replace a nested entry with a part of it."""
+    from ..settings import restore_rope
+
+    config = copy.deepcopy(
+        original := get_config(arguments.model_path, arguments.trust_remote_code, arguments.revision)
+    )
+    for key in overrides:
+        if isinstance(getattr(original, key, None), PretrainedConfig):
+            raise SettingError(f"SGLang would replace all of the model's {key} with its override: edit config.json")
+    config.update(overrides)
+    if restore_rope(config, original):
+        overrides.pop("rope_scaling", None)
+        overrides["rope_parameters"] = config.rope_parameters
+    return config
+
+
 def _configure(arguments: Any) -> None:
     from ..settings import settle_spec
     from .arguments import RULES, engine_features
 
     overrides = json.loads(arguments.json_model_override_args or "{}")
-    config = get_config(arguments.model_path, arguments.trust_remote_code, arguments.revision, overrides)
+    config = _overridden_config(arguments, overrides)
     given = {name: getattr(arguments, name, None) for _, name, _, _ in RULES}
-    spec, line = settle_spec(record.as_trained(config), engine_features(given, {}))
+    spec, line = settle_spec(record.as_trained(config), engine_features(given, os.environ), arguments.tp_size)
     if spec.reference_only and not arguments.disable_cuda_graph:
         raise SettingError(f"{spec.reference_only[0]} has no kernels for CUDA graphs: pass --disable-cuda-graph")
     logger.warning(line)  # SGLang has not set its logging up yet

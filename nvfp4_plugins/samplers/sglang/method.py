@@ -30,7 +30,7 @@ def choose_method(layer: nn.Module, prefix: str) -> Any:
     }
     index = accept_layer(prefix, moe.activation, foreign)
     spec = record.read_record(getattr(config, record.KEY)).for_layer(index, layer_count(config))
-    return Nvfp4MoEMethod(index, spec, Ranks(get_tp_group()), scheduler.loads_checkpoint())
+    return Nvfp4MoEMethod(index, spec, Ranks(get_tp_group()))
 
 
 class Nvfp4MoEMethod(ExpertsMethod, FusedMoEMethodBase):

@@ -1,16 +1,14 @@
 """What changes in a scheduler's process, which holds one rank of one model. Other methods than ours pass through."""
 
-import contextlib
+import functools
 import pkgutil
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.layers.sampler import Sampler
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.tp_worker import BaseTpWorker
-from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor import model_runner
 from sglang.srt.model_loader import loader
 
 from ... import record
@@ -32,10 +30,6 @@ def runner() -> Any:
     return _runner
 
 
-def loads_checkpoint() -> bool:
-    return _runner.server_args.load_format != "dummy"
-
-
 def _start(start: Any, own: Any, server_args: Any, *arguments: Any, **keywords: Any) -> None:
     """The model is registered only now, as SGLang's registry imports every model that it has."""
     if server_args.quantization == record.METHOD:
@@ -48,45 +42,57 @@ def _start(start: Any, own: Any, server_args: Any, *arguments: Any, **keywords: 
     start(own, server_args, *arguments, **keywords)
 
 
-@contextlib.contextmanager
-def _building_from_export() -> Iterator[None]:
-    """SGLang builds a model and loads its weights in one call."""
-    from ..weights import reading_export
+def _pad_config(pad: Any, model_config: Any, *arguments: Any) -> Any:
+    """On a CPU, SGLang pads head counts and widths for its own kernels. Our weights keep the learner's shapes."""
+    return model_config if model_config.quantization == record.METHOD else pad(model_config, *arguments)
 
-    build = loader._initialize_model
-    with contextlib.ExitStack() as stack:
 
-        def build_and_teach(*arguments: Any, **keywords: Any) -> Any:
-            stack.enter_context(reading_export(model := build(*arguments, **keywords)))
-            return model
+def _build_model(build: Any, model_config: Any, *arguments: Any, **keywords: Any) -> Any:
+    """SGLang builds a model and loads its weights in one call, so the receiver goes in between."""
+    global _updates
+    model = build(model_config, *arguments, **keywords)
+    if model_config.quantization == record.METHOD:
+        from .sync import take_over_updates
 
-        stack.enter_context(mock.patch.object(loader, "_initialize_model", build_and_teach))
-        yield
+        _updates = take_over_updates(model)
+    return model
+
+
+@functools.cache
+def _use_strict_logprobs() -> None:
+    from .strict_model import normalize_strictly
+
+    wraps(Sampler, "forward")(normalize_strictly)
 
 
 def _load_model(load: Any, own: Any, *arguments: Any, **keywords: Any) -> None:
-    global _runner, _updates
+    global _runner
     if own.model_config.quantization != record.METHOD:
         return load(own, *arguments, **keywords)
     if own.server_args.quantization != record.METHOD:
         raise SettingError(f"an export that is not a local folder needs --quantization {record.METHOD}")
-    from . import strict_model
-    from .sync import take_over_updates
+    from .strict_model import StrictForCausalLM
 
     _runner = own
-    with _building_from_export() if record.is_export(own.model_config.hf_config) else contextlib.nullcontext():
-        load(own, *arguments, **keywords)
-    if isinstance(own.model, strict_model.StrictForCausalLM):
-        wraps(Sampler, "forward")(strict_model.normalize_strictly)
-        if loads_checkpoint():
-            own.model.checkpoint.finish()
-    _updates = take_over_updates(own.model)
+    load(own, *arguments, **keywords)
+    if _updates is None:
+        raise SettingError(f"{record.METHOD} does not support load_format={own.server_args.load_format}: remove it")
+    if own.server_args.load_format != "dummy":
+        _updates.load([])  # so that a loader that goes around `load_weights` fails the check below
+        _updates.finish()
+    if isinstance(own.model, StrictForCausalLM):
+        _use_strict_logprobs()
 
 
 def _update(update: Any, updater: Any, named_tensors: Any, load_format: str | None = None) -> tuple[bool, str]:
     if _updates and load_format == "direct":
         return False, f"load_format=direct would bypass the checks of {record.METHOD}: leave it out"
     return _answering(update, updater, named_tensors, load_format)
+
+
+def _update_from_disk(update: Any, *arguments: Any, **keywords: Any) -> tuple[bool, str]:
+    good, message = _answering(update, *arguments, **keywords)
+    return (False, problem) if good and (problem := _problem()) else (good, message)
 
 
 def _answering(update: Any, *arguments: Any, **keywords: Any) -> tuple[bool, str]:
@@ -98,7 +104,7 @@ def _answering(update: Any, *arguments: Any, **keywords: Any) -> tuple[bool, str
 
 def _problem() -> str | None:
     try:
-        if _updates:
+        if _updates and _updates.unfinished:
             _updates.finish()
     except SyncError as error:
         return str(error)
@@ -122,10 +128,12 @@ def _get_weights(get: Any, worker: Any, request: Any) -> Any:
 
 def attach() -> None:
     wraps(Scheduler, "__init__")(_start)
-    wraps(ModelRunner, "load_model")(_load_model)
+    wraps(model_runner.ModelRunner, "load_model")(_load_model)
+    wraps(model_runner, "adjust_config_with_unaligned_cpu_tp")(_pad_config)
+    wraps(loader, "_initialize_model")(_build_model)
     updater = pkgutil.resolve_name(seams.names().updater)
     wraps(updater, "update_weights_from_tensor")(_update)
-    wraps(updater, "update_weights_from_disk")(_answering)
+    wraps(updater, "update_weights_from_disk")(_update_from_disk)
     if "end_weight_update" in seams.names().update_methods:
         wraps(updater, "end_weight_update")(_end_update)
     wraps(BaseTpWorker, "get_weights_by_name")(_get_weights)

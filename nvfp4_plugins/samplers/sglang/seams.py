@@ -22,13 +22,17 @@ _BASES = (
     f"{_LAYERS}.moe.fused_moe_triton:FusedMoE",
     f"{_LAYERS}.moe.token_dispatcher:StandardCombineInput",
     f"{_LAYERS}.quantization.base_config:FusedMoEMethodBase.apply",
+    f"{_LAYERS}.sampler:SGLANG_RETURN_ORIGINAL_LOGPROB",
 )
 # SGLang's own hooks are not used, as it carries on when one cannot be applied.
 _WRAPPED = (
+    # Only to raise the cause, if the plugin cannot attach.
+    "sglang.srt.configs.model_config:ModelConfig._verify_quantization",
     "sglang.srt.managers.scheduler:Scheduler.__init__",
     "sglang.srt.managers.scheduler:Scheduler._add_request_to_queue",
     "sglang.srt.managers.scheduler:Scheduler.handle_rpc_request",
     "sglang.srt.managers.tp_worker:BaseTpWorker.get_weights_by_name",
+    "sglang.srt.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp",
     "sglang.srt.model_loader.loader:_initialize_model",
     f"{_LAYERS}.sampler:Sampler.forward",
     f"{_RUNNER}.load_model",

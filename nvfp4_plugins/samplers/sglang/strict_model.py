@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from sglang.srt.distributed import get_tp_group
+from sglang.srt.layers import sampler as sampler_module
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from torch import Tensor
@@ -75,7 +76,8 @@ def normalize_strictly(
 ) -> Tensor:
     """SGLang's sampler chooses the tokens, and we give their log-probabilities."""
     # First, as the sampler overwrites the logits.
-    logprobs = ops.log_softmax(output.next_token_logits / sampling.temperatures) if wanted else None
+    logits, unscaled = output.next_token_logits, sampler_module.SGLANG_RETURN_ORIGINAL_LOGPROB
+    logprobs = ops.log_softmax(logits if unscaled else logits / sampling.temperatures) if wanted else None
     tokens = forward(sampler, output, sampling, wanted, *rest, **more)
     if logprobs is not None:
         output.next_token_logprobs = logprobs.gather(1, tokens.long()[:, None])[:, 0]

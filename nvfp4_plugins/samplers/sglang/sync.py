@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...ranks import Ranks
-from ...sync.receiver import Tensors
 from ...sync.updates import Updates
+from ...sync.writer import Tensors
 from ..weights import connect, dense_parameters
 
 
@@ -27,19 +27,19 @@ class _Writes(TorchDispatchMode):
 
 
 def _reporting(model: Any) -> Callable[[Tensors], set[str]]:
-    load = model.load_weights
-    owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in dense_parameters(model).items()}
+    load, names = model.load_weights, set(dense_parameters(model))
 
     def load_and_report(tensors: Tensors) -> set[str]:
         with _Writes() as writes:
             load(tensors)
-        return {owners[address] for address in writes.addresses & owners.keys()}
+        parameters = ((name, tensor) for name, tensor in model.named_parameters() if name in names)
+        return {name for name, tensor in parameters if tensor.untyped_storage().data_ptr() in writes.addresses}
 
     return load_and_report
 
 
 def take_over_updates(model: Any) -> Updates:
-    """All of SGLang's update endpoints end in the model's `load_weights`."""
-    updates = connect(model, Ranks(get_tp_group()), _reporting(model))
+    """SGLang's first load and all its update endpoints end in the model's `load_weights`."""
+    updates = connect(model, Ranks(get_tp_group()), _reporting(model) if hasattr(model, "load_weights") else None)
     model.load_weights = updates.load
     return updates

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ... import record
+from ...errors import SettingError
 from ...models import strict
 from ...models.convert import convert
 from ...models.layout import PROJECTIONS, expert_modules
@@ -15,7 +16,7 @@ from ...models.loading import load_model
 from ...ops.experts import PackedExperts
 from ...ops.strict import log_softmax
 from ...spec import ExecutionSpec
-from ...sync.store import StoredExperts
+from ..experts import StoredExperts
 from ..frozen import Sample, Watcher
 
 _BATCH = 64
@@ -59,6 +60,8 @@ class Sampler:
                 logits_to_keep=1,
             )
             logprobs = normalize(output.logits[:, -1].float() / torch.full((1, 1), temperature, device=device))
+            if logprobs.isnan().any():
+                raise SettingError("the policy's log-probabilities hold a NaN: its activations overflow")
             cache, ids = output.past_key_values, logprobs.exp().multinomial(1, generator=self._generator)
             chosen.append(ids)
             scores.append(logprobs.gather(1, ids))
@@ -87,5 +90,6 @@ def _stored(index: int, module: Any) -> StoredExperts:
     for projection in PROJECTIONS:
         for expert, matrix in enumerate(getattr(module, projection)):
             stored.nvfp4_store.load(expert, projection, matrix)
-    stored.nvfp4_store.finish_loading(required=True)
+        if not stored.nvfp4_store.is_finite(projection):
+            raise SettingError(f"{projection} in layer {index} holds a NaN or an infinity")
     return stored

@@ -1,7 +1,7 @@
 """Our quantization method as vLLM's config sees it, and the settings that it pins or refuses."""
 
-import contextlib
 import functools
+import os
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ... import record
 from ...errors import SettingError
 from ...seams import require_seams, wraps
 from ...spec import ExecutionSpec
-from . import seams
+from . import refusal, seams
 
 logger = init_logger("vllm.nvfp4_plugins")
 
@@ -23,7 +23,6 @@ logger = init_logger("vllm.nvfp4_plugins")
 class Nvfp4Config(QuantizationConfig):
     spec: ExecutionSpec
     layers: int
-    exported: bool
 
     @classmethod
     def get_name(cls) -> Any:
@@ -48,34 +47,21 @@ class Nvfp4Config(QuantizationConfig):
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         self.spec = record.read_record(getattr(hf_config, record.KEY))
         self.layers = hf_config.get_text_config().num_hidden_layers
-        self.exported = record.is_export(hf_config)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        # Only now, so that no other process imports the layers and the loaders early.
         from .method import choose_method
+        from .sync import take_over_loading
 
-        if self.exported:
-            from vllm.model_executor.model_loader import get_model_loader
-
-            # Only now, so that no other process imports the loaders early.
-            loader_class: type = type(get_model_loader(get_current_vllm_config().load_config))
-            _teach_exports(loader_class)
+        take_over_loading(get_current_vllm_config().load_config)
         return choose_method(layer, prefix, self.spec, self.layers)
-
-
-@functools.cache
-def _teach_exports(loader_class: type) -> None:
-    from ..weights import reading_export
-
-    @wraps(loader_class, "load_weights")
-    def load_weights(load: Any, loader: Any, model: Any, model_config: Any) -> None:
-        with reading_export(model) if record.is_export(model_config.hf_config) else contextlib.nullcontext():
-            load(loader, model, model_config)
 
 
 @functools.cache
 def register() -> None:
     register_quantization_config(record.METHOD)(Nvfp4Config)
     ModelRegistry.register_model(record.STRICT_ARCHITECTURE, f"{__package__}.strict_model:StrictForCausalLM")
+    refusal.guard_engine_core()
 
     @wraps(VllmConfig, "try_verify_and_update_config")
     def verify_and_configure(verify: Any, config: VllmConfig) -> None:
@@ -99,7 +85,9 @@ def _configure(config: Any) -> None:
 
     require_seams("vllm", seams.RELEASES, seams.METHOD)
     model, hf_config = config.model_config, config.model_config.hf_config
-    spec, line = settle_spec(record.as_trained(hf_config), engine_features(_arguments(config), {}))
+    _restore_rope(model)
+    features = engine_features(_arguments(config), os.environ)
+    spec, line = settle_spec(record.as_trained(hf_config), features, config.parallel_config.tensor_parallel_size)
     if not model.is_moe:
         raise SettingError(f"{model.architecture} has no expert layer to quantize: drop --quantization {record.METHOD}")
     if spec.reference_only and not model.enforce_eager:
@@ -108,8 +96,19 @@ def _configure(config: Any) -> None:
     # vLLM's cache of compiled graphs is keyed by this.
     config.additional_config = {**config.additional_config, record.METHOD: spec.fingerprint}
     logger.info(line)
+    refusal.raise_refusals()
     if spec.alignment == "strict":
         _pin_strict(config)
+
+
+def _restore_rope(model: Any) -> None:
+    from vllm.transformers_utils.config import get_config
+
+    from ..settings import restore_rope
+
+    if callable(model.hf_overrides) or set(model.hf_overrides or ()) - {record.KEY}:
+        where = model.hf_config_path or model.model, model.trust_remote_code, model.revision, model.code_revision
+        restore_rope(model.hf_config, get_config(*where, model.config_format, token=model.hf_token))
 
 
 def _arguments(config: Any) -> dict[str, Any]:

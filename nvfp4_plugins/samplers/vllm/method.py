@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -31,9 +30,7 @@ def choose_method(layer: nn.Module, prefix: str, spec: ExecutionSpec, layers: in
 class Nvfp4MoEMethod(ExpertsMethod, FusedMoEMethodBase):
     def __init__(self, moe: Any, index: int, spec: ExecutionSpec) -> None:
         FusedMoEMethodBase.__init__(self, moe)
-        super().__init__(
-            index, spec, Ranks(get_tp_group()), get_current_vllm_config().load_config.load_format != "dummy"
-        )
+        super().__init__(index, spec, Ranks(get_tp_group()))
 
     def create_weights(self, layer: Any, hidden_size: int, intermediate_size_per_partition: int, **unused: Any) -> None:
         self.create_store(layer, self.moe.num_experts, hidden_size, intermediate_size_per_partition * self.moe.tp_size)

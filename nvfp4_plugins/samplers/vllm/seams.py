@@ -11,6 +11,10 @@ REGISTRATION = (
     "vllm.model_executor.models.registry:ModelRegistry.register_model",
     # Wrapped: no plugin interface sees the whole config while it can still change.
     "vllm.config:VllmConfig.try_verify_and_update_config",
+    # Wrapped, to refuse requests after a failed weight update.
+    *(f"vllm.v1.engine.core:EngineCore.{name}" for name in ("collective_rpc", "step", "step_with_batch_queue")),
+    "vllm.v1.request:RequestStatus.FINISHED_ERROR",
+    "vllm.v1.serial_utils:run_method",
 )
 METHOD = (
     "vllm.distributed:GroupCoordinator.all_reduce",
@@ -18,6 +22,17 @@ METHOD = (
     "vllm.model_executor.layers.fused_moe:RoutedExperts.forward_modular",
     "vllm.model_executor.layers.linear:UnquantizedLinearMethod",
     "vllm.model_executor.model_loader:get_model_loader",
+    "vllm.transformers_utils.config:get_config",
+    # Wrapped, to raise an error for a refused request.
+    "vllm:LLM.generate",
+    "vllm:LLM.chat",
+    "vllm.v1.engine.async_llm:AsyncLLM.generate",
+    # Wrapped, so that no update goes around the receiver.
+    "vllm.model_executor.model_loader.reload.layerwise:get_layerwise_info",
+    *(
+        f"vllm.v1.worker.gpu_worker:Worker.{name}"
+        for name in ("reload_weights", "start_weight_update", "finish_weight_update")
+    ),
 )
 _STRICT = (
     "vllm.distributed:GroupCoordinator.all_gather",

@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.platforms import current_platform
 
 from ...ops.strict import log_softmax
+from .sync import take_over_loading
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
@@ -40,9 +41,8 @@ def _change_v2() -> None:
 
 class StrictWorker(Worker):
     def load_model(self, **options: Any) -> None:
+        take_over_loading(self.load_config)
         super().load_model(**options)
-        if self.load_config.load_format != "dummy":
-            self.get_model().checkpoint.finish()
         if hasattr(self.model_runner.sampler, "topk_topp_sampler"):
             _change_v1(self.model_runner.sampler)
         else:

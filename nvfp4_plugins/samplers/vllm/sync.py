@@ -1,20 +1,27 @@
-"""Connects vLLM to the weight sync: for a learner's worker extension, and for vLLM's own endpoints when patched."""
+"""Connects a vLLM worker to the weight sync. All weights reach the model through our receiver, the first ones too."""
 
+import functools
 from typing import Any
 
 from vllm.distributed import get_tp_group
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.reload import layerwise
+from vllm.v1.worker.gpu_worker import Worker
 
 from ... import record
+from ...errors import SyncError
 from ...ranks import Ranks
+from ...seams import wraps
 from ...sync.receiver import Receiver
 from ...sync.updates import Updates
 from ..weights import connect
 
 
 def updates_of(model: Any) -> Updates:
+    """The model's one entry for weights. The first call puts it in the place of `load_weights`."""
     if not hasattr(model, "nvfp4_updates"):
-        model.nvfp4_own_loader = model.load_weights
-        model.nvfp4_updates = connect(model, Ranks(get_tp_group()), model.load_weights)
+        model.nvfp4_updates = connect(model, Ranks(get_tp_group()), getattr(model, "load_weights", None))
+        model.load_weights = model.nvfp4_updates.load
     return model.nvfp4_updates
 
 
@@ -25,11 +32,59 @@ def receiver_of(worker: Any) -> Receiver | None:
 
 def start_reload(model: Any) -> None:
     """The patch calls this in place of vLLM's reload, which rebuilds each layer and lets an incomplete one pass."""
-    updates = updates_of(model)
-    updates.restart()
-    model.load_weights = updates.load
+    updates_of(model).restart()
 
 
 def finish_reload(model: Any) -> None:
-    model.load_weights = model.nvfp4_own_loader
-    model.nvfp4_updates.finish()
+    """The patch calls this in place of the end of vLLM's reload."""
+    updates_of(model).finish()
+
+
+def take_over_loading(load_config: Any) -> None:
+    """Call this in a worker, before its loader reads the weights."""
+    _wrap_loader(type(get_model_loader(load_config)))
+    _wrap_reloads()
+
+
+@functools.cache
+def _wrap_loader(loader_class: type) -> None:
+    @wraps(loader_class, "load_weights")
+    def load_weights(load: Any, loader: Any, model: Any, model_config: Any) -> None:
+        if model_config.quantization != record.METHOD:
+            load(loader, model, model_config)
+        elif loader.load_config.load_format == "dummy":
+            load(loader, model, model_config)
+            updates_of(model)
+        else:
+            updates_of(model).load([])  # so that a loader that goes around `load_weights` fails the check below
+            load(loader, model, model_config)
+            updates_of(model).finish()
+
+
+@functools.cache
+def _wrap_reloads() -> None:
+    """Refuses the reloads that would go around the receiver, before they change anything."""
+
+    @wraps(layerwise, "get_layerwise_info")
+    def layerwise_info(get: Any, layer: Any) -> Any:
+        # vLLM's reload asks this of the whole model first, and then moves its layers to the meta device.
+        if hasattr(layer, "nvfp4_updates"):
+            raise SyncError("vLLM's layer-by-layer reload cannot load packed experts: run `nvfp4 patch apply`")
+        return get(layer)
+
+    def only_checkpoint_format(position: int, update: Any, worker: Any, *arguments: Any, **keywords: Any) -> Any:
+        chosen = arguments[position] if len(arguments) > position else keywords.get("is_checkpoint_format", True)
+        if not chosen and receiver_of(worker):
+            raise SyncError(f"is_checkpoint_format=False would bypass the checks of {record.METHOD}: leave it out")
+        return update(worker, *arguments, **keywords)
+
+    wraps(Worker, "reload_weights")(functools.partial(only_checkpoint_format, 2))
+    wraps(Worker, "start_weight_update")(functools.partial(only_checkpoint_format, 0))
+
+    @wraps(Worker, "finish_weight_update")
+    def finish_weight_update(finish: Any, worker: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return finish(worker, *arguments, **keywords)
+        except SyncError:
+            worker._weight_update_active = False  # before 0.36, vLLM would refuse to start another update
+            raise

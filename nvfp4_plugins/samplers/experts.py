@@ -1,0 +1,30 @@
+"""The forward pass of one layer's stored experts, on one rank or on several."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ..ops.experts import combine
+from ..ranks import ALONE, Ranks
+from ..spec import ExecutionSpec
+from ..sync.store import ExpertStore
+
+
+def run_experts(store: ExpertStore, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The whole layer's output, with the same bits on any number of ranks."""
+    if store.ranks.size == 1:
+        return store.packed()(hidden, top_k_index, top_k_weights)
+    own = store.packed().by_slot(hidden, top_k_index - store.held.start, top_k_weights)
+    return combine(store.ranks.merge(own), top_k_index, top_k_weights, store.spec)
+
+
+class StoredExperts(nn.Module):
+    """Takes the place of a transformers experts module. `shape` is that of its `down_proj`."""
+
+    def __init__(self, layer: int, shape: Sequence[int], spec: ExecutionSpec, ranks: Ranks = ALONE) -> None:
+        super().__init__()
+        experts, hidden, inner = shape
+        self.nvfp4_store = ExpertStore(self, layer, experts, hidden, inner, spec, ranks)
+
+    def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return run_experts(self.nvfp4_store, hidden, top_k_index, top_k_weights)

@@ -1,0 +1,114 @@
+"""Makes vLLM refuse requests while a worker holds no whole set of weights, and carry on once it does again.
+
+An error in a worker's forward pass would end the engine, and CUDA graphs run no Python. So the engine core asks the
+workers before it runs a batch, and ends the requests itself.
+"""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from typing import Any
+
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import RequestStatus
+from vllm.v1.serial_utils import run_method
+
+from ... import record
+from ...errors import SyncError
+from ...seams import wraps
+
+_REFUSAL = "the last weight update failed: "
+
+
+def _is_ours(core: Any) -> bool:
+    return core.vllm_config.model_config.quantization == record.METHOD
+
+
+def _problem(worker: Any) -> str | None:
+    from .sync import updates_of
+
+    return updates_of(worker.get_model()).receiver.problem()
+
+
+def _returning_errors(method: Any, worker: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    try:
+        return run_method(worker, method, arguments, keywords)
+    except SyncError as error:
+        return SyncError(str(error))
+
+
+def _call_workers(call: Any, core: Any, method: Any, *arguments: Any, **keywords: Any) -> list[Any]:
+    if not _is_ours(core):
+        return call(core, method, *arguments, **keywords)
+    core.nvfp4_checked = False
+    # When one worker raises, vLLM leaves the others' answers unread, and takes them for those to its next call.
+    answers = call(core, functools.partial(_returning_errors, method), *arguments, **keywords)
+    for answer in answers:
+        if isinstance(answer, SyncError):
+            raise answer
+    return answers
+
+
+def _step(step: Any, core: Any) -> Any:
+    """The workers are asked only after a call that may have changed their weights, and after an idle time."""
+    if not _is_ours(core):
+        return step(core)
+    # A paused scheduler reports no requests, so those that wait for the end of an update are kept.
+    if not getattr(core, "nvfp4_checked", False) and core.scheduler.has_unfinished_requests():
+        if problem := next(filter(None, core.model_executor.collective_rpc(_problem)), None):
+            return _end_requests(core.scheduler, _REFUSAL + problem), False
+        core.nvfp4_checked = True
+    result = step(core)
+    if not core.scheduler.has_unfinished_requests():
+        core.nvfp4_checked = False
+    return result
+
+
+def _end_requests(scheduler: Any, message: str) -> dict[int, Any]:
+    """Returns what to send to each client."""
+    requests = [request for request in scheduler.requests.values() if not request.is_finished()]
+    scheduler.finish_requests([request.request_id for request in requests], RequestStatus.FINISHED_ERROR)
+    outputs: dict[int, Any] = {}
+    for request in requests:
+        sent = outputs.setdefault(request.client_index, EngineCoreOutputs(finished_requests=set()))
+        sent.finished_requests.add(request.request_id)
+        sent.outputs.append(
+            EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, stop_reason=message)
+        )
+    return outputs
+
+
+def guard_engine_core() -> None:
+    """Call this once, before an engine core is made."""
+    wraps(EngineCore, "collective_rpc")(_call_workers)
+    wraps(EngineCore, "step")(_step)
+    wraps(EngineCore, "step_with_batch_queue")(_step)
+
+
+def _unless_refused(output: Any) -> Any:
+    for completion in getattr(output, "outputs", ()):
+        if completion.finish_reason == "error" and str(completion.stop_reason).startswith(_REFUSAL):
+            raise SyncError(completion.stop_reason)
+    return output
+
+
+def _generate(generate: Any, *arguments: Any, **keywords: Any) -> list[Any]:
+    return list(map(_unless_refused, generate(*arguments, **keywords)))
+
+
+async def _generate_async(generate: Any, *arguments: Any, **keywords: Any) -> AsyncIterator[Any]:
+    async with contextlib.aclosing(generate(*arguments, **keywords)) as outputs:
+        async for output in outputs:
+            yield _unless_refused(output)
+
+
+@functools.cache
+def raise_refusals() -> None:
+    """Call this in the client's process. Trainers would take a request that ended with an error for an empty answer."""
+    from vllm import LLM
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    wraps(LLM, "generate")(_generate)
+    wraps(LLM, "chat")(_generate)
+    wraps(AsyncLLM, "generate")(_generate_async)

@@ -1,0 +1,93 @@
+"""What a sampler must hold of a model: each tensor's name, shape and type. Sender and receiver both follow it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..format import PackedWeight, named_parts
+from ..models.layout import checkpoint_names, find_experts, layer_count, tied_head
+from ..models.unused import Unused
+from ..spec import ExecutionSpec
+
+
+class Dense(NamedTuple):
+    """A tensor outside the routed experts."""
+
+    source: str
+    """Its name in the transformers model."""
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Experts(NamedTuple):
+    """One layer's routed experts."""
+
+    source: str
+    """Their module's name in the transformers model."""
+    experts: int
+    hidden: int
+    inner: int
+    spec: ExecutionSpec
+
+    def matrix_shape(self, projection: str) -> tuple[int, int]:
+        """The shape of one expert's `gate_proj`, `up_proj`, `gate_up_proj` or `down_proj`, before quantization."""
+        if projection == "down_proj":
+            return self.hidden, self.inner
+        return self.inner * (2 if projection == "gate_up_proj" else 1), self.hidden
+
+    def empty_parts(self, projection: str, device: torch.device | None = None) -> dict[str, Tensor]:
+        """The tensors that hold one projection of all these experts."""
+        shape = self.experts, *self.matrix_shape(projection)
+        if self.spec.quantized:
+            return named_parts(PackedWeight.empty(shape, device))
+        return named_parts(torch.empty(shape, dtype=torch.bfloat16, device=device))
+
+
+class Manifest:
+    """Built from a transformers model, which may be on the meta device. It keeps no reference to the model."""
+
+    def __init__(self, model: Any, spec: ExecutionSpec) -> None:
+        self.spec, count = spec, layer_count(model.config)
+        self.layers: dict[int, Experts] = {}
+        for index, (name, module) in sorted(find_experts(model, spec).items()):
+            experts, hidden, inner = _shape(module.down_proj)
+            self.layers[index] = Experts(name, experts, hidden, inner, spec.for_layer(index, count))
+
+        state, saved = model.state_dict(keep_vars=True), checkpoint_names(model, spec)
+        self.dense = {name: Dense(own, _shape(state[own]), _dtype(state[own])) for own, name in saved.items()}
+        """By the name in a checkpoint, which is what engines load by."""
+        self.aliases = saved
+        """By a tensor's name in the model, its name in `dense`. transformers can save either."""
+        self.tied = {tied[0]: saved[tied[1]]} if (tied := tied_head(model)) else {}
+        """By the name of a tied LM head, the embedding's name in `dense`."""
+        self.unused = Unused(model)
+        self.may_be_transposed = _transposes_experts(model)
+        """Whether transformers also loads this family's fused experts with rows and columns swapped."""
+        vision = getattr(model.config, "vision_config", None)
+        towers = [name for name, module in model.named_modules() if vision and getattr(module, "config", 0) is vision]
+        self.optional = {name for own, name in saved.items() if towers and own.startswith(f"{towers[0]}.")}
+        """The vision tower's tensors, which an engine that serves only text does not hold."""
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    """ZeRO-3 empties a parameter, and keeps its shape beside it."""
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def _dtype(tensor: Tensor) -> torch.dtype:
+    """Trainers differ in whether they cast buffers, and FP32 holds the values either way."""
+    if not tensor.is_floating_point():
+        return tensor.dtype
+    return torch.bfloat16 if isinstance(tensor, torch.nn.Parameter) else torch.float32
+
+
+def _transposes_experts(model: Any) -> bool:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import Transpose
+
+    return any(
+        isinstance(operation, Transpose) and "experts" in transform.target_patterns[0]
+        for transform in get_model_conversion_mapping(model)
+        for operation in getattr(transform, "operations", ())
+    )
