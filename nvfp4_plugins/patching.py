@@ -19,7 +19,14 @@ HOSTS = {
 }
 """With what each one lacks while it is unpatched."""
 
-State = Literal["applied", "not applied", "not installed", "no patch for this release", "changed by something else"]
+State = Literal[
+    "applied",
+    "partly applied",
+    "not applied",
+    "not installed",
+    "no patch for this release",
+    "changed by something else",
+]
 
 
 class Hunk(NamedTuple):
@@ -66,11 +73,15 @@ def _rewritten(text: bytes, hunks: list[Hunk], *, backward: bool) -> bytes | Non
 
 
 def _plan(host: str, *, backward: bool) -> dict[Path, bytes] | None:
+    """The new text of each file that is not yet as asked. None if a file is neither patched nor the release's."""
     plan = {}
     for path, hunks in _read(host).items():
-        if not path.exists() or (text := _rewritten(path.read_bytes(), hunks, backward=backward)) is None:
+        text = path.read_bytes() if path.exists() else b""
+        patched = _rewritten(text, hunks, backward=True) is not None
+        if (other := _rewritten(text, hunks, backward=patched)) is None:
             return None
-        plan[path] = text
+        if patched == backward:
+            plan[path] = other
     return plan
 
 
@@ -79,9 +90,11 @@ def state(host: str) -> State:
         return "not installed"
     if release not in releases(host):
         return "no patch for this release"
-    if _plan(host, backward=True):
+    if (unpatched := _plan(host, backward=False)) is None:
+        return "changed by something else"
+    if not unpatched:
         return "applied"
-    return "not applied" if _plan(host, backward=False) else "changed by something else"
+    return "partly applied" if _plan(host, backward=True) else "not applied"
 
 
 def is_applied(host: str) -> bool:
@@ -89,7 +102,7 @@ def is_applied(host: str) -> bool:
 
 
 def change(hosts: Iterable[str], *, revert: bool) -> list[str]:
-    """Changes all of the hosts or none. Returns those that were not yet as asked."""
+    """Changes all of the hosts or none, and completes a change that was killed. Returns those that it changed."""
     plan: dict[Path, bytes] = {}
     changed = []
     for host in hosts:
@@ -101,8 +114,8 @@ def change(hosts: Iterable[str], *, revert: bool) -> list[str]:
         }
         if found in remedies:
             raise SettingError(f"{remedies[found]}. Nothing was changed")
-        if (found == "applied") == revert:
-            plan |= _plan(host, backward=revert) or {}
+        if files := _plan(host, backward=revert):
+            plan |= files
             changed.append(host)
     _replace_all(plan)
     return changed

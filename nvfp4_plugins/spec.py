@@ -5,6 +5,8 @@ import functools
 import hashlib
 import json
 import math
+import os
+import reprlib
 from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any, Literal, get_args
 import yaml
 
 from .errors import SettingError, unknown
+from .yaml_text import read_yaml
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 * 1024
@@ -43,12 +46,13 @@ class ExecutionSpec:
         for field in dataclasses.fields(self):
             value, choices = getattr(self, field.name), get_args(field.type)
             if choices and value not in choices:
-                raise SettingError(f"{field.name}={value!r} is not one of {', '.join(choices)}")
+                raise SettingError(f"{field.name}={reprlib.repr(value)} is not one of {', '.join(choices)}")
         if not isinstance(self.four_over_six, bool):
-            raise SettingError(f"four_over_six={self.four_over_six!r} is neither true nor false")
+            raise SettingError(f"four_over_six={reprlib.repr(self.four_over_six)} is neither true nor false")
         share = self.bf16_last_layers
         if type(share) not in (int, float) or not 0 <= share < 1:
-            raise SettingError(f"bf16_last_layers={share!r} is not a share of the layers: write 0.15 for 15%, below 1")
+            shown = reprlib.repr(share)
+            raise SettingError(f"bf16_last_layers={shown} is not a share of the layers: write 0.15 for 15%, below 1")
         if self.weight_scale == "none" and self.activation_scale != "none":
             raise SettingError("weight_scale=none keeps the experts in BF16: set activation_scale=none too")
         # Adding 0.0 gives 0, 0.0 and -0.0 one fingerprint.
@@ -58,10 +62,10 @@ class ExecutionSpec:
     @classmethod
     def preset(cls, name: str = "default", **changes: Any) -> "ExecutionSpec":
         if not isinstance(name, str) or name not in PRESETS:
-            raise unknown("preset", name, PRESETS)
+            raise unknown("preset", name if isinstance(name, str) else reprlib.repr(name), PRESETS)
         return cls(**PRESETS[name]).replace(**changes)
 
-    def replace(self, **changes: Any) -> "ExecutionSpec":
+    def replace(self, /, **changes: Any) -> "ExecutionSpec":
         for name in changes:
             if name not in FIELDS:
                 raise unknown("spec key", name, FIELDS)
@@ -142,7 +146,8 @@ class ExecutionSpec:
         fields = {str(name): value for name, value in data.items()}
         version = fields.pop("version", FORMAT_VERSION)
         if type(version) is not int:
-            raise SettingError(f"spec version {version!r} is not a whole number: write `version: {FORMAT_VERSION}`")
+            shown = reprlib.repr(version)
+            raise SettingError(f"spec version {shown} is not a whole number: write `version: {FORMAT_VERSION}`")
         if version != FORMAT_VERSION:
             raise SettingError(f"spec version {version!r} is not {FORMAT_VERSION}: upgrade nvfp4-plugins to read it")
         return cls.preset(fields.pop("preset", "default")).replace(**fields)
@@ -152,20 +157,17 @@ class ExecutionSpec:
 
     @classmethod
     def from_yaml(cls, text: str | bytes) -> "ExecutionSpec":
-        try:
-            return cls.from_dict(yaml.load(text, _UniqueKeyLoader))
-        except yaml.YAMLError as error:
-            raise SettingError(f"not valid YAML: {' '.join(str(error).split())}") from None
+        return cls.from_dict(read_yaml(text))
 
     @classmethod
     def load(cls, path: str | Path) -> "ExecutionSpec":
         try:
-            with Path(path).expanduser().open("rb") as file:
+            with open(os.path.expanduser(path), "rb") as file:
                 text = file.read(MAX_FILE_BYTES + 1)
             if len(text) > MAX_FILE_BYTES:
                 raise SettingError(f"larger than {MAX_FILE_BYTES // 1024} KiB")
             return cls.from_yaml(text)
-        except (OSError, SettingError) as error:
+        except (OSError, ValueError) as error:
             raise SettingError(f"spec file {path}: {error}") from None
 
     @classmethod
@@ -196,14 +198,3 @@ def parse_switch(name: str, text: str) -> bool:
     if text.lower() not in ("true", "false"):
         raise SettingError(f"{name}={text!r} is neither true nor false")
     return text.lower() == "true"
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML lets the last of two equal keys win without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for name in names:
-            if names.count(name) > 1:
-                raise SettingError(f"the key {name!r} is given twice")
-        return super().construct_mapping(node, deep)

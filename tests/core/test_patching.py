@@ -94,6 +94,18 @@ def test_a_failure_anywhere_changes_nothing(host, files, monkeypatch):
         patching.change([host], revert=False)
 
 
+@each_host
+@pytest.mark.parametrize("revert", [False, True])
+def test_a_change_that_was_killed_between_two_files_can_be_finished_or_undone(host, files, revert):
+    patched = patching._plan(host, backward=False)
+    *_, last = patched
+    patching._replace(last, patched[last])
+    assert patching.state(host) == ("partly applied" if len(patched) > 1 else "applied")
+    patching.change([host], revert=revert)
+    assert patching.state(host) == ("not applied" if revert else "applied")
+    assert untouched(files) if revert else all(path.read_bytes() == text for path, text in patched.items())
+
+
 def test_an_unknown_or_absent_host_is_named(capsys):
     from nvfp4_plugins.cli import main
 

@@ -93,6 +93,13 @@ def test_spec_files_as_editors_save_them(tmp_path, encoding):
         ("version: '1'", "write `version: 1`"),
         ("", "mapping"),
         ("a: [", "not valid YAML"),
+        ("self: 1", "unknown spec key 'self'"),
+        ("bf16_last_layers: 2024-13-45", "not valid YAML"),
+        ("four_over_six: !!bool maybe", "not valid YAML"),
+        ("? [a]\n: 1", "not valid YAML"),
+        ("[" * 3000, "nested more than 16"),
+        ("backward: [&a [x, x], &b [*a, *a]]", "line 1 has an alias of a list"),
+        ("backward: [&a " + "x" * 9000 + ", *a" * 9000 + "]", "(?<=yaml: )backward=.{,300}$"),
         ("#" * 70000, "larger than 64 KiB"),
     ],
     ids=lambda value: value[:20],
@@ -103,7 +110,11 @@ def test_bad_spec_files_name_the_cause(tmp_path, text, message):
         ExecutionSpec.load(tmp_path / "a.yaml")
 
 
+def test_a_spec_file_may_repeat_a_value_by_an_alias():
+    assert ExecutionSpec.from_yaml("weight_scale: &a none\nactivation_scale: *a") == ExecutionSpec().unquantized()
+
+
 def test_what_hosts_import_without_the_flag_is_light():
-    modules = "nvfp4_plugins, nvfp4_plugins.samplers.vllm, nvfp4_plugins.learners.verl.entry"
+    modules = "nvfp4_plugins, nvfp4_plugins.cli, nvfp4_plugins.samplers.vllm"
     code = f"import sys, {modules}; print({{'torch', 'transformers', 'verl', 'vllm'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
