@@ -1,14 +1,22 @@
-"""Arguments that the commands share."""
+"""Arguments and output files that the commands share."""
 
 import argparse
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from .errors import SettingError, unknown
 from .plugins.manager import parse_options
 from .spec import OPTIONS, ExecutionSpec
+
+PROMPTS_HELP = ".parquet, .jsonl, .json or .txt (default: built-in prompts)"
+
+
+def local_path(text: str) -> Path:
+    """The shell leaves the tilde of `--json=~/report.json` as it is."""
+    return Path(os.path.expanduser(text))
 
 
 def within(kind: type, low: float, high: float) -> Callable[[str], Any]:
@@ -29,7 +37,40 @@ def read_spec(pairs: Iterable[str], base: ExecutionSpec | None = None) -> Execut
     return ExecutionSpec.from_options(options, base)
 
 
-def check_writable(path: Path) -> None:
-    """Before the work, which would be lost."""
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise SettingError(f"cannot write {path}: name a file in a folder that exists")
+def spec_files(pairs: Iterable[str]) -> list[Path]:
+    """The files that the values of `--nvfp4` name."""
+    return [local_path(pair.removeprefix("spec=")) for pair in pairs if pair.startswith("spec=")]
+
+
+def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | None]) -> None:
+    """Fails early if an output file, given by its option, cannot be written or would replace an input or another."""
+    taken = {_identity(path): f"the input {path}" for path in inputs if path}
+    for flag, path in outputs.items():
+        if path is None:
+            continue
+        if other := taken.get(_identity(path)):
+            raise SettingError(f"{flag} {path} would overwrite {other}: name different files")
+        taken[_identity(path)] = f"the file of {flag}"
+        if os.path.exists(path):
+            writable = not os.path.isdir(path) and os.access(path, os.W_OK)
+        else:
+            folder = os.path.dirname(os.path.realpath(path))
+            writable = os.path.isdir(folder) and os.access(folder, os.W_OK)
+        if not writable:
+            raise SettingError(f"cannot write {path}: name a file in a folder that exists and that you may write to")
+
+
+def _identity(path: Path) -> object:
+    """Equal for two names of one file, through symbolic and hard links."""
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return os.path.realpath(path)
+
+
+def write_output(path: Path, text: str) -> None:
+    """Writes a report. A file name in the text may hold bytes that are not UTF-8."""
+    try:
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise SettingError(f"cannot write {path}: {error.strerror}") from None

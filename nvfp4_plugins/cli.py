@@ -5,23 +5,28 @@ import math
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-
-import yaml
+from typing import NoReturn
 
 from . import __version__, patching
-from .arguments import check_writable, read_spec, within
+from .arguments import PROMPTS_HELP, check_outputs, local_path, read_spec, spec_files, within, write_output
 from .errors import SettingError, SyncError, unknown
 from .export import command as export
 from .planning import command as plan
 from .plugins.manager import parse_options
 from .spec import ExecutionSpec
+from .yaml_text import read_yaml
 
 BF16 = "bf16"
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, without the usage text before it."""
+        self.exit(2, f"nvfp4: error: {message} (see `{self.prog} --help`)\n")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nvfp4", description="Tools for RL with NVFP4 experts.")
+    parser = _Parser(prog="nvfp4", description="Tools for RL with NVFP4 experts.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("doctor", help="check this installation, its hosts and its kernels").set_defaults(run=_doctor)
@@ -41,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add, pairs = diagnose.add_argument, {"action": "append", "default": [], "metavar": "KEY=VALUE"}
     add("model", metavar="MODEL", help="a BF16 checkpoint's folder or hub name")
     add("--sampler", required=True, choices=("vllm", "sglang", "transformers"))
-    add("--prompts", type=Path, metavar="FILE", help=".parquet, .jsonl or .txt (default: built-in prompts)")
+    add("--prompts", type=local_path, metavar="FILE", help=PROMPTS_HELP)
     for flag, text in {
         "--nvfp4": f"the spec of both sides, or {BF16} for the hosts' own code (default: the checkpoint's, or default)",
         "--learner-nvfp4": f"changes the learner's spec, or {BF16}",
@@ -57,8 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--step-size", type=within(float, 0, 1), default=1e-6, metavar="LR", help="for update noise (default: 1e-6)")
     add("--no-control", dest="control", action="store_false", help="skip the second run, in BF16")
     add("--seed", type=within(int, 0, 2**31 - 1), default=0, metavar="N")
-    add("--json", type=Path, metavar="FILE", help="write the report as JSON")
-    add("--html", type=Path, metavar="FILE", help="write the report as one page")
+    add("--json", type=local_path, metavar="FILE", help="write the report as JSON")
+    add("--html", type=local_path, metavar="FILE", help="write the report as one page")
     add("--max-gap", type=within(float, 0, math.inf), metavar="X", help="exit with 1 if any token's gap exceeds X")
 
     export.register(commands)
@@ -108,23 +113,22 @@ def _side_spec(recorded: ExecutionSpec | None, both: list[str], own: list[str]) 
 
 
 def _diagnose(arguments: argparse.Namespace) -> int:
-    outputs = [path for path in (arguments.json, arguments.html) if path]
-    for path in outputs:
-        check_writable(path)
-    files = [path.resolve() for path in (*outputs, arguments.prompts) if path]
-    if len(set(files)) < len(files):
-        raise SettingError("--prompts, --json and --html must name different files")
-    try:
-        engine = {key: yaml.safe_load(value) for key, value in parse_options("--engine", arguments.engine).items()}
-    except yaml.YAMLError as error:
-        raise SettingError(f"--engine takes YAML values: {' '.join(str(error).split())}") from None
+    engine = {}
+    for key, value in parse_options("--engine", arguments.engine).items():
+        try:
+            engine[key] = read_yaml(value)
+        except SettingError as error:
+            raise SettingError(f"--engine {key}: {error}") from None
 
     from .diagnosis import page, tables
     from .diagnosis.diagnose import Request, diagnose
-    from .models.loading import load_config
+    from .models.loading import load_config, model_files
     from .record import recorded_spec
 
     recorded = recorded_spec(load_config(arguments.model))
+    inputs = [arguments.prompts, *spec_files(arguments.nvfp4 + arguments.learner_nvfp4 + arguments.sampler_nvfp4)]
+    inputs += [path for model in (arguments.model, arguments.sampler_model) if model for path in model_files(model)]
+    check_outputs({"--json": arguments.json, "--html": arguments.html}, inputs)
     specs = (_side_spec(recorded, arguments.nvfp4, own) for own in (arguments.learner_nvfp4, arguments.sampler_nvfp4))
     same_name = ("sampler_model", "prompts", "sequences", "tokens", "temperature", "sampler_temperature", "step_size")
     rest = {name: getattr(arguments, name) for name in (*same_name, "control", "seed")}
@@ -134,9 +138,9 @@ def _diagnose(arguments: argparse.Namespace) -> int:
     print(tables.as_text(report))
     for path, render in ((arguments.json, tables.as_json), (arguments.html, page.as_html)):
         if path:
-            path.write_text(render(report), encoding="utf-8")
+            write_output(path, render(report))
     largest = report["logprob_gap"]["max"]
-    if arguments.max_gap is not None and largest > arguments.max_gap:
+    if arguments.max_gap is not None and not largest <= arguments.max_gap:  # a NaN exceeds any limit
         print(f"nvfp4: the largest gap, {largest:.3g}, exceeds --max-gap {arguments.max_gap:g}", file=sys.stderr)
         return 1
     return 0
@@ -147,5 +151,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except (SettingError, SyncError) as error:
-        print(f"nvfp4: error: {error}", file=sys.stderr)
+        print("nvfp4: error:", *str(error).splitlines(), file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print("nvfp4: interrupted", file=sys.stderr)
+        return 130

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..checkpoints.files import read_weights
+from ..checkpoints.tensors import Located
 from ..errors import SettingError
 from ..models.alignment import resolve_alignment
-from ..models.layout import find_experts, skeleton
-from ..models.loading import default_device, load_config, load_tokenizer
+from ..models.layout import find_experts
+from ..models.loading import default_device, load_config, load_skeleton, load_tokenizer, read_config
 from ..ops.backend import describe
 from ..samplers import engine_features
 from ..samplers.frozen import FrozenSampler, Sample
@@ -59,6 +61,7 @@ def diagnose(request: Request) -> Report:
         raise SettingError(
             f"a prompt and its response take {longest} positions, more than the model has: lower --tokens"
         )
+    _check_checkpoints(request, config)
     owners = [sequence % len(prompts) for sequence in range(request.sequences)]
     sampling = Sampling(
         engine=request.engine,
@@ -134,7 +137,7 @@ def _resolve(request: Request, config: Any) -> tuple[ExecutionSpec | None, Execu
     """Refuses what cannot run before anything loads, and settles `auto` the way a launch would."""
     if importlib.util.find_spec(request.engine) is None:
         raise SettingError(f"{request.engine} is not installed: install it, or use --sampler transformers")
-    model = skeleton(config)
+    model = load_skeleton(config)
     find_experts(model, ExecutionSpec().unquantized())
     features = [] if request.engine == "transformers" else engine_features(request.engine, request.engine_arguments, {})
     obstacles = [str(feature) for feature in features if feature.kind == "blocks_strict"]
@@ -146,6 +149,26 @@ def _resolve(request: Request, config: Any) -> tuple[ExecutionSpec | None, Execu
             notes.append(line)
         specs.append(spec)
     return specs[0], specs[1], notes[:1] if specs[0] == specs[1] else []
+
+
+def _check_checkpoints(request: Request, config: Any) -> None:
+    """Reads the files' headers before an engine starts, as engines leave a missing tensor as they allocated it."""
+    checkpoints = {request.model: config}
+    if other := request.sampler_model:
+        theirs = read_config(other)
+        for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_experts_per_tok"):
+            ours, found = (getattr(each.get_text_config(), key, None) for each in (config, theirs))
+            if found != ours:
+                raise SettingError(f"--sampler-model {other} has {key}={found}, not {ours}: give the same architecture")
+        # A quantized checkpoint has tensors of its own, which the engine's method checks.
+        if not getattr(theirs, "quantization_config", None):
+            checkpoints[other] = theirs
+    for path, each in checkpoints.items():
+        stored = read_weights(path, each)
+        try:
+            Located(load_skeleton(each), stored)
+        except SettingError as error:
+            raise SettingError(f"{path}: {error}") from None
 
 
 def _alignment(learner: ExecutionSpec | None, sampler: ExecutionSpec | None) -> str:

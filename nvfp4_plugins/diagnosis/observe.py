@@ -77,8 +77,9 @@ def _observe_as_bytes(sampling: Sampling) -> bytes:
     try:
         torch.save(_observe(sampling), buffer := io.BytesIO())
         return buffer.getvalue()
-    except (ValueError, TypeError) as error:  # how an engine refuses its arguments; its own classes may not pickle
-        raise SettingError(f"{sampling.engine}: {' '.join(str(error).split())}") from None
+    except (ValueError, TypeError, OSError, AssertionError) as error:
+        # That is how an engine refuses its arguments and files. Its own error classes may not pickle.
+        raise SettingError(f"{sampling.engine}: {' '.join(str(error).split()) or repr(error)}") from None
 
 
 def _observe(sampling: Sampling) -> Observation:

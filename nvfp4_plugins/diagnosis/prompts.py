@@ -8,13 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SettingError
+from .chats import render_chat
 
 MAX_LINE = 1 << 20
 """Characters."""
+MAX_DOCUMENT = 1 << 26
+"""Characters of a file that is one JSON value, and so has to be read whole."""
 MAX_PROMPT = 32768
 """Tokens."""
 _KEYS = ("prompt_token_ids", "prompt", "messages", "text")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEMPLATE_KEYS = ("tools", "documents")
+"""The fields beside the messages that chat templates take."""
 
 _TASKS = (
     "Explain {} to a student, step by step.",
@@ -43,13 +47,13 @@ def load_prompts(path: Path | None, tokenizer: Any, vocabulary: int, count: int,
     if path is None:
         texts = BUILT_IN[:count]
         chats = [[{"role": "user", "content": text}] for text in texts]
-        return [_encode(prompt, tokenizer, vocabulary) for prompt in (chats if tokenizer.chat_template else texts)]
+        return [_encode(row, tokenizer, vocabulary) for row in (chats if tokenizer.chat_template else texts)]
 
     prompts = []
     try:
-        for where, prompt in itertools.islice(read_prompts(path), count):
+        for where, row in itertools.islice(_rows(path), count):
             try:
-                prompts.append(_encode(prompt, tokenizer, vocabulary))
+                prompts.append(_encode(row, tokenizer, vocabulary))
             except SettingError as error:
                 raise SettingError(f"{where}: {error}") from None
     except UnicodeDecodeError:
@@ -61,25 +65,50 @@ def load_prompts(path: Path | None, tokenizer: Any, vocabulary: int, count: int,
     return prompts
 
 
-def read_prompts(path: Path) -> Iterator[tuple[str, Any]]:
-    """(where in the file, a text or chat messages or token ids)"""
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        yield from _parquet(path)
-    elif suffix in (".jsonl", ".ndjson", ".json"):
-        for where, line in _lines(path):
-            try:
-                yield where, _field(json.loads(line, object_pairs_hook=_unique))
-            except (json.JSONDecodeError, RecursionError) as error:
-                raise SettingError(
-                    f"{where} is not one whole JSON value ({error}): write one prompt per line"
-                ) from None
-            except SettingError as error:
-                raise SettingError(f"{where}: {error}") from None
-    elif suffix in (".txt", ""):
-        yield from _lines(path)
+def _rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """(where in the file, a prompt or a record that holds one)"""
+    readers = {".parquet": _parquet, ".jsonl": _jsonl, ".ndjson": _jsonl, ".json": _json, ".txt": _lines, "": _lines}
+    if (suffix := path.suffix.lower()) not in readers:
+        raise SettingError(f"{suffix} is not one of .parquet, .jsonl, .json and .txt")
+    return readers[suffix](path)
+
+
+def _jsonl(path: Path) -> Iterator[tuple[str, Any]]:
+    for where, line in _lines(path):
+        try:
+            yield where, json.loads(line, object_pairs_hook=_unique)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise SettingError(
+                f"{where} is not one whole JSON value ({error}): write one prompt per line, or an array in a .json file"
+            ) from None
+        except SettingError as error:
+            raise SettingError(f"{where}: {error}") from None
+
+
+def _json(path: Path) -> Iterator[tuple[str, Any]]:
+    """An array of prompts, one prompt, or JSON lines, which many tools also save as .json."""
+    with path.open(encoding="utf-8-sig") as file:
+        text = file.read(MAX_DOCUMENT + 1)
+    if "\0" in text:
+        raise SettingError("it holds NUL characters; save the file as UTF-8")
+    if not text.strip():
+        return
+    try:
+        value, end = json.JSONDecoder(object_pairs_hook=_unique).raw_decode(text, len(text) - len(text.lstrip()))
+    except (json.JSONDecodeError, RecursionError) as error:
+        if len(text) > MAX_DOCUMENT:
+            raise SettingError(f"longer than {MAX_DOCUMENT:,} characters: write one prompt per line") from None
+        raise SettingError(f"not valid JSON: {error}") from None
+    if text[end:].strip():
+        yield from _jsonl(path)
+    elif isinstance(value, list) and not any(type(item) is int or _is_message(item) for item in value[:1]):
+        yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
     else:
-        raise SettingError(f"{suffix} is not one of .parquet, .jsonl and .txt")
+        yield "its only prompt", value
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and "role" in item and not item.keys() & set(_KEYS)
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
@@ -98,10 +127,10 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
-        key = _field({name: name for name in file.schema_arrow.names})
-        rows = (row for batch in file.iter_batches(256, columns=[key]) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield f"row {number}", row[key]
+        names = file.schema_arrow.names
+        columns = [_field(dict(zip(names, names))), *(name for name in _TEMPLATE_KEYS if name in names)]
+        rows = (row for batch in file.iter_batches(256, columns=columns) for row in batch.to_pylist())
+        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -119,7 +148,8 @@ def _field(record: Any) -> Any:
     raise SettingError(f"no value in a field named {' or '.join(_KEYS)}; it has {', '.join(record) or 'none'}")
 
 
-def _encode(prompt: Any, tokenizer: Any, vocabulary: int) -> list[int]:
+def _encode(row: Any, tokenizer: Any, vocabulary: int) -> list[int]:
+    prompt = _field(row)
     if not isinstance(prompt, str | list) or not prompt:
         raise SettingError(f"{str(prompt)[:40]!r} is not a text, a list of chat messages or a list of token ids")
     if isinstance(prompt, list) and all(type(token) is int for token in prompt):
@@ -127,9 +157,10 @@ def _encode(prompt: Any, tokenizer: Any, vocabulary: int) -> list[int]:
     elif tokenizer is None:
         raise SettingError("the model has no tokenizer: give prompt_token_ids")
     elif isinstance(prompt, str):
-        ids = tokenizer(prompt)["input_ids"]
+        ids = _tokenize(prompt, tokenizer, add_special_tokens=True)
     else:
-        ids = _encode_chat(prompt, tokenizer)
+        fields = {key: row[key] for key in _TEMPLATE_KEYS if row.get(key)} if isinstance(row, dict) else {}
+        ids = _tokenize(render_chat(prompt, tokenizer, fields), tokenizer, add_special_tokens=False)
     if not 0 < len(ids) <= MAX_PROMPT:
         raise SettingError(f"the prompt has {len(ids):,} tokens; give 1 to {MAX_PROMPT:,}")
     if not all(0 <= token < vocabulary for token in ids):
@@ -137,20 +168,9 @@ def _encode(prompt: Any, tokenizer: Any, vocabulary: int) -> list[int]:
     return ids
 
 
-def _encode_chat(messages: list[Any], tokenizer: Any) -> list[int]:
-    import jinja2
-
-    for message in messages:
-        if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
-            raise SettingError("each chat message needs a text `role` and a text `content`")
-        # Many chat templates drop a message whose role they do not know.
-        if message["role"] not in _ROLES:
-            raise SettingError(f"the role {message['role']!r} is not one of {', '.join(_ROLES)}: rename it")
-    if not tokenizer.chat_template:
-        raise SettingError("the tokenizer has no chat template: give plain text")
-    # A conversation that ends with its answer, as in fine-tuning data, is sampled from before that answer.
-    asked = messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
+def _tokenize(text: str, tokenizer: Any, *, add_special_tokens: bool) -> list[int]:
     try:
-        return tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=True)["input_ids"]
-    except jinja2.TemplateError as error:
-        raise SettingError(f"the chat template rejects these messages: {error}") from None
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise SettingError(f"it holds {text[error.start]!a}, half of a character such as an emoji: remove it") from None
+    return tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"]

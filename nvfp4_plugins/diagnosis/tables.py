@@ -31,8 +31,7 @@ def _side(side: Report) -> str:
     if side["spec"] is None:
         return "stock BF16"
     spec = ExecutionSpec.from_dict(side["spec"])
-    changes = [f"{name}={value}" for name, value in side["spec"].items() if value != ExecutionSpec().to_dict()[name]]
-    return f"spec {spec.fingerprint} ({', '.join(changes)})"
+    return f"{spec.describe()} (spec {spec.fingerprint})"
 
 
 def headline(report: Report) -> list[str]:

@@ -1,11 +1,10 @@
 """The command line of `nvfp4 export`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from .. import record
-from ..arguments import read_spec, within
+from ..arguments import PROMPTS_HELP, local_path, read_spec, within
 from ..errors import SettingError
 from ..spec import ExecutionSpec
 
@@ -17,12 +16,12 @@ def register(commands: Any) -> None:
     export.set_defaults(run=_run)
     add = export.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a model's folder or hub name, or verl's global_step_N")
-    add("out", type=Path, metavar="OUT", help="a new or empty folder")
+    add("out", type=local_path, metavar="OUT", help="a new or empty folder")
     formats = "plugin is exact, for engines with this package; modelopt is for stock engines (default: plugin)"
     add("--format", choices=("plugin", "modelopt"), default="plugin", help=formats)
     add("--nvfp4", action="append", default=[], metavar="KEY=VALUE", help="changes the checkpoint's spec")
     add = export.add_argument_group("calibration and measurement, for --format modelopt").add_argument
-    add("--prompts", type=Path, metavar="FILE", help=".parquet, .jsonl or .txt (default: built-in prompts)")
+    add("--prompts", type=local_path, metavar="FILE", help=PROMPTS_HELP)
     add("--sequences", type=within(int, 2, 4096), metavar="N", help=f"prompts to read (default: {SEQUENCES})")
     add("--tokens", type=within(int, 1, 32768), metavar="N", help=f"longer prompts are cut (default: {TOKENS})")
 
@@ -41,7 +40,7 @@ def _choose_spec(config: Any, options: list[str]) -> ExecutionSpec:
         origin = f"{'from --nvfp4' if options else 'the default'}, as the checkpoint records no NVFP4 training"
     else:
         origin = "as trained" if spec == recorded else f"NOT as trained ({spec.differences(recorded)})"
-    print(f"nvfp4: spec {spec.fingerprint}, {origin}", flush=True)
+    print(f"nvfp4: {spec.describe()}", f"nvfp4: spec {spec.fingerprint}, {origin}", sep="\n", flush=True)
     return spec
 
 
@@ -59,9 +58,12 @@ def _run(arguments: argparse.Namespace) -> int:
     from .weights import Weights
 
     out = check_destination(arguments.out, arguments.checkpoint)
-    source = open_source(arguments.checkpoint)
-    check_destination(out, source.folder)  # a hub name's folder is known only now
-    weights = Weights(source, _choose_spec(source.config, arguments.nvfp4))
+    try:
+        source = open_source(arguments.checkpoint)
+        check_destination(out, source.folder)  # a hub name's folder is known only now
+        weights = Weights(source, _choose_spec(source.config, arguments.nvfp4))
+    except OSError as error:
+        raise SettingError(f"cannot read {arguments.checkpoint}: {error}") from None
     with staged(out) as folder:
         if arguments.format == "plugin":
             summary = packed.write(weights, folder)

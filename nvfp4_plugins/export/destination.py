@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .. import record
 from ..errors import SettingError
-from .source import COMPANIONS, Source
+from .weights import Weights
 
 SHARD_BYTES = 1 << 29
 _UNFINISHED = ".nvfp4-unfinished-"
@@ -122,17 +122,20 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def write_companions(folder: Path, source: Source, **entries: Any) -> None:
+def write_companions(folder: Path, weights: Weights, **entries: Any) -> None:
     """Call it last: without `config.json`, nothing takes what a killed export leaves for a model."""
-    for path in (path for pattern in COMPANIONS for path in source.folder.glob(pattern)):
+    source = weights.source
+    for path in weights.files:
         target = folder / path.relative_to(source.folder)
-        if path.is_file() and path.name != "config.json" and not path.name.endswith(".index.json"):
-            target.parent.mkdir(exist_ok=True)
-            if not target.exists():
-                shutil.copyfile(path, target)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
     # The checkpoint's own text, as this transformers may write keys that an engine's does not know.
     config = json.loads((source.folder / "config.json").read_bytes())
     for part in (config, config.get("text_config") or {}):
         part.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in part})
-    config.pop(record.KEY, None)
+        part.update({key: value for key, value in weights.config_changes.items() if key in part})
+    if not weights.config_changes.get("tie_word_embeddings", True):  # the config may have left it to a default
+        config["tie_word_embeddings"] = False
+    for key in (record.KEY, "transformers_weights"):
+        config.pop(key, None)
     write_json(folder / "config.json", {**config, "dtype": "bfloat16", **entries})

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import __version__
+from ..checkpoints.files import Entry, read_weights
 from ..errors import SettingError
 from ..format import BLOCK, QuantizedTensor
 from ..models.layout import PROJECTIONS
@@ -16,7 +17,6 @@ from ..spec import ExecutionSpec
 from ..sync.checkpoint import expert_matrix
 from .destination import write_companions, write_json, write_shards
 from .measure import Measurement, Ranges, input_scale
-from .source import Entry, read_safetensors
 from .weights import Weights
 
 REPORT, REPORT_VERSION = "nvfp4_export.json", 1
@@ -121,12 +121,12 @@ def write(weights: Weights, folder: Path, prompts: Path | None, sequences: int, 
     measurement = Measurement(weights, prompts, sequences, tokens) if lost else None
     ranges = measurement.run_trained() if measurement else {}
     write_json(folder / "model.safetensors.index.json", write_shards(folder, "model", _tensors(weights, ranges)))
-    written = read_safetensors(folder)
+    written = read_weights(folder)
     change = measurement and measurement.run_stock(lambda layer: _read_back(weights, written, layer))
     report = {"version": REPORT_VERSION, "spec": weights.spec.to_dict(), "losses": lost, "logprob_change": change}
     write_json(folder / REPORT, report)
     write_json(folder / "hf_quant_config.json", own)
-    write_companions(folder, weights.source, quantization_config=inline)
+    write_companions(folder, weights, quantization_config=inline)
 
     kept = ["The weights' bytes carry over unchanged."] if weights.spec.weight_scale == "expert" else []
     return [*kept, *lost, *(_describe(change) if change else [])]
@@ -144,4 +144,4 @@ def _describe(change: dict[str, Any]) -> list[str]:
         )
         if change["source"] != "file":
             lines.append(f"The prompts were {change['source']}. To deploy, pass --prompts with text of your task.")
-    return [*lines, "This is not the trained policy bit for bit. The plugin's format is."]
+    return [*lines, "This is not the trained policy bit for bit. The plugin's format keeps its experts exactly."]

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import record
+from ..models.alignment import resolve_alignment
+from ..spec import ExecutionSpec
 from ..sync import wire
 from ..sync.checkpoint import MARK, part_name
 from .destination import write_companions, write_shards
@@ -27,5 +30,24 @@ def write(weights: Weights, folder: Path) -> list[str]:
     # transformers skips a method that it does not know, and would fill the experts at random. It reads no such files.
     write_shards(folder, "nvfp4", _tensors(weights))
     entries = {record.KEY: record.make_record(weights.spec), "quantization_config": record.make_mark(weights.spec)}
-    write_companions(folder, weights.source, **entries)
-    return ["vLLM and SGLang serve it bit for bit, with no flag, where nvfp4-plugins is installed."]
+    write_companions(folder, weights, **entries)
+    return _promises(weights.spec, weights.source.config)
+
+
+def _promises(spec: ExecutionSpec, config: Any) -> list[str]:
+    """What engines make of the export under their default settings."""
+    if spec.alignment == "quantizer":
+        return [
+            "It holds the trained weights. Under alignment=quantizer, engines need nvfp4-plugins, FlashInfer and a "
+            "Blackwell GPU. For other GPUs, export with --nvfp4 alignment=auto."
+        ]
+    if resolve_alignment(spec, config)[0].alignment == "strict":
+        lines = ["With nvfp4-plugins, vLLM and SGLang give the log-probabilities of this spec's learner bit for bit."]
+    else:
+        lines = [
+            "With nvfp4-plugins, vLLM runs the expert layers of this spec's learner exactly. Its other layers are "
+            "its own, so log-probabilities differ. SGLang does the same, but refuses some families (docs/sglang.md)."
+        ]
+    if spec.reference_only:
+        lines.append(f"{', '.join(spec.reference_only)} has no kernels: switch the engine's CUDA graphs off.")
+    return lines

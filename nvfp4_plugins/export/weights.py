@@ -1,22 +1,25 @@
 """A checkpoint's tensors, checked against its model and handed out one at a time, as a sampler would hold them."""
 
+import copy
 import ctypes
-import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..checkpoints.files import Entry
+from ..checkpoints.tensors import Located
 from ..errors import SettingError
 from ..format import QuantizedTensor
-from ..models.layout import PROJECTIONS, checkpoint_names, find_experts, layer_count, layer_index, skeleton
-from ..models.loading import default_device
+from ..models.layout import PROJECTIONS, checkpoint_names, find_experts, layer_count, layer_index
+from ..models.loading import default_device, load_skeleton
+from ..models.unused import DRAFT_LAYERS, FREQUENCIES, Unused
 from ..ops.experts import is_finite
 from ..ops.quantize import quantize
 from ..spec import ExecutionSpec
-from ..sync.checkpoint import NEEDLESS, expert_matrix
-from .source import Source
+from .source import Source, companions
 
 Matrix = QuantizedTensor | Tensor
 
@@ -25,55 +28,50 @@ class Weights:
     def __init__(self, source: Source, spec: ExecutionSpec) -> None:
         """Raises unless the checkpoint holds exactly its model's tensors, in their shapes."""
         self.source, self.spec = source, spec
-        try:
-            self.model = skeleton(source.config)
-        except ValueError:
-            raise SettingError(f"transformers has no language model of type {source.config.model_type}") from None
+        self.config_changes: dict[str, Any] = {}
+        """The entries of the checkpoint's config that are not true of the export."""
+        self.model = load_skeleton(source.config)
+        find_experts(self.model, spec)
+        self._located = Located(self.model, source.tensors, own_names=source.own_names)
+        self._leave_out(sorted(self._located.unused))
+        if self._has_own_head():
+            print("nvfp4: the LM head differs from the embedding, so the export keeps it and its config says untied")
+            self.config_changes["tie_word_embeddings"] = False
+            config = copy.deepcopy(source.config)
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            self.source, self.model = source._replace(config=config), load_skeleton(config)
         self.layers = find_experts(self.model, spec)
         self.names = checkpoint_names(self.model, spec)
         """By a dense tensor's name in the model, the name that engines load it by."""
         self._buffers = {name for name, _ in self.model.named_buffers()}
-        self._unused = set(source.tensors)
-        state = self.model.state_dict()
-        # FSDP's shards keep the model's own names.
-        self._dense = {
-            name: self._claim(name if name in source.tensors else saved, *state[name].shape)
-            for name, saved in self.names.items()
-        }
-        self._found = {(layer_index(name), *found): name for name in self._unused if (found := expert_matrix(name))}
-        self._experts = {(layer, kind): self._locate(layer, kind) for layer in self.layers for kind in PROJECTIONS}
-        self._check_the_rest()
+        self.files, folders = companions(source.folder)
+        """The tokenizer, and the other files that are copied as they are."""
+        if folders:
+            print(f"nvfp4: leaving out the checkpoint's subfolders: {', '.join(folders)}")
 
-    def _claim(self, name: str, *shape: int) -> str:
-        if name not in self.source.tensors:
-            raise SettingError(f"the checkpoint lacks {name}")
-        if (found := self.source.tensors[name].shape) != shape:
-            raise SettingError(f"{name} has shape {found}, but config.json says {shape}")
-        self._unused.discard(name)
-        return name
+    def _leave_out(self, names: list[str]) -> None:
+        """Raises unless the config shows that the policy is the same without each of these tensors."""
+        unused = Unused(self.model)
+        # Some configs count one draft layer by default, so look for the projection that only such a layer has.
+        doubtful = set(unused.draft_layers) - {layer_index(name) for name in names if name.endswith(".eh_proj.weight")}
+        for name in names:
+            if not unused.is_outside(name) and name.endswith(FREQUENCIES):
+                unused.check_frequencies(name, self.source.tensors[name].read())
+            elif not unused.is_outside(name) or (layer_index(name) in doubtful and "mtp" not in name):
+                kind = type(self.model).__name__
+                raise SettingError(f"the {kind} of config.json has no tensor {name}: give a policy's checkpoint")
+        if names:
+            print(f"nvfp4: leaving out {len(names)} tensors that the policy does not use, such as {names[0]}")
+        text = self.source.config.get_text_config()
+        self.config_changes |= {key: 0 for key in DRAFT_LAYERS if getattr(text, key, None)}
 
-    def _locate(self, layer: int, projection: str) -> str | list[list[str]]:
-        """The name of the tensor that holds all experts, or for each expert those of its matrix's halves."""
-        experts, rows, width = getattr(self.layers[layer][1], projection).shape
-        if fused := self._found.get((layer, None, projection)):
-            return self._claim(fused, experts, rows, width)
-        halves = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
-
-        def claim(expert: int, half: str) -> str:
-            name = self._found.get((layer, expert, half), f"{half} of expert {expert} in layer {layer}")
-            return self._claim(name, rows // len(halves), width)
-
-        return [[claim(expert, half) for half in halves] for expert in range(experts)]
-
-    def _check_the_rest(self) -> None:
-        """transformers lists what it leaves out on purpose, such as the layers that draft tokens."""
-        patterns = self.model._keys_to_ignore_on_load_unexpected or ()
-        extra = sorted(name for name in self._unused if not name.endswith(NEEDLESS))
-        for name in extra:
-            if not any(re.search(pattern, name) for pattern in patterns):
-                raise SettingError(f"{type(self.model).__name__} has no tensor {name}: give a policy's checkpoint")
-        if extra:
-            print(f"nvfp4: leaving out {len(extra)} tensors that the policy does not use, such as {extra[0]}")
+    def _has_own_head(self) -> bool:
+        """transformers does not tie a stored head that differs from the embedding, whatever the config says."""
+        whole = self._located.whole
+        return any(
+            head in whole and not torch.equal(_bf16(whole[head], head), _bf16(whole[embedding], embedding))
+            for head, embedding in self._located.tied.items()
+        )
 
     def spec_of(self, layer: int) -> ExecutionSpec:
         return self.spec.for_layer(layer, layer_count(self.source.config))
@@ -83,27 +81,22 @@ class Weights:
             yield layer
             release_memory()
 
-    def _read(self, name: str) -> Tensor:
-        tensor = self.source.tensors[name].read()
-        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise SettingError(f"{name} is {tensor.dtype}: use an unquantized checkpoint")
-        return tensor
-
     def dense(self, name: str) -> Tensor:
         """BF16 for a parameter, and its own type for a buffer."""
-        stored = self._dense[name]
-        tensor = self.source.tensors[stored].read() if name in self._buffers else self._read(stored).bfloat16()
-        return _finite(tensor.contiguous(), stored)
+        entry = self._located.whole[name]
+        return _finite(entry.read().contiguous(), name) if name in self._buffers else _bf16(entry, name)
 
     def dense_tensors(self) -> Iterator[tuple[str, Tensor]]:
         return ((saved, self.dense(name)) for name, saved in self.names.items())
 
     def masters(self, layer: int, projection: str) -> Iterator[Tensor]:
         """Each expert's matrix in BF16, in memory of its own."""
-        names = self._experts[layer, projection]
-        if isinstance(names, str):
-            return (_finite(matrix.to(torch.bfloat16, copy=True), names) for matrix in self._read(names))
-        return (torch.cat([_finite(self._read(name).bfloat16(), name) for name in halves]) for halves in names)
+        name = f"{self.layers[layer][0]}.{projection}"
+        if name in self._located.whole:
+            fused = _floats(self._located.whole[name], name)
+            return (_finite(matrix.to(torch.bfloat16, copy=True).contiguous(), name) for matrix in fused)
+        pieces = self._located.by_expert[name]
+        return (torch.cat([_bf16(self.source.tensors[part], part) for part in parts]) for parts in pieces)
 
     def matrices(self, layer: int) -> Iterator[tuple[int, str, Matrix]]:
         """(expert, projection, the matrix that the trained policy computes with), on the CPU."""
@@ -121,6 +114,17 @@ def release_memory() -> None:
     """glibc keeps the holes that freed tensors leave between small objects, and so would grow with every layer."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def _floats(entry: Entry, name: str) -> Tensor:
+    tensor = entry.read()
+    if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise SettingError(f"{name} is {tensor.dtype}: use an unquantized checkpoint")
+    return tensor
+
+
+def _bf16(entry: Entry, name: str) -> Tensor:
+    return _finite(_floats(entry, name).bfloat16().contiguous(), name)
 
 
 def _finite(tensor: Tensor, name: str) -> Tensor:

@@ -1,13 +1,21 @@
 """Loads a checkpoint's parts with transformers, for the commands."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import StrictDataclassError
 
 from ..errors import SettingError
-from .layout import auto_class, check_unquantized
+from ..ops.experts import is_finite
+from .layout import auto_class, check_unquantized, skeleton
+
+# What transformers reads of a checkpoint's folder.
+_MODEL_FILES = (
+    *("*config.json", "*.index.json", "*.safetensors", "*.bin", "*.py", "*.jinja", "*/*.jinja", "chat_template.json"),
+    *("tokenizer*", "tekken.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "*_tokens.json", "*_map.json"),
+)
 
 
 def default_device() -> torch.device:
@@ -19,15 +27,43 @@ def card_memory(share: float) -> int | None:
     return int(torch.cuda.get_device_properties(0).total_memory * share) if torch.cuda.is_available() else None
 
 
-def load_config(path: str) -> Any:
+def first_line(error: Exception | str) -> str:
+    """Of a library's message, which often goes on with advice for its own users."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def read_config(path: str) -> Any:
+    """The config of a folder or hub name, quantized or not."""
     try:
-        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise SettingError(f"cannot read the model {path}: {str(error).splitlines()[0]}") from None
-    except (TypeError, AttributeError, StrictDataclassError) as error:
+        raise SettingError(f"cannot read the model {path}: {first_line(error)}") from None
+    except Exception as error:  # each config class fails in its own way
         raise SettingError(f"the config.json of {path} is malformed: {' '.join(str(error).split())}") from None
-    check_unquantized(config)
+
+
+def load_config(path: str) -> Any:
+    """The config of a checkpoint that is not quantized."""
+    check_unquantized(config := read_config(path))
     return config
+
+
+def model_files(path: str) -> list[Path]:
+    """The local files that loading a model from this folder or hub name may read."""
+    if os.path.isfile(path):
+        return [Path(path)]
+    read_config(path)  # which names a model that does not exist
+    folder = Path(transformers.utils.cached_file(path, "config.json")).parent
+    return [file for pattern in _MODEL_FILES for file in folder.glob(pattern)]
+
+
+def load_skeleton(config: Any) -> Any:
+    """`skeleton` for a config that a user gave."""
+    try:
+        return skeleton(config)
+    except Exception as error:  # an incomplete config fails in many ways
+        cause = first_line(error)
+        raise SettingError(f"transformers cannot build a language model from the config: {cause}") from None
 
 
 def load_tokenizer(path: str) -> Any | None:
@@ -39,13 +75,28 @@ def load_tokenizer(path: str) -> Any | None:
         return None
     try:
         return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise SettingError(f"cannot read the tokenizer of {path}: {str(error).splitlines()[0]}") from None
+    except Exception as error:  # which is the type that `tokenizers` raises
+        raise SettingError(f"cannot read the tokenizer of {path}: {first_line(error)}") from None
 
 
-def load_model(path: str, **arguments: Any) -> Any:
+def load_model(path: str, /, **arguments: Any) -> Any:
+    """A frozen model whose tensors all come from the checkpoint and are finite. `arguments` go to `from_pretrained`."""
     transformers.logging.disable_progress_bar()
     # Newer releases would fetch kernels from the hub.
-    settings = {"dtype": torch.bfloat16, "use_kernels": False, **arguments}
-    model = auto_class(load_config(path)).from_pretrained(path, **settings)
-    return model.to(default_device()).requires_grad_(False)
+    settings = {"dtype": torch.bfloat16, "use_kernels": False, **arguments, "output_loading_info": True}
+    kind = auto_class(load_config(path))
+    try:
+        model, loading = kind.from_pretrained(path, **settings)
+    except Exception as error:  # a bad argument or file fails in many ways
+        given = f" with {', '.join(arguments)}" if arguments else ""
+        raise SettingError(f"transformers cannot load {path}{given}: {first_line(error)}") from None
+    # transformers fills these at random, and only warns.
+    if missing := loading["missing_keys"]:
+        raise SettingError(f"{path}: the checkpoint lacks {min(missing)}")
+    model = model.to(default_device()).requires_grad_(False)
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and not is_finite(tensor):
+            raise SettingError(
+                f"{path}: {name} holds a NaN or an infinity: use a checkpoint from before the divergence"
+            )
+    return model

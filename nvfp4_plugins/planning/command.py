@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 import math
-from pathlib import Path
 from typing import Any
 
-from ..arguments import check_writable, read_spec, within
+from .. import record
+from ..arguments import check_outputs, local_path, read_spec, spec_files, within, write_output
 from ..errors import SettingError
+from ..plugins.manager import parse_options
+from ..spec import ExecutionSpec
 from .cards import CARDS, MAX_CARDS, Cluster
 from .job import WEIGHT_BYTES, Job, Workload
 
@@ -20,10 +22,12 @@ def register(commands: Any) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a BF16 checkpoint's folder or hub name; only its config is read")
     add("--gpus", required=True, metavar="NxCARD", help=f"such as 8xH100; the cards are {', '.join(CARDS)}")
-    add("--nvfp4", action="append", default=[], metavar="KEY=VALUE", help="the spec, as in training")
-    add("--report", action="extend", nargs="+", type=Path, default=[], metavar="FILE", help="from diagnose --json")
+    add("--nvfp4", action="append", default=[], metavar="KEY=VALUE", help="changes the model's spec, or sets ratio=own")
+    add(
+        "--report", action="extend", nargs="+", type=local_path, default=[], metavar="FILE", help="from diagnose --json"
+    )
     add("--max-mismatch", type=within(float, 0, math.inf), metavar="NATS", help="the budget for the recommendation")
-    add("--html", type=Path, metavar="FILE", help="write the plan and its plots as one page")
+    add("--html", type=local_path, metavar="FILE", help="write the plan and its plots as one page")
 
     work, defaults = parser.add_argument_group("the work of one step"), Workload()
     text = f"prompts between two weight syncs (default: {defaults.batch}, rounded up to divide among the cards)"
@@ -48,51 +52,63 @@ def register(commands: Any) -> None:
     knob("--sync-interval", "updates between two weight syncs (default: 4)", type=within(int, 1, 64), metavar="N")
     text = "cards that only sample, or 0 to share all (default: 0 and up to three splits)"
     knob("--sampler-gpus", text, type=within(int, 0, MAX_CARDS), metavar="N")
-    knob("--precision", "of the experts (default: all)", type=str.lower, choices=list(WEIGHT_BYTES))
+    knob(
+        "--precision", "default: all, or nvfp4 if the model records a spec", type=str.lower, choices=list(WEIGHT_BYTES)
+    )
     knob("--backward", "default: the spec's", choices=("dequantized", "original"))
     knob("--bf16-last-layers", "default: the spec's", type=float, metavar="SHARE")
     knob("--shared-experts", "default: bf16", type=str.lower, choices=("bf16", "quantized"))
 
 
+def _read_options(pairs: list[str], base: ExecutionSpec | None) -> tuple[ExecutionSpec, str]:
+    """The spec and the ratio, from the values of `--nvfp4`."""
+    ratio = parse_options("--nvfp4", pairs).get("ratio", "auto")
+    if ratio not in ("auto", "own"):
+        raise SettingError(f"a plan takes ratio=auto or ratio=own, not {ratio!r}")
+    return read_spec([pair for pair in pairs if not pair.startswith("ratio=")], base), ratio
+
+
 def _plan(arguments: argparse.Namespace) -> int:
     cluster, page = Cluster.parse(arguments.gpus), arguments.html
-    if page:
-        check_writable(page)
-    if page and page.resolve() in (path.expanduser().resolve() for path in arguments.report):
-        raise SettingError("--report and --html must name different files")
     if arguments.max_mismatch is not None and not arguments.report:
         raise SettingError("--max-mismatch needs a --report: write one with `nvfp4 diagnose MODEL --json FILE`")
-    spec = read_spec(arguments.nvfp4)
     same_name = {name: getattr(arguments, name) for name in ("samples", "prompt", "horizon", "spread", "seed")}
     work = Workload(median=arguments.median_length or -(-arguments.horizon // 4), **same_name)
     intervals = arguments.sync_interval or [math.gcd(4, arguments.batch or 4)]
     unit = work.batch_unit(cluster.cards, math.lcm(*intervals))
     work = dataclasses.replace(work, batch=arguments.batch or -(-work.batch // unit) * unit)
 
-    from ..models.loading import load_config
+    from ..models.loading import load_config, model_files
     from . import report, search
     from .mismatch import read_report
     from .shape import Shape
+
+    config = load_config(arguments.model)
+    check_outputs({"--html": page}, [*arguments.report, *spec_files(arguments.nvfp4), *model_files(arguments.model)])
+    recorded = record.recorded_spec(config)
+    # As in training, the alignment is chosen afresh.
+    spec, ratio = _read_options(arguments.nvfp4, recorded and recorded.replace(alignment="auto"))
 
     def values(name: str, *default: Any) -> list[Any]:
         return list(dict.fromkeys(getattr(arguments, name) or default))
 
     knobs = search.Knobs(
         spec,
-        precision=values("precision", *WEIGHT_BYTES),
+        precision=values("precision", *(["nvfp4"] if recorded else WEIGHT_BYTES)),
         backward=values("backward", spec.backward),
         bf16_last_layers=values("bf16_last_layers", spec.bf16_last_layers),
         shared_experts=values("shared_experts", "bf16"),
         off_policy=values("off_policy", 0, 1, 2, 4),
         sampler_gpus=values("sampler_gpus", *search.usual_splits(cluster, work, intervals[0])),
         updates=values("sync_interval", *intervals),
+        ratio=ratio,
     )
-    shape = Shape(load_config(arguments.model))
+    shape = Shape(config)
     measurements = [each for path in arguments.report for each in read_report(path, shape)]
     jobs = [Job(shape, cluster, work, setting) for setting in search.settings(shape, cluster, work, knobs)]
     rows = [search.evaluate(job, measurements) for job in jobs]
     plan = report.Plan(arguments.model, rows, measurements, *search.recommend(rows, arguments.max_mismatch))
     print(report.as_text(plan))
     if page:
-        page.write_text(report.as_html(plan), encoding="utf-8")
+        write_output(page, report.as_html(plan))
     return int(plan.choice is None)

@@ -3,6 +3,7 @@
 The constants are fitted to the tables in docs/performance.md, which tests/core/test_plan_costs.py repeats.
 """
 
+import dataclasses
 import math
 from typing import Any
 
@@ -128,13 +129,18 @@ class Costs:
         return passes * each + host.sequence * len(lengths) / busy * (1 if backward else 1 / 2)
 
     def update(self, lengths: np.ndarray, pass_tokens: int, offload: bool) -> float:
-        """One optimizer step on sequences of these whole lengths, with their share of the scoring pass."""
+        """One optimizer step on sequences of these whole lengths, with their share of the forward passes."""
         job, setting = self._job, self._setting
         owned = self._shape.parameters / job.learner_cards
         seconds = owned * _OPTIMIZER_BYTES / self._card.bandwidth + _UPDATE_LAYERS * job.host.layer
         seconds += self._sharded_passes(lengths, pass_tokens, True)
         if setting.off_policy or not setting.strict:
             seconds += self._sharded_passes(lengths, pass_tokens, False)
+        if setting.spec and setting.can_smooth and setting.ratio == "auto":
+            # Each update but the first takes two passes with unquantized experts.
+            plain = dataclasses.replace(setting, precision="bf16", spec=setting.spec.unquantized())
+            one_pass = Costs(dataclasses.replace(job, setting=plain))._sharded_passes(lengths, pass_tokens, False)
+            seconds += 2 * (1 - 1 / setting.updates) * one_pass
         if setting.sampler_cards:  # it scores with the step's first weights, which it keeps on the host
             seconds += 4 * owned / PCIE * (3 - 2 / setting.updates)
         if offload:  # in and out again, for each call of the learner

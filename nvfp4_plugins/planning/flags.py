@@ -1,5 +1,6 @@
 """A planned job as arguments of verl's `main_ppo`."""
 
+from .. import record
 from ..spec import ExecutionSpec
 from .cards import NODE
 from .job import Job
@@ -19,6 +20,7 @@ def verl_flags(job: Job, placement: Placement) -> list[str]:
         **_nodes("trainer", job.learner_cards),
         "trainer.v1.trainer_mode": setting.mode,
         "data.train_batch_size": work.batch,
+        "data.max_prompt_length": work.prompt,
         "data.max_response_length": work.horizon,
         f"{_ACTOR}.strategy": "fsdp2",
         f"{_ACTOR}.ppo_mini_batch_size": work.batch // setting.updates,
@@ -31,9 +33,9 @@ def verl_flags(job: Job, placement: Placement) -> list[str]:
         f"{_ROLLOUT}.tensor_model_parallel_size": placement.ranks,
         f"{_ROLLOUT}.gpu_memory_utilization": placement.sampler_share,
         f"{_ROLLOUT}.max_num_seqs": MAX_SEQUENCES,
+        # vLLM needs room for one sequence of this length, which is otherwise the model's greatest.
+        f"{_ROLLOUT}.max_model_len": work.longest,
     }
-    if placement.cache_tokens < job.shape.positions:  # vLLM needs room for one sequence of the greatest length
-        values[f"{_ROLLOUT}.max_model_len"] = work.longest
     if setting.off_policy:
         values[f"trainer.v1.{setting.mode}.num_warmup_batches"] = setting.ahead
         # verl counts the versions that a response may span.
@@ -45,7 +47,15 @@ def verl_flags(job: Job, placement: Placement) -> list[str]:
         values[f"{_ROLLOUT}.checkpoint_engine.backend"] = "nccl"
     flags = [f"{key}={value}" for key, value in values.items()]
     if setting.spec:
-        default = ExecutionSpec().to_dict()
-        changes = (f"--nvfp4={key}={value}" for key, value in setting.spec.to_dict().items() if value != default[key])
-        flags += ["--plugin=nvfp4", *changes]
+        flags += ["--plugin=nvfp4", *(f"--nvfp4={option}" for option in _spec_options(job, setting.spec))]
+        flags += ["--nvfp4=ratio=own"] * (setting.can_smooth and setting.ratio == "own")
     return flags
+
+
+def _spec_options(job: Job, spec: ExecutionSpec) -> list[str]:
+    """Training starts from the spec that the model records, so a field is given if it differs from that or the default.
+
+    The flags then also hold for a copy of the model without the record.
+    """
+    bases = [base.to_dict() for base in (ExecutionSpec(), record.recorded_spec(job.shape.config)) if base]
+    return [f"{key}={value}" for key, value in spec.to_dict().items() if any(base[key] != value for base in bases)]

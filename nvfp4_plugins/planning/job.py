@@ -50,6 +50,8 @@ class Setting:
     """The cards that only sample. With 0, both sides take turns on all cards."""
     updates: int = 4
     """Optimizer steps between two weight syncs."""
+    ratio: str = "own"
+    """The trainer's option of that name: `own`, or `auto`."""
 
     @property
     def mode(self) -> str:
@@ -63,6 +65,12 @@ class Setting:
     @property
     def strict(self) -> bool:
         return self.spec is not None and self.spec.alignment == "strict"
+
+    @property
+    def can_smooth(self) -> bool:
+        """Whether `ratio=auto` takes PPO's ratio from passes of its own, which the separate trainer does not have."""
+        w4a4 = self.precision == "nvfp4" and self.spec is not None and self.spec.activation_scale != "none"
+        return w4a4 and self.updates > 1 and not self.sampler_cards
 
     @property
     def runnable(self) -> bool:

@@ -47,7 +47,7 @@ def placements(job: Job) -> list[Placement]:
     share = math.floor(20 * (0.9 - (_CONTEXTS + resident * (not offload)) / memory)) / 20
     found = []
     for ranks in (1, 2, 4, NODE):
-        if job.sampler_cards % ranks == job.learner_cards % ranks == shape.heads % ranks == 0:
+        if job.sampler_cards % ranks == job.learner_cards % ranks == 0 and shape.splits_over(ranks):
             whole = 2 * shape.head * job.setting.strict  # the embedding is not split
             weights = whole + (job.weight_bytes - whole) / ranks
             cache = max(0, int((share * memory - weights - _SAMPLER_WORKSPACE) / shape.cache_bytes(ranks)))

@@ -47,7 +47,7 @@ class Measurement(NamedTuple):
 def read_report(path: Path, shape: Shape) -> list[Measurement]:
     """Its run, and its BF16 control if it has one."""
     try:
-        with path.expanduser().open("rb") as file:
+        with path.open("rb") as file:
             text = file.read(MAX_FILE_BYTES + 1)
         if len(text) > MAX_FILE_BYTES:
             raise SettingError(f"larger than {MAX_FILE_BYTES >> 20} MiB")

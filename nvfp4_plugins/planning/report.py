@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
+from .. import record
 from ..diagnosis.page import document, html_table
 from ..diagnosis.plots import line_plot
 from ..diagnosis.tables import Table, text_table
@@ -64,8 +65,18 @@ def _headline(plan: Plan) -> list[str]:
         f"with a median of {work.median:,} tokens and at most {work.horizon:,}",
     ]
     if any(row.job.setting.spec for row in plan.rows):
-        lines.append(f"Spec: {_name('preset=default', _base(plan), ExecutionSpec())}")
+        lines.append(f"Spec: {_base(plan).describe()}")
+    if recorded := record.recorded_spec(job.shape.config):
+        lines.append(_origin(recorded, (plan.choice or plan.rows[0]).job.setting.spec))
     return lines
+
+
+def _origin(recorded: ExecutionSpec, planned: ExecutionSpec | None) -> str:
+    if planned is None:
+        return f"This plan trains in BF16, and so changes the policy. The model records {recorded.describe()}"
+    if differences := recorded.replace(alignment=planned.alignment).differences(planned):
+        return f"This plan changes the spec that the model records: it has {differences} now"
+    return "This plan keeps the spec that the model records"
 
 
 def _cells(plan: Plan, row: Row) -> list[str]:

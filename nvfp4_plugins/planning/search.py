@@ -28,6 +28,7 @@ class Knobs(NamedTuple):
     off_policy: Sequence[int]
     sampler_gpus: Sequence[int]
     updates: Sequence[int]
+    ratio: str
 
 
 class Row(NamedTuple):
@@ -68,7 +69,15 @@ def settings(shape: Shape, cluster: Cluster, work: Workload, knobs: Knobs) -> li
             "give fewer values, or a smaller --batch"
         )
     return [
-        Setting(precision=kind, spec=spec, quantize_shared=shared, off_policy=lag, sampler_cards=cards, updates=updates)
+        Setting(
+            precision=kind,
+            spec=spec,
+            quantize_shared=shared,
+            off_policy=lag,
+            sampler_cards=cards,
+            updates=updates,
+            ratio=knobs.ratio,
+        )
         for (kind, spec, shared), (lag, cards), updates in itertools.product(arithmetic, schedules, knobs.updates)
     ]
 
@@ -91,11 +100,15 @@ def _check(shape: Shape, cluster: Cluster, work: Workload, knobs: Knobs) -> None
             raise SettingError(f"--sampler-gpus {cards} is no split of {cluster}: give 0{more}")
     if "quantized" in knobs.shared_experts and not shape.shared:
         raise SettingError("--shared-experts quantized: the model has no shared experts")
+    if set(knobs.precision) == {"bf16"}:
+        return
     if not spec.quantized:
         raise SettingError("weight_scale=none quantizes nothing: use --precision bf16")
     if spec.reference_only or spec.alignment == "quantizer":
         foreign = ", ".join(spec.reference_only) or "alignment=quantizer"
-        raise SettingError(f"{foreign} does not run on our kernels, so its speed is not modelled: remove it")
+        raise SettingError(
+            f"{foreign} does not run on our kernels, so its speed is not modelled: change it with --nvfp4"
+        )
 
 
 def evaluate(job: Job, measurements: Sequence[Measurement]) -> Row:

@@ -5,7 +5,9 @@ from typing import Any
 
 from ..errors import SettingError
 from ..models.alignment import head_size
-from ..models.layout import find_experts, layer_count, sampler_bytes, skeleton
+from ..models.layout import find_experts, layer_count, sampler_bytes
+from ..models.loading import load_skeleton
+from ..ranks import check_heads
 from ..spec import ExecutionSpec
 
 
@@ -13,11 +15,7 @@ class Shape:
     """Weights are counted in parameters, from the model on the meta device."""
 
     def __init__(self, config: Any) -> None:
-        try:
-            self.config, self._model = config, skeleton(config)
-        except Exception as error:  # an incomplete config fails in many ways
-            cause = str(error).partition("\n")[0]
-            raise SettingError(f"transformers cannot build the model from its config: {cause}") from None
+        self.config, self._model = config, load_skeleton(config)
         text = config.get_text_config()
         self._sampler_bytes: dict[ExecutionSpec, int] = {}
         found = find_experts(self._model, ExecutionSpec().unquantized())
@@ -52,6 +50,14 @@ class Shape:
         else:
             self.attention_width = self.heads * head_size(text)
             self._kv_heads, self._kv_width = text.num_key_value_heads, 2 * head_size(text)
+
+    def splits_over(self, ranks: int) -> bool:
+        """Whether a sampler can have this tensor parallel size."""
+        try:
+            check_heads(self.config, ranks)
+        except SettingError:
+            return False
+        return True
 
     def cache_bytes(self, ranks: int) -> int:
         """Of one token on one rank. Where key heads are too few, several ranks hold each."""

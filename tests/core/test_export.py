@@ -112,9 +112,9 @@ def test_a_sampler_refuses_a_damaged_or_foreign_export(tmp_path):
         with pytest.raises(SyncError, match="the weights lack"):
             loaded(model, {key: tensor for key, tensor in whole.items() if key != name})
     for wrong in (whole[scales][1:], whole[scales].bfloat16()):
-        with pytest.raises(SettingError, match="block_scales of down_proj of expert 2 in layer 0 is"):
+        with pytest.raises(SyncError, match="block_scales of down_proj of expert 2 in layer 0 is"):
             loaded(model, {**whole, scales: wrong})
-    with pytest.raises(SettingError, match="activation_scale=row against none"):
+    with pytest.raises(SyncError, match="activation_scale=row against none"):
         loaded(model, whole, SPEC.replace(activation_scale="none"))
     assert loaded(model, whole, SPEC.replace(alignment="experts", tensor_cores="16bit")).holds(model)
     with pytest.raises(SettingError, match="format version 2: upgrade"):
@@ -157,7 +157,7 @@ def megatron(folder, model):
 FAULTS = {
     f"{UP} holds a NaN": tensors(lambda found: found[UP][0].fill_(torch.nan)),
     f"{NORM} holds a NaN or an infinity": tensors(lambda found: found[NORM].fill_(3.4e38)),  # in BF16
-    "lacks up_proj of expert 3 in layer 0": tensors(lambda found: found.pop(UP)),
+    "lacks up_proj of expert 3 in model.layers.0": tensors(lambda found: found.pop(UP)),
     f"lacks {NORM}": tensors(lambda found: found.pop(NORM)),
     "has no tensor score.weight": tensors(lambda found: found.update({"score.weight": torch.ones(1)})),
     f"{UP} is torch.int8": tensors(lambda found: found.update({UP: found[UP].char()})),
@@ -175,7 +175,7 @@ FAULTS = {
     "rank_1.pt is missing": raw(lambda path: path.unlink()),
     "merge --backend fsdp --local_dir '": raw(lambda path: torch.save({"a": ExecutionSpec()}, path)),
     "merge --backend megatron --local_dir '": megatron,
-    "give one step": lambda folder, model: (folder / "global_step_3").mkdir(),
+    "give one step": lambda folder, model: (folder / "config.json").rename(folder / "global_step_3"),
     "has no config.json": lambda folder, model: (folder / "config.json").unlink(),
     "has neither model.safetensors": lambda folder, model: (folder / "model.safetensors").unlink(),
     "no layer to convert": lambda folder, model: tiny_model("qwen3").save_pretrained(folder),

@@ -11,6 +11,7 @@ import torch
 from plans import STRICT, make_job, qwen3, qwen3_config
 from tiny import tiny_config, tiny_model
 
+from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.cli import main
 from nvfp4_plugins.planning.cards import CARDS, Cluster
 from nvfp4_plugins.planning.memory import misfit, placements
@@ -27,6 +28,9 @@ def folder(tmp_path_factory):
     tiny_model().save_pretrained(root / "model")
     qwen3_config().save_pretrained(root / "30b")
     tiny_config(num_experts_per_tok=7).save_pretrained(root / "greedy")
+    tiny_config(nvfp4=record.make_record(ExecutionSpec.preset("miles", alignment="quantizer"))).save_pretrained(
+        root / "miles"
+    )
     tiny_config("llama").save_pretrained(root / "dense")
     arguments = "--sampler=transformers", "--sequences=4", "--tokens=8", "--step-size=1e-4"
     assert main(["diagnose", str(root / "model"), *arguments, f"--json={root}/report.json"]) == 0
@@ -71,6 +75,21 @@ def test_a_report_covers_its_own_spec_and_its_control_alone(plan, folder):
         value, basis = found.pop((name, "2")).split()
         assert (float(value), basis) == (pytest.approx(report["update_noise"]["learner"]["mean"] / 2, 0.1), "modelled")
     assert len(found) == 12 and set(found.values()) == {"unknown"}
+
+
+def test_the_spec_that_the_model_records_is_kept_or_the_change_is_named(plan):
+    code, text = plan("--off-policy=0", model="miles")
+    assert code == 0 and len(rows(text)) == 1 and "(preset miles)" in text and "keeps the spec" in text
+    assert "--nvfp4=weight_scale=expert" in text and "--nvfp4=alignment=strict" in text
+    assert (
+        "it has weight_scale=expert against row" in plan("--off-policy=0", "--nvfp4=preset=default", model="miles")[1]
+    )
+    assert "trains in BF16, and so changes" in plan("--off-policy=0", "--precision=bf16", model="miles")[1]
+
+
+def test_a_sampler_has_only_sizes_that_split_the_kv_heads():
+    shape = qwen3(4, num_attention_heads=24, num_key_value_heads=6)
+    assert [each.ranks for each in placements(make_job(shape, "8xH100"))] == [1, 2]
 
 
 def test_the_budget_decides(plan):
@@ -161,6 +180,7 @@ def test_the_page_has_both_plots_and_keeps_text_as_text(plan, folder):
         ("model", "--bf16-last-layers=15", "write 0.15"),
         ("model", "--nvfp4=activation_scale=tensor", "not modelled"),
         ("model", "--nvfp4=presett=miles", "did you mean 'preset'"),
+        ("model", "--nvfp4=ratio=none", "ratio=auto or ratio=own"),
         ("model", "--max-mismatch=0.1", "needs a --report"),
         ("model", "--off-policy 1 2 3 4 5 6 7 8 9 --sync-interval 1 2 4 8", "324 settings"),
         ("model", "--html=missing/plan.html", "cannot write"),

@@ -75,6 +75,20 @@ def test_the_verl_runs_that_nothing_was_fitted_to(monkeypatch, name, seconds, mi
     assert job.weight_bytes / 2**20 == pytest.approx(mib, rel=0.005)
 
 
+def test_the_smooth_ratio_costs_two_unquantized_passes_for_each_update_but_the_first():
+    def step(spec=STRICT, updates=4, **setting):
+        job = make_job(qwen3(4), "2xH200", spec, updates=updates, **setting)
+        return updates * Costs(job).update(np.full(64, 2048), 16384, offload=False)
+
+    plain = {"spec": STRICT.unquantized(), "precision": "bf16", "updates": 1}
+    scoring_pass = step(**plain, off_policy=1) - step(**plain)
+    for limit in (0, 1):
+        assert step(ratio="auto", off_policy=limit) - step(off_policy=limit) == pytest.approx(6 * scoring_pass)
+    w4a16 = STRICT.replace(activation_scale="none")
+    for unchanged in ({"updates": 1}, {"spec": w4a16}, {"spec": None}, {"off_policy": 1, "sampler_cards": 1}):
+        assert step(ratio="auto", **unchanged) == step(**unchanged)
+
+
 def test_each_choice_of_arithmetic_has_its_price():
     shape = qwen3(4, shared_expert_intermediate_size=4096, family="qwen2_moe")
 

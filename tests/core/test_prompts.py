@@ -34,6 +34,68 @@ def test_every_form_of_a_jsonl_line(tmp_path):
     assert read(tmp_path / "a.jsonl", content) == ["a"] * 4 + ["[user]Café?[assistant]"] * 3
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_file_holds_an_array_or_one_prompt_or_lines(tmp_path, indent):
+    ids, chat = TOKENIZER("a")["input_ids"], "[user]Café?[assistant]"
+    for value, prompts in [
+        (["a", {"prompt": "a"}, ids, CHAT, {"messages": CHAT}], ["a", "a", "a", chat, chat]),
+        ([{"role": "teacher", "prompt": "a"}] * 2, ["a", "a"]),
+        *((one, ["a"]) for one in ("a", ids, {"text": "a"})),
+        (CHAT, [chat]),
+    ]:
+        assert read(tmp_path / "a.json", "\ufeff\r\n" + json.dumps(value, indent=indent) + "\r\n") == prompts
+    assert read(tmp_path / "a.json", f'{json.dumps(CHAT)}\n"a"\n') == [chat, "a"]
+
+
+def test_a_json_array_has_a_size_limit_and_lines_have_none(tmp_path, monkeypatch):
+    monkeypatch.setattr("nvfp4_plugins.diagnosis.prompts.MAX_DOCUMENT", 20)
+    assert read(tmp_path / "a.json", '"abc"\n' * 9) == ["abc"] * 9
+    with pytest.raises(SettingError, match="longer than 20 characters: write one prompt per line"):
+        read(tmp_path / "a.json", json.dumps(["abc"] * 9))
+
+
+def with_template(template):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_tool_calls_and_parts_reach_the_template(tmp_path, name):
+    tokenizer = with_template(
+        "{% for tool in tools or [] %}<{{ tool.function.name }}>{% endfor %}{% for m in messages %}[{{ m.role }}]"
+        "{% for part in m.content or [] %}{{ part.text }}{% endfor %}"
+        "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.name }}(){% endif %}{% endfor %}"
+    )
+    add = [{"type": "function", "function": {"name": "add"}}]
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "2+3?"}]},
+        {"role": "assistant", "content": None, "tool_calls": add},
+        {"role": "ipython", "content": [{"type": "text", "text": "5"}]},
+    ]
+    row = {"prompt": messages, "tools": add}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
+    assert read(tmp_path / name, tokenizer=tokenizer) == ["<add>[user]2+3?[assistant]add()[ipython]5"]
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        ({"role": "User", "content": "a"}, "drops the role 'User'"),
+        ({"role": "user", "content": [{"type": "text", "text": "a"}]}, "drops message 1, whose content is a list"),
+        ({"role": "tool", "content": 5}, "rejects these messages"),
+    ],
+)
+def test_what_a_template_drops_or_rejects_is_named(tmp_path, message, words):
+    tokenizer = with_template(
+        "{% for m in messages %}{% if m.role == 'tool' %}{{ '>' + m.content }}"
+        "{% elif m.role == 'user' and m.content is string %}{{ m.content }}{% endif %}{% endfor %}:"
+    )
+    with pytest.raises(SettingError, match=words):
+        read(tmp_path / "a.jsonl", json.dumps([message]), tokenizer)
+
+
 def test_verls_parquet_is_read_no_further_than_needed(tmp_path):
     table = pyarrow.table({"data_source": ["x"] * 3, "prompt": [CHAT, CHAT, None]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
@@ -55,10 +117,16 @@ def test_verls_parquet_is_read_no_further_than_needed(tmp_path):
         ("a.parquet", "a", "arquet"),
         ("a.jsonl", '"a"\n{"prompt":\n"b"}', "line 2 is not one whole JSON value"),
         ("a.jsonl", '{"question": "a"}', "it has question"),
-        ("a.jsonl", '[{"role": "User", "content": "a"}]', "line 1: the role 'User' is not one of"),
+        ("a.jsonl", '[{"role": "user", "value": "a"}]', "line 1: a message of the role 'user' has no `content`"),
+        ("a.jsonl", '"a \\ud83d"', "line 1: it holds .*ud83d.*half of a character"),
+        ("a.jsonl", '[{"role": "user", "content": "\\ud83d"}]', "half of a character"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "given twice"),
         ("a.jsonl", '{"prompt": 12}', "line 1: '12' is not a text"),
-        ("a.json", '[{"prompt": "a"}, {"prompt": "b"}]', "each chat message needs"),
+        ("a.jsonl", '[{"prompt": "a"}, {"prompt": "b"}]', "an array of prompts belongs in a .json file"),
+        ("a.json", '["a",\n"b",]', "not valid JSON: .*line 2"),
+        ("a.json", '["a", {"question": "b"}]', "item 2: no value in a field"),
+        ("a.json", "[]", "no prompts"),
+        ("a.json", '["a"]'.encode("utf-16-le"), "save the file as UTF-8"),
         ("a.jsonl", "[1, 258]", "outside the model's vocabulary"),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "",

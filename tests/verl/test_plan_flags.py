@@ -10,18 +10,24 @@ from plans import qwen3_config
 from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
-from nvfp4_plugins import ExecutionSpec
+from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.cli import main
 from nvfp4_plugins.learners.verl import driver, job
+from nvfp4_plugins.planning import report
+from nvfp4_plugins.planning.memory import MAX_SEQUENCES
 from nvfp4_plugins.plugins.manager import split_command_line
 
+STRICT = ExecutionSpec(alignment="strict")
+RECORDED = STRICT.replace(four_over_six=True)
 MILES = ExecutionSpec.preset("miles", backward="original", bf16_last_layers=0.25, alignment="strict")
 
 
 @pytest.mark.parametrize(
     ("knobs", "mode", "learners", "samplers", "spec"),
     [
-        ("--gpus 8xH100 --off-policy 0", "sync", 8, 0, ExecutionSpec(alignment="strict")),
+        ("--gpus 8xH100 --off-policy 0 --precision nvfp4", "sync", 8, 0, STRICT),
+        ("--gpus 8xH100 --off-policy 0 --nvfp4 ratio=own", "sync", 8, 0, RECORDED),
+        ("--gpus 8xH100 --off-policy 2 --sampler-gpus 0 --nvfp4 preset=default", "colocate_async", 8, 0, STRICT),
         ("--gpus 8xH200 --off-policy 3 --sampler-gpus 0 --precision bf16", "colocate_async", 8, 0, None),
         ("--gpus 7xB200 --off-policy 1 --sampler-gpus 3 --precision bf16", "separate_async", 4, 3, None),
         (
@@ -33,8 +39,14 @@ MILES = ExecutionSpec.preset("miles", backward="original", bf16_last_layers=0.25
 )
 def test_verl_takes_the_flags(tmp_path, capsys, monkeypatch, knobs, mode, learners, samplers, spec):
     monkeypatch.setattr(sys.modules["__main__"], "TaskRunnerV1", None, raising=False)
-    qwen3_config().save_pretrained(tmp_path)
-    assert main(["plan", str(tmp_path), "--batch=48", "--sync-interval=3", *knobs.split()]) == 0
+    # The cases without a precision plan for a model that records a spec.
+    recorded = {} if "--precision" in knobs else {record.KEY: record.make_record(RECORDED.replace(alignment="experts"))}
+    qwen3_config(**recorded).save_pretrained(tmp_path)
+    plans, as_text = [], report.as_text
+    monkeypatch.setattr(report, "as_text", lambda plan: plans.append(plan) or as_text(plan))
+    work = "--batch=48 --sync-interval=3 --samples=4 --prompt-length=4096 --horizon=2000"
+    assert main(["plan", str(tmp_path), *work.split(), *knobs.split()]) == 0
+    setting, placement = plans[0].choice.job.setting, plans[0].choice.placement
     flags = shlex.split(capsys.readouterr().out.rpartition("\n\n")[2].replace("\\\n", ""))
     mine = f"actor_rollout_ref.model.path={tmp_path}", "algorithm.adv_estimator=grpo", "trainer.resume_mode=disable"
     requests, overrides = split_command_line([*mine, *flags])
@@ -45,10 +57,22 @@ def test_verl_takes_the_flags(tmp_path, capsys, monkeypatch, knobs, mode, learne
         driver.configure(config, requests, overrides)
         settings = json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])["plugins"]["nvfp4"]
         assert settings["spec"] == spec.to_dict()
+        assert (settings["ratio"] == "smooth") == (setting.can_smooth and setting.ratio == "auto")
+        assert settings["exact"] == (mode == "sync")  # which is when the plan counts no scoring pass
     validate_config(config, use_reference_policy=False, use_critic=False)
     trainer, rollout = get_trainer_cls(mode)(config), omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
 
     assert (trainer.trainer_mode, config.actor_rollout_ref.actor.ppo_mini_batch_size) == (mode, 16)
+    actor = config.actor_rollout_ref.actor
+    assert (config.data.train_batch_size, rollout.n, actor.ppo_epochs, actor.strategy) == (48, 4, 1, "fsdp2")
+    assert (config.data.max_prompt_length, rollout.prompt_length) == (4096, 4096)
+    assert (rollout.response_length, rollout.max_model_len, rollout.max_num_seqs) == (2000, 6096, MAX_SEQUENCES)
+    assert actor.ppo_max_token_len_per_gpu == rollout.log_prob_max_token_len_per_gpu == placement.pass_tokens
+    assert actor.fsdp_config.param_offload == actor.fsdp_config.optimizer_offload == placement.offload
+    assert rollout.tensor_model_parallel_size == placement.ranks
+    assert rollout.gpu_memory_utilization == placement.sampler_share
+    assert config.actor_rollout_ref.model.enable_gradient_checkpointing and rollout.max_num_batched_tokens == 8192
+    assert mode == "sync" or config.trainer.v1[mode].num_warmup_batches == setting.ahead
     assert config.trainer.nnodes * config.trainer.n_gpus_per_node == learners
     assert rollout.nnodes * rollout.n_gpus_per_node == samplers
     assert 16 * rollout.n % learners == 0  # which verl asserts only in the first update
