@@ -1,0 +1,10 @@
+version: 1
+weight_scale: expert
+activation_scale: row
+four_over_six: true
+backward: dequantized
+bf16_last_layers: 0.5
+swiglu_cast: before
+router_weight: after_fc2
+tensor_cores: auto
+alignment: auto
