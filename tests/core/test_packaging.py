@@ -1,12 +1,28 @@
 """The package as users install it, away from the checkout."""
 
+import ast
 import os
+import re
+import shutil
 import subprocess
 import sys
+from importlib.metadata import packages_distributions
 
 import pytest
+import tomllib
 from helpers import ROOT
+from installations import declare
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
+UV = ROOT / ".venvs/uv/bin/uv"
+ENVIRONMENT = {**os.environ, "UV_NATIVE_TLS": "1"}
+DEPENDENCIES = [*map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])]
+# Imported only inside a host or a vendor's library, which brings them. Triton comes with torch.
+BROUGHT_BY_OTHERS = {
+    *("verl", "omegaconf", "ray", "psutil", "tensordict", "transfer_queue", "megatron", "openrlhf", "deepspeed"),
+    *("vllm", "sglang", "flashinfer", "transformer_engine", "triton"),
+}
 USE = """
 import importlib.metadata, pkgutil, sys, torch, nvfp4_plugins
 from nvfp4_plugins.plugins.manager import Plugins
@@ -20,17 +36,38 @@ print(*sorted(point.group for point in found.entry_points))
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installs_and_runs(tmp_path, source):
+def git(folder, *arguments):
+    return subprocess.check_output(["git", *arguments], cwd=folder, text=True)
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """The working tree as a commit of its own, without the files that git ignores."""
     if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
-    uv, site, requirement = ROOT / ".venvs/uv/bin/uv", tmp_path / "site", f"git+{ROOT.as_uri()}"
-    environment = {**os.environ, "UV_NATIVE_TLS": "1", "PYTHONPATH": str(site)}
-    if source == "wheel":
-        subprocess.run(["git", "clone", "-q", ROOT, tmp_path / "clone"], check=True)
-        subprocess.run([uv, "build", "-q", "-o", tmp_path, tmp_path / "clone"], check=True, env=environment)
-        (requirement,) = tmp_path.glob("*.whl")
-    install = [uv, "pip", "install", "-q", "--no-deps", "--python", sys.executable, "--target", site, requirement]
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in git(ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")[:-1]:
+        if os.path.lexists(ROOT / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    git(folder, "init", "-q")
+    git(folder, "add", ".")
+    git(folder, "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-qm", "The working tree")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([UV, "build", "-q", "-o", folder, checkout], check=True, env=ENVIRONMENT)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installs_and_runs(tmp_path, checkout, wheel, source):
+    site, requirement = tmp_path / "site", wheel if source == "wheel" else f"git+{checkout.as_uri()}"
+    environment = {**ENVIRONMENT, "PYTHONPATH": str(site)}
+    install = [UV, "pip", "install", "-q", "--no-deps", "--python", sys.executable, "--target", site, requirement]
     subprocess.run(install, check=True, env=environment)
 
     groups = subprocess.check_output([sys.executable, "-c", USE, site], cwd=tmp_path, env=environment, text=True)
@@ -38,7 +75,44 @@ def test_installs_and_runs(tmp_path, source):
         groups
         == "console_scripts nvfp4_plugins sglang.srt.plugins verl.plugins vllm.general_plugins vllm.platform_plugins\n"
     )
-    tracked = subprocess.check_output(
-        ["git", "ls-tree", "-r", "--name-only", "HEAD", "nvfp4_plugins"], cwd=ROOT, text=True
-    )
-    assert [name for name in tracked.split() if not (site / name).exists()] == []
+    assert [name for name in git(checkout, "ls-files", "nvfp4_plugins").split() if not (site / name).exists()] == []
+
+
+def changed_by_installing(environment, *requirements):
+    """The packages that a dry run would add or replace. None if it needs one from an index."""
+    command = [UV, "pip", "install", "--dry-run", "--no-index", "--python", environment, *requirements]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    return None if done.returncode else set(re.findall(r"^ [-+] ([\w-]+)", done.stderr, re.M))
+
+
+@pytest.mark.parametrize(
+    "name", sorted({path.name.partition(".")[0] for path in ROOT.glob("ci/requirements/*")} - {"gpu-only"})
+)
+def test_installing_changes_no_package_of_a_hosts_environment(wheel, name):
+    if not (ROOT / ".venvs" / name / "stamp").exists():
+        pytest.skip(f"`ci/env.sh {name}` has not run")
+    assert changed_by_installing(ROOT / ".venvs" / name, wheel) == {"nvfp4-plugins"}
+
+
+@pytest.mark.parametrize("release", ["0.0.1", "999"])
+def test_installing_changes_no_package_whatever_a_host_pins(tmp_path, wheel, release):
+    subprocess.run([UV, "venv", "-q", "--python", sys.executable, tmp_path], check=True)
+    for dependency in DEPENDENCIES:
+        declare(next(tmp_path.glob("lib/*/site-packages")), dependency.name, release)
+    assert changed_by_installing(tmp_path, wheel) == {"nvfp4-plugins"}
+    assert changed_by_installing(tmp_path, wheel, "transformers>=5.9,<6") is None
+
+
+def test_the_dependencies_are_what_the_package_imports():
+    modules = set()
+    for path in (ROOT / "nvfp4_plugins").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                modules |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                modules.add(node.module.partition(".")[0])
+    modules -= {"nvfp4_plugins", *sys.stdlib_module_names, *BROUGHT_BY_OTHERS}
+    distributions = packages_distributions()
+    imported = {canonicalize_name(distributions.get(module, [module])[0]) for module in modules}
+    # transformers needs jinja2 for chat templates, but does not ask for it.
+    assert imported | {"jinja2"} == {canonicalize_name(dependency.name) for dependency in DEPENDENCIES}

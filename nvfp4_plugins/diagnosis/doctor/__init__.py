@@ -1,0 +1,51 @@
+"""`nvfp4 doctor`: checks the installed releases, the hosts, the models, the GPU and the kernels.
+
+It has to work where nothing else does, so this process imports neither torch nor a host.
+"""
+
+import functools
+import multiprocessing
+import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from . import attachment, imports, packages
+from .packages import HOSTS
+from .result import Check, Result, results_of
+
+__all__ = ["HOSTS", "Result", "examine"]
+
+
+def examine() -> Iterator[Result]:
+    for subject, check in {
+        "libraries": packages.libraries,
+        "hosts": packages.hosts,
+        "pins": packages.pins,
+        "known conflicts": packages.conflicts,
+        "entry points": attachment.plugin_entry_points,
+        "patches": attachment.patches,
+    }.items():
+        yield from results_of(subject, check)
+    hosts = [(f"{name} import", functools.partial(imports.host, name)) for name in imports.installed_hosts()]
+    yield from _in_a_child([*hosts, ("models", imports.models), ("kernels", imports.kernels)])
+
+
+def _silence() -> None:
+    """Hosts print warnings and logs as they are imported."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in (1, 2):
+        os.dup2(nowhere, descriptor)
+
+
+def _in_a_child(checks: list[tuple[str, Check]]) -> Iterator[Result]:
+    """A library that was built for another torch can crash its process. The remaining checks then get a new one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _silence) as child:
+        for index, (subject, check) in enumerate(checks):
+            try:
+                yield from child.submit(results_of, subject, check).result()
+            except BrokenProcessPool:
+                causes = "a compiled library may have been built for another torch or CUDA, or memory ran out"
+                yield Result("FAILED", subject, f"the process crashed during this check: {causes}")
+                yield from _in_a_child(checks[index + 1 :])
+                return

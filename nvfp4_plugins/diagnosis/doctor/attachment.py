@@ -1,0 +1,39 @@
+"""Checks that each host will find the plugin: our entry points, and our patches."""
+
+import os
+from collections.abc import Iterator
+from importlib.metadata import entry_points
+
+from ... import patching, record
+from .result import Result
+
+# A group, our name in it, and the variable by which its host can hide us.
+_ENTRY_POINTS = (
+    ("nvfp4_plugins", "nvfp4", None),
+    ("verl.plugins", "nvfp4_plugins", "VERL_USE_EXTERNAL_PLUGINS"),
+    ("vllm.general_plugins", record.METHOD, "VLLM_PLUGINS"),
+    ("sglang.srt.plugins", record.METHOD, "SGLANG_PLUGINS"),
+)
+
+
+def patches() -> Iterator[Result]:
+    for host, lacks in patching.HOSTS.items():
+        if (state := patching.state(host)) == "applied":
+            yield Result("ok", f"{host} patch", state)
+        elif state != "not installed":
+            remedy = " `nvfp4 patch apply` adds that" if state in ("not applied", "partly applied") else ""
+            yield Result("note", f"{host} patch", f"{state}, so it lacks {lacks}.{remedy}")
+
+
+def plugin_entry_points() -> Iterator[Result]:
+    for group, name, variable in _ENTRY_POINTS:
+        allowed, subject = os.environ.get(variable or ""), f"entry point {group}"
+        host = group.partition(".")[0]
+        everything = allowed is None or (host, allowed.strip().lower()) in (("verl", "auto"), ("sglang", ""))
+        everything |= host in patching.HOSTS and patching.is_applied(host)
+        if name not in entry_points(group=group).names:
+            yield Result("FAILED", subject, "missing: install nvfp4-plugins with pip, as PYTHONPATH alone has none")
+        elif not everything and name not in map(str.strip, (allowed or "").split(",")):
+            yield Result("FAILED", subject, f"hidden by {variable}={allowed}: add {name} to it, or unset it")
+        else:
+            yield Result("ok", subject, name)

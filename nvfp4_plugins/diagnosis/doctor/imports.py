@@ -1,0 +1,105 @@
+"""The checks that import torch, transformers or a host. Each import waits for its check, as any of them may fail."""
+
+import importlib
+from collections.abc import Iterator
+
+from ...errors import SettingError
+from ...learners.megatron import seams as megatron_seams
+from ...learners.verl import seams as verl_seams
+from ...patching import installed_release
+from ...seams import missing_seams
+from ...versions import SEE_COMMANDS
+from .packages import HOSTS
+from .result import Result, in_one_line
+
+# The families of docs/support.md, by transformers' model_type.
+FAMILIES = (
+    *("qwen3_moe", "qwen2_moe", "mixtral", "granitemoe"),
+    *("olmoe", "glm4_moe", "deepseek_v3", "qwen3_next", "qwen3_5_moe_text"),
+)
+MEGATRON = "verl's Megatron engine"
+
+
+def installed_hosts() -> list[str]:
+    megatron = installed_release("verl") and installed_release("megatron-bridge")
+    return [*filter(installed_release, HOSTS), *([MEGATRON] if megatron else [])]
+
+
+def host(name: str) -> Iterator[Result]:
+    """Imports each module of the host that we attach to, and looks for our seams in it."""
+    if name == MEGATRON:
+        seams = megatron_seams.CORE + megatron_seams.BRIDGE + verl_seams.MEGATRON
+    else:
+        seams = HOSTS[name].every()
+    for module in dict.fromkeys(seam.partition(":")[0] for seam in seams):
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            yield Result("FAILED", f"{name} import", f"importing {module} raises {in_one_line(error)}. {SEE_COMMANDS}")
+            return
+    missing = missing_seams(seams)
+    for seam in missing:
+        yield Result("FAILED", f"{name} seam", f"this release lacks {seam}. {SEE_COMMANDS}")
+    if not missing:
+        yield Result("ok", f"{name} seams", f"it imports, and all {len(seams)} are there")
+
+
+def models() -> Iterator[Result]:
+    """Builds each family on the meta device, and asks for its experts as a launch would."""
+    import transformers
+
+    from ...models.alignment import STRICT_FAMILIES
+    from ...models.layout import find_experts, skeleton
+    from ...spec import ExecutionSpec
+
+    def loads(family: str) -> bool:
+        if family not in transformers.CONFIG_MAPPING:
+            return False
+        # DeepSeek-V3's first three layers are dense.
+        config = transformers.AutoConfig.for_model(family, num_hidden_layers=4)
+        try:
+            return bool(find_experts(skeleton(config), ExecutionSpec()))
+        except SettingError:
+            return False
+
+    usable = list(filter(loads, FAMILIES))
+    for alignment, strict in (("strict", True), ("experts", False)):
+        if families := [family for family in usable if (family in STRICT_FAMILIES) == strict]:
+            yield Result("ok", f"models up to alignment={alignment}", ", ".join(families))
+    if rest := [family for family in FAMILIES if family not in usable]:
+        reason = f"transformers {transformers.__version__} does not give them its experts interface"
+        yield Result("note", "models that cannot be loaded", f"{', '.join(rest)}: {reason}. See docs/install.md")
+
+
+def kernels() -> Iterator[Result]:
+    import torch
+
+    from ...models.loading import default_device
+    from ...ops.backend import FP4_CORES, describe, kernel_path
+    from ...spec import ExecutionSpec
+    from ..selfcheck import CHECKS
+
+    device = default_device()
+    try:
+        path = kernel_path(device)
+    except SettingError as error:
+        yield Result("FAILED", "device", str(error))
+        return
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        yield Result("ok", "device", f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}: the {path} kernels")
+        try:
+            yield Result("ok", FP4_CORES, describe(device, ExecutionSpec())[FP4_CORES])
+        except SettingError as error:
+            yield Result("FAILED", FP4_CORES, str(error))
+    else:
+        yield Result("ok", "device", f"no GPU that torch can use: the {path} path, on the CPU")
+    for subject, check in CHECKS.items():
+        try:
+            problem = check(device)
+        except Exception as error:  # Triton fails in many ways, for instance without a C compiler
+            problem = in_one_line(error)
+        remedy = "do not train here before this passes. Install the supported torch and Triton, and a C compiler"
+        yield (
+            Result("FAILED", subject, f"{problem}; {remedy}") if problem else Result("ok", subject, "self-check passed")
+        )

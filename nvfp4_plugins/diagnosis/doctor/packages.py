@@ -1,0 +1,94 @@
+"""Checks which releases are installed and whether they fit together. It reads their metadata and imports none."""
+
+from collections.abc import Iterator
+from importlib.metadata import requires
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from ... import versions
+from ...learners.openrlhf import seams as openrlhf_seams
+from ...learners.verl import seams as verl_seams
+from ...patching import installed_release
+from ...samplers.sglang import seams as sglang_seams
+from ...samplers.vllm import seams as vllm_seams
+from ...versions import SEE_COMMANDS, comparable_release
+from .result import Result
+
+HOSTS = {"verl": verl_seams, "openrlhf": openrlhf_seams, "vllm": vllm_seams, "sglang": sglang_seams}
+_FIRST_UNTESTED = {versions.TORCH: "2.16", versions.TRITON: "4", versions.TRANSFORMERS: "5.28"}
+
+
+class Conflict(NamedTuple):
+    """Two packages whose declared pins allow a pair that does not work."""
+
+    first: str
+    second: str
+    effect: str
+    remedy: str
+
+
+CONFLICTS = (
+    Conflict("sglang<=0.5.12", "transformers>=5.13", "SGLang cannot be imported", "transformers==5.9.0"),
+    Conflict("transformers<5.13", "kernels>=0.15", "transformers cannot import its models", "kernels<0.13"),
+    Conflict("verl<=0.9.1", "megatron-core>=0.20", "verl cannot import its Megatron engine", "megatron-core==0.19.2"),
+)
+
+
+def libraries() -> Iterator[Result]:
+    for minimum, untested in _FIRST_UNTESTED.items():
+        package, found = minimum.package, comparable_release(minimum.package)
+        if found is None:
+            yield Result("absent", package, SEE_COMMANDS)
+        elif problem := minimum.problem():
+            yield Result("FAILED", package, problem)
+        elif found >= Version(untested):
+            yield Result("note", package, f"{found} is untested: we test releases before {untested}")
+        else:
+            yield Result("ok", package, str(installed_release(package)))
+    has_trainer = installed_release("verl") or installed_release("openrlhf")
+    if has_trainer and (problem := versions.TRANSFORMERS_FOR_TRAINING.problem()):
+        yield Result("FAILED", "transformers for training", problem)
+    if problem := versions.SAFETENSORS.problem():
+        yield Result("note", "safetensors", f"`nvfp4 export` will not run, as {problem}")
+
+
+def hosts() -> Iterator[Result]:
+    for host, seams in HOSTS.items():
+        found, listed = installed_release(host), ", ".join(seams.RELEASES)
+        if found is None:
+            yield Result("absent", host, f"we test {listed}, and docs/install.md has the command")
+        elif found in seams.RELEASES:
+            yield Result("ok", host, found)
+        else:
+            yield Result("note", host, f"{found} is untested (we test {listed}): it runs if it has every seam")
+
+
+def pins() -> Iterator[Result]:
+    """A broken pin is only a note: verl with SGLang, or with Megatron-Bridge, cannot be installed without one."""
+    for host in filter(installed_release, (*HOSTS, "megatron-bridge")):
+        declared = map(Requirement, requires(host) or ())
+        broken = [
+            f"{pin.name}{pin.specifier} (found {found})"
+            for pin in declared
+            if (pin.marker is None or pin.marker.evaluate({"extra": ""}))
+            and (found := installed_release(pin.name))
+            and not pin.specifier.contains(found, prereleases=True)
+        ]
+        if broken:
+            yield Result("note", f"{host} pins", f"it declares {', '.join(broken)}")
+        else:
+            yield Result("ok", f"{host} pins", "no installed package breaks them")
+
+
+def _matching(requirement: str) -> str | None:
+    wanted = Requirement(requirement)
+    found = comparable_release(wanted.name)
+    return f"{wanted.name} {found}" if found is not None and found in wanted.specifier else None
+
+
+def conflicts() -> Iterator[Result]:
+    for conflict in CONFLICTS:
+        if (first := _matching(conflict.first)) and (second := _matching(conflict.second)):
+            yield Result("FAILED", f"{first} with {second}", f"{conflict.effect}: pip install '{conflict.remedy}'")

@@ -1,0 +1,30 @@
+"""One line of the doctor's report."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+Check = Callable[[], Iterable["Result"]]
+
+
+class Result(NamedTuple):
+    status: Literal["ok", "note", "absent", "FAILED"]
+    subject: str
+    detail: str
+
+
+def in_one_line(error: BaseException) -> str:
+    """The error that began it all: transformers and the engines wrap a failed import in an error of their own."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def results_of(subject: str, check: Check) -> list[Result]:
+    """Runs a check. If it raises or exits, that becomes its last result."""
+    results = []
+    try:
+        for result in check():
+            results.append(result)
+    except (Exception, SystemExit) as error:
+        results.append(Result("FAILED", subject, f"cannot be checked: {in_one_line(error)}"))
+    return results
