@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Sets itself up and runs a suite, by default those that `all` lists below. Further arguments go to pytest.
 # Usage: ci/test.sh [SUITE] [PYTEST ARGUMENTS]. docs/development.md lists the suites.
+# GPU suites that are named together run side by side, and gpu-all runs them all with the quickstart.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source ci/settings.sh
@@ -10,8 +11,11 @@ shift || true
 isolated() { HF_HUB_OFFLINE=1 ci/loopback.sh "$bin/python" -m pytest "$@"; }
 usual() { OMP_NUM_THREADS=1 isolated -m "not extended" "$@"; }
 use_gpu() {
-  use gpu
-  "$bin/python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this suite needs a GPU")'
+  nvidia-smi -L >/dev/null 2>&1 || { echo "ci/test.sh: this suite needs a GPU" >&2 && exit 1; }
+  use_shared_gpu
+  "$bin/python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch cannot use this GPU")'
+  # The lock of benchmarks/gpu_lock.py.
+  mkdir -p outputs && exec 8>>outputs/gpu.lock && flock --shared 8
 }
 
 case $suite in
@@ -82,47 +86,12 @@ case $suite in
     "$bin/python" tests/support/pretrained.py
     isolated tests/pretrained "$@"
     ;;
-  gpu)
+  gpu | gpu-vllm | gpu-verl | gpu-sglang | gpu-openrlhf | gpu-megatron | gpu-nccl | quickstart | gpu-all)
     use_gpu
-    isolated tests/kernels tests/core/test_ranks.py "$@"
-    ;;
-  gpu-vllm)
-    use_gpu
-    # One process can hold one engine that sleeps, and a closed engine keeps memory.
-    isolated --collect-only -q tests/vllm tests/gpu/test_*_at_scale.py "$@" | grep :: |
-      HF_HUB_OFFLINE=1 xargs -d '\n' -n 1 -P "${JOBS:-4}" ci/loopback.sh "$bin/python" -m pytest -q -rP --show-capture=no
-    ;;
-  gpu-verl)
-    use_gpu
-    isolated tests/gpu/test_verl.py "$@"
-    ;;
-  gpu-sglang)
-    use_gpu
-    isolated tests/sglang -k "strict_gap or no_gap or (diagnose and strict)" "$@"
-    ;;
-  gpu-openrlhf)
-    use_gpu
-    isolated tests/gpu/test_openrlhf.py "$@"
-    ;;
-  gpu-megatron)
-    use_gpu
-    engine=$bin latest=$bin/../lib/python3.12/site-packages/megatron-latest
-    [[ -f $bin/../offline ]] || { use megatron && engine=$bin && use megatron-latest; }
-    # Side by side, as imports take most of the time.
-    logs=$(mktemp -d) jobs=() status=0
-    start() {
-      isolated -q -rP --tb=short --disable-warnings -p no:cacheprovider "$@" >"$logs/${#jobs[@]}" 2>&1 &
-      jobs+=($!)
-    }
-    for ranks in "not two_ranks" two_ranks; do PYTHONPATH=$latest start tests/megatron/test_layer.py -k "$ranks" "$@"; done
-    bin=$engine
-    for ranks in one_rank two_ranks; do start tests/megatron/test_engine.py -k $ranks "$@"; done
-    for job in "${!jobs[@]}"; do
-      wait "${jobs[job]}" || status=1
-      cat "$logs/$job"
-    done
-    rm -r "$logs"
-    exit $status
+    suites=("$suite")
+    while [[ ${1:-} == gpu* || ${1:-} == quickstart ]]; do suites+=("$1") && shift; done
+    [[ $suite != gpu-all ]] || suites=()
+    "$bin/python" ci/gpu_suites.py "${suites[@]}" -- "$@"
     ;;
   blackwell)
     use_gpu

@@ -1,7 +1,7 @@
-"""A vLLM plugin for engines that share a GPU with other tests or benchmarks. ci/settings.sh puts it on PYTHONPATH.
+"""A plugin for engines that share a GPU with other tests or benchmarks. ci/settings.sh puts it on PYTHONPATH.
 
-vLLM asserts that the GPU's free memory falls while it profiles and rises when it sleeps, which fails whenever another
-process frees or allocates at that moment. So each engine is told what would be free if it were alone.
+vLLM and SGLang compare the GPU's free memory before and after they load, profile or sleep, and fail whenever another
+process frees or allocates in between. So each engine is told what would be free if it were alone.
 """
 
 import torch

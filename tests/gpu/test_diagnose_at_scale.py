@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import torch
 from helpers import DEVICE
 from tiny import QWEN3_30B_WIDTHS, tiny_model
 
@@ -35,6 +36,7 @@ def peaks(command):
 
 def test_memory_stays_flat_at_ten_times_the_tokens(tmp_path):
     tiny_model(device=DEVICE, **QWEN3_30B_WIDTHS, vocab_size=32768).save_pretrained(tmp_path)
+    torch.cuda.empty_cache()
     command = [sys.executable, "-c", MEASURED, "diagnose", tmp_path, "--sampler=vllm", "--max-gap=0", "--no-control"]
     command += ["--engine=kv_cache_memory_bytes=1073741824", "--engine=gpu_memory_utilization=0.05"]
     with ThreadPoolExecutor() as threads:

@@ -1,9 +1,9 @@
-"""The gap at Qwen3-30B-A3B's widths, with vLLM's own defaults wherever an offline machine allows them."""
+"""The gap at Qwen3-30B-A3B's widths, with vLLM's own defaults."""
 
 import random
 
 import pytest
-from engines import WITHOUT_LIBRARIES, sample, sync
+from engines import sample, sync
 from helpers import DEVICE
 from learning import gaps, random_prompts
 from tiny import QWEN3_30B_WIDTHS, tiny_model
@@ -15,9 +15,11 @@ VOCABULARY = 151936
 
 @pytest.mark.parametrize("alignment", ["strict", "experts"])
 def test_100_000_sampled_tokens(tmp_path, alignment):
+    """`experts` is the control, and two layers are enough for its gap."""
     from vllm import LLM
 
-    model = tiny_model(device=DEVICE, **QWEN3_30B_WIDTHS, num_hidden_layers=8, vocab_size=VOCABULARY)
+    layers = 8 if alignment == "strict" else 2
+    model = tiny_model(device=DEVICE, **QWEN3_30B_WIDTHS, num_hidden_layers=layers, vocab_size=VOCABULARY)
     model.config.architectures = [type(model).__name__]
     convert(model, ExecutionSpec(alignment=alignment)).config.save_pretrained(tmp_path)
     llm = LLM(
@@ -27,8 +29,7 @@ def test_100_000_sampled_tokens(tmp_path, alignment):
         skip_tokenizer_init=True,
         # The learner shares the card.
         gpu_memory_utilization=0.1,
-        kv_cache_memory_bytes=6 << 30,
-        **(WITHOUT_LIBRARIES if alignment == "experts" else {}),
+        kv_cache_memory_bytes=layers * (768 << 20),
     )
     sync(llm, model)
 

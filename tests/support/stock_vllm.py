@@ -1,15 +1,13 @@
 """vLLM's own ModelOpt method, on the backend that decodes the weights before each product."""
 
 import contextlib
-import sys
 from importlib.metadata import version
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from engines import WITHOUT_LIBRARIES, engine, worker_of
-from helpers import GPU, ROOT
+from engines import engine, worker_of
+from helpers import GPU
 
 from nvfp4_plugins.models.layout import layer_index
 
@@ -17,19 +15,16 @@ from nvfp4_plugins.models.layout import layer_index
 @contextlib.contextmanager
 def stock_engine(folder):
     """On the CPU it loads and cannot run: vLLM is told that the backend suits the device, and does not warm up."""
-    if Path(sys.prefix, "offline").exists() and not (ROOT / ".hosts/peers.tar.xz").exists():
-        pytest.skip("vLLM's own experts need the peers pack")
     if not GPU and version("vllm") != "0.24.0":
         pytest.skip("this vLLM's own experts need a GPU")
     from vllm.model_executor.layers.fused_moe.oracle import nvfp4 as oracle
 
-    settings = {**WITHOUT_LIBRARIES, "compilation_config": {"mode": 0, "custom_ops": ["none"]}, "enforce_eager": True}
+    settings = {"kernel_config": {"moe_backend": "triton"}, "enforce_eager": True}
     with contextlib.ExitStack() as stack:
         # moe_backend=emulation would also apply to the BF16 layers, which refuse it.
         emulation = oracle.NvFp4MoeBackend.EMULATION
         stack.enter_context(mock.patch.object(oracle, "map_nvfp4_backend", return_value=emulation))
         if not GPU:
-            del settings["attention_backend"]
             (backend,) = oracle.backend_to_kernel_cls(emulation)
             stack.enter_context(mock.patch.object(backend, "_supports_current_device", return_value=True))
             stack.enter_context(mock.patch("vllm.v1.worker.cpu_model_runner.CPUModelRunner.warming_up_model"))

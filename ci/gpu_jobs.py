@@ -1,0 +1,101 @@
+"""The processes of each GPU suite. What computes nothing on the GPU, such as a refusal, is left to the CPU suites."""
+
+import dataclasses
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@dataclasses.dataclass
+class Job:
+    """The sizes only decide what starts when: `seconds` on a busy machine, and the peaks of `ram` and `gpu` in GiB."""
+
+    tests: list[str]
+    """pytest's arguments."""
+    seconds: int = 70
+    ram: float = 3
+    gpu: float = 1.5
+    uses_ray: bool = False
+    environment: str | None = None
+    """The one that it needs where there are no packs, if not verl's."""
+    program: list[str] | None = None
+    """Runs in place of pytest."""
+    must_print: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        shown = [part.removeprefix("tests/") for part in self.program or self.tests if not part.startswith("--")]
+        return " ".join(shown).replace("test_", "").replace(".py", "")[:84]
+
+
+def pytest(path: str, selection: str = "", **sizes) -> Job:
+    return Job([f"tests/{path}", *(["-k", selection] if selection else [])], **sizes)
+
+
+def training(path: str, selection: str = "", **sizes) -> Job:
+    return pytest(path, selection, **{"seconds": 330, "ram": 13, "gpu": 5, "uses_ray": True, **sizes})
+
+
+KERNELS = sorted(path.name for path in (ROOT / "tests" / "kernels").glob("test_*.py"))
+# One process can hold one engine that sleeps, and a closed engine keeps memory. So each of these gets its own.
+VLLM_ENGINE = [
+    *(f"strict_gap and {family}" for family in ("qwen3_moe", "mixtral", "granitemoe", "qwen2_moe")),
+    *(f"own_models_hold and {family}" for family in ("qwen3_moe", "mixtral", "qwen2_moe", "olmoe", "glm4_moe")),
+    *(f"synced_engine and {alignment}" for alignment in ("strict", "experts")),
+    "under_torch_compile",
+]
+VLLM_EXPORT = ["strict_serves", "own_model_gives", "samples_from_the_modelopt_form"]
+VLLM_COMMANDS = ["test_serve", "doctor", *(f"diagnose and {case}" for case in ("strict", "planted", "bf16"))]
+SGLANG = {"engine": "strict_gap", "export": "strict_gap", "commands": "diagnose and strict"}
+
+SUITES = {
+    "gpu": [
+        *(pytest(f"kernels/{name}", seconds=110, gpu=3) for name in KERNELS if name != "test_experts.py"),
+        pytest("kernels/test_experts.py", "not beyond and not gradients", seconds=150, gpu=4),
+        pytest("kernels/test_experts.py", "gradients", seconds=110, gpu=4),
+        pytest("kernels/test_experts.py", "beyond", seconds=90, gpu=22),
+        pytest("core/test_ranks.py"),
+    ],
+    "gpu-vllm": [
+        pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[strict]", seconds=220, ram=5, gpu=29),
+        pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[experts]", seconds=205, ram=5, gpu=21),
+        pytest("gpu/test_diagnose_at_scale.py", seconds=210, ram=11, gpu=15),
+        *(pytest("vllm/test_engine.py", selection) for selection in VLLM_ENGINE),
+        *(pytest("vllm/test_export.py", selection) for selection in VLLM_EXPORT),
+        *(
+            pytest("vllm/test_commands.py", selection, seconds=100, ram=5, gpu=3)
+            for selection in VLLM_COMMANDS
+        ),
+        pytest("vllm/test_patched.py", "with_the_patch", seconds=100, ram=4),
+    ],
+    "gpu-verl": [
+        training("gpu/test_verl.py", selection, seconds=360, ram=17, gpu=24)
+        for selection in ("with_fsdp2", "with_fsdp1", "experts_alignment")
+    ],
+    "gpu-sglang": [
+        training("sglang/test_training.py", "no_gap", environment="sglang"),
+        *(
+            pytest(f"sglang/test_{name}.py", selection, seconds=120, ram=6, gpu=2, environment="sglang")
+            for name, selection in SGLANG.items()
+        ),
+    ],
+    "gpu-openrlhf": [training("gpu/test_openrlhf.py", ram=12, gpu=10, environment="openrlhf")],
+    "gpu-megatron": [
+        pytest("megatron/test_layer.py", "not two_ranks", seconds=100, environment="megatron-latest"),
+        pytest("megatron/test_layer.py", "two_ranks", seconds=120, ram=6, gpu=3, environment="megatron-latest"),
+        pytest("megatron/test_engine.py", "one_rank", seconds=120, ram=4, environment="megatron"),
+        pytest("megatron/test_engine.py", "two_ranks", seconds=180, ram=8, gpu=3, environment="megatron"),
+    ],
+    "gpu-nccl": [
+        pytest("nccl/test_fsdp.py", seconds=125, ram=5, gpu=3),
+        pytest("nccl/test_vllm.py", seconds=125, ram=7, gpu=4),
+        pytest("nccl/test_sglang.py", seconds=130, ram=8, gpu=4, environment="sglang"),
+        pytest("nccl/test_broadcast.py", seconds=130, ram=8, gpu=4, environment="openrlhf"),
+    ],
+    "quickstart": [
+        Job(
+            [], seconds=400, ram=12, gpu=4, uses_ray=True, program=["recipes/quickstart.sh"],
+            must_print=(r"gap +at most 0 nats", r"(0\.[5-9]\d|1\.00) at last"),
+        )
+    ],
+}  # fmt: skip

@@ -1,0 +1,11 @@
+"""Two ranks give the bits of one. Run each file by itself. The variables must be set before anything imports Triton."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+from nvfp4_plugins.standins.environment import OPENRLHF_ON_CPU, SGLANG_ON_CPU
+
+if not torch.cuda.is_available():
+    os.environ |= SGLANG_ON_CPU if find_spec("sglang") else OPENRLHF_ON_CPU
