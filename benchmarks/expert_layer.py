@@ -3,6 +3,7 @@
 import argparse
 import functools
 
+import gpu_lock
 import peers
 import torch
 from results import FOLDER, save
@@ -46,6 +47,16 @@ def installed(makers, *arguments):
             print(f"{name} is left out: {error}")
 
 
+def working(layers, inputs):
+    """A peer that cannot run must not cost the others' figures."""
+    for name, prepare in layers:
+        try:
+            prepare(*inputs)()
+            yield name, prepare
+        except Exception as error:
+            print(f"{name} is left out: {error!r}")
+
+
 def sampler(shape, skewed, card, tokens, rivals):
     count, hidden, inner = SHAPES[shape]
     weights = make_weights(count, hidden, inner)
@@ -57,7 +68,7 @@ def sampler(shape, skewed, card, tokens, rivals):
     layers = {
         "ours": lambda *inputs: functools.partial(packed, *inputs),
         "ours BF16": lambda *inputs: functools.partial(unquantized, *inputs),
-        **dict(installed(rivals, *weights)),
+        **dict(working(installed(rivals, *weights), inputs)),
     }
     print(f"\nSampler, {shape}, {'skewed' if skewed else 'uniform'} routing, microseconds")
     print(*(f"{name:>14}" for name in ("tokens", "active experts", *layers, "floor")))
@@ -104,13 +115,9 @@ def learner(shape, card, rivals):
     return result
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--without", nargs="*", choices=[*peers.SAMPLERS, *peers.LEARNERS], default=[])
-    arguments = parser.parse_args()
+def measure(shapes, left_out):
     samplers, learners = (
-        {name: make for name, make in group.items() if name not in arguments.without}
+        {name: make for name, make in group.items() if name not in left_out}
         for group in (peers.SAMPLERS, peers.LEARNERS)
     )
 
@@ -120,19 +127,29 @@ def main():
         f"{card['card']}: copies {card['bytes_per_us'] / 1e6:.2f} TB/s, BF16 {card['flops_per_us'] / 1e6:.0f} TFLOP/s"
     )
     results = {**card, "sampler": {}, "learner": {}}
-    for shape in arguments.shapes:
+    for shape in shapes:
         if shape.startswith("inner"):
             baseline = {name: make for name, make in samplers.items() if name == "vLLM BF16"}
             results["sampler"][shape] = sampler(shape, False, card, (8, 64, 256, 4096), baseline)
-            continue
-        results["sampler"][shape] = sampler(shape, False, card, TOKENS, samplers)
-        results["sampler"][f"{shape}, skewed"] = sampler(shape, True, card, TOKENS, samplers)
-        results["learner"][shape] = learner(shape, card, learners)
-    save("expert_layer", results)
+        else:
+            results["sampler"][shape] = sampler(shape, False, card, TOKENS, samplers)
+            results["sampler"][f"{shape}, skewed"] = sampler(shape, True, card, TOKENS, samplers)
+            save("expert_layer", results)
+            results["learner"][shape] = learner(shape, card, learners)
+        save("expert_layer", results)
     if rows := results["sampler"].get("qwen3-30b"):
         series = {name: [(row["tokens"], row[name]) for row in rows] for name in list(rows[0])[2:]}
         plot = line_plot(series, "tokens", f"microseconds per layer, {card['card']}", log_x=True)
         (FOLDER / "expert_layer.svg").write_text(plot)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--also", nargs="+", choices=peers.SLOW_TO_COMPILE, default=[], help="these take minutes")
+    arguments = parser.parse_args()
+    with gpu_lock.exclusive():
+        measure(arguments.shapes, set(peers.SLOW_TO_COMPILE) - set(arguments.also))
 
 
 if __name__ == "__main__":

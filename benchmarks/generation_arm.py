@@ -65,7 +65,7 @@ class Engine:
     def __init__(self, config, arguments):
         from vllm import LLM
 
-        self._config, self._prompts = config, {}
+        self._config, self._prompts, self._prefills = config, {}, 0
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
             self._llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **arguments)
@@ -78,7 +78,7 @@ class Engine:
         """A smaller case's prompts are prefixes of a larger one's, so that it can find them in the prefix cache."""
         for row in range(batch):
             if row not in self._prompts or len(self._prompts[row]) < length:
-                seeded = torch.Generator().manual_seed(row)
+                seeded = torch.Generator().manual_seed(self._prefills << 16 | row)
                 self._prompts[row] = torch.randint(self._config.vocab_size, (length,), generator=seeded).tolist()
         return [{"prompt_token_ids": self._prompts[row][:length]} for row in range(batch)]
 
@@ -94,12 +94,13 @@ class Engine:
         return self._llm.generate(requests, self._sampling(1), use_tqdm=False)
 
     def prefill_seconds(self, batch, context):
-        requests = self._requests(batch, context)
         self._llm.reset_prefix_cache()
+        self._prompts, self._prefills = {}, self._prefills + 1  # new prompts
+        requests = self._requests(batch, context)
         start = time.perf_counter()
         outputs = self._generate(requests)
         seconds = time.perf_counter() - start
-        assert not any(output.num_cached_tokens for output in outputs), "the prefix cache was not reset"
+        assert not any(output.num_cached_tokens for output in outputs), "a prompt was in the prefix cache"
         return seconds
 
     def decode_seconds(self, batch, context, around=contextlib.nullcontext):
@@ -120,7 +121,7 @@ class Engine:
         while engine.has_unfinished_requests():
             engine.step()
             steps += 1
-        assert DECODE_STEPS <= steps <= DECODE_STEPS + 3, f"{DECODE_STEPS} tokens took {steps} steps: the batch split"
+        assert steps < DECODE_STEPS + SETTLING_STEPS, f"{DECODE_STEPS} tokens took {steps} steps: the batch split"
         return min(times)
 
     def routing(self):

@@ -1,16 +1,21 @@
-"""One whole update of 8 layers on 8 x 2,048 tokens: scoring, backward pass with recompute, and AdamW."""
+"""One whole update of 8 layers: scoring, backward pass with recompute, and AdamW."""
 
-import functools
+import argparse
+import gc
+import time
+from statistics import median
 
+import gpu_lock
 import torch
 from qwen3 import make_model
 from results import save
-from timing import microseconds
 
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.models import strict
 
-ARMS = {"stock BF16": None, "experts": ExecutionSpec(alignment="experts"), "strict": ExecutionSpec(alignment="strict")}
+ARMS = {"stock": None, "experts": ExecutionSpec(alignment="experts"), "strict": ExecutionSpec(alignment="strict")}
+"""In the order in which one model can be converted."""
+SHAPES = "8x2048", "2x8192", "1x32768"
 
 
 def update(model, optimizer, ids):
@@ -24,21 +29,42 @@ def update(model, optimizer, ids):
     optimizer.zero_grad()
 
 
-def main():
+def milliseconds(*arguments):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    update(*arguments)
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def measure(arms, shapes):
     torch.manual_seed(0)
     model = make_model(8).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    ids = torch.randint(model.config.vocab_size, (8, 2048), device="cuda")
-    step = functools.partial(update, model, torch.optim.AdamW(model.parameters(), 1e-6, fused=True), ids)
-    results = {}
-    for name, spec in ARMS.items():
-        if spec:
-            convert(model, spec)
-        step()
-        torch.cuda.reset_peak_memory_stats()
-        results[name] = {"ms": microseconds(step, 1500) / 1e3, "peak GiB": torch.cuda.max_memory_allocated() / 2**30}
-        print(f"{name:>12}  {results[name]['ms']:6.1f} ms  {results[name]['peak GiB']:5.1f} GiB", flush=True)
-    save("learner_update", results)
+    optimizer, results = torch.optim.AdamW(model.parameters(), 1e-6, fused=True), {shape: {} for shape in shapes}
+    for name in (name for name in ARMS if name in arms):
+        if ARMS[name]:
+            convert(model, ARMS[name])
+        for shape, row in results.items():
+            ids = torch.randint(model.config.vocab_size, tuple(map(int, shape.split("x"))), device=model.device)
+            update(model, optimizer, ids)
+            torch.cuda.reset_peak_memory_stats()
+            taken = median(milliseconds(model, optimizer, ids) for _ in range(3))
+            row[name] = {"ms": taken, "peak GiB": torch.cuda.max_memory_allocated() / 2**30}
+            speed = f"{row['stock']['ms'] / taken:.2f}x" if "stock" in row else ""
+            print(f"{name:>8} {shape:>8} {taken:8.1f} ms {row[name]['peak GiB']:6.1f} GiB  {speed}", flush=True)
+            save("learner_update", results)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="SEQUENCESxLENGTH")
+    arguments = parser.parse_args()
+    with gpu_lock.exclusive():
+        measure(arguments.arms, arguments.shapes)
+        gc.collect()
+        torch.cuda.empty_cache()  # before the next holder of the lock needs the memory
 
 
 if __name__ == "__main__":

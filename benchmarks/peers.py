@@ -14,6 +14,23 @@ def vllm_bf16(gate_up, down):
     return lambda x, index, p: functools.partial(fused_experts, x, gate_up, down, p.float(), index.int())
 
 
+def vllm_fp8(gate_up, down):
+    """W8A8 with a scale for each block of 128 x 128 weights, as verl's `rollout.quantization=fp8` makes it."""
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+    def quantize(weight):
+        blocks = weight.unflatten(2, (-1, 128)).unflatten(1, (-1, 128))
+        scales = blocks.abs().amax((2, 4), keepdim=True).float() / 448
+        return (blocks / scales).clamp_(-448, 448).to(torch.float8_e4m3fn).view(weight.shape), scales[:, :, 0, :, 0]
+
+    weights, scales = zip(quantize(gate_up), quantize(down))
+    config = fp8_w8a8_moe_quant_config(*scales, block_shape=[128, 128])
+    return lambda x, index, p: functools.partial(
+        fused_experts, x, *weights, p.float(), index.int(), quant_config=config
+    )
+
+
 def marlin(gate_up, down):
     """NVFP4 weights with BF16 activations. The bytes are random, as only their time counts."""
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
@@ -86,5 +103,6 @@ def liger(hidden, index, weights, gate_up, down):
     return functools.partial(LigerFusedMoEFunction.apply, hidden, gate_up, down, index.int(), weights)
 
 
-SAMPLERS = {"vLLM BF16": vllm_bf16, "Marlin": marlin, "Humming GEMMs": humming}
+SAMPLERS = {"vLLM BF16": vllm_bf16, "vLLM FP8": vllm_fp8, "Marlin": marlin, "Humming GEMMs": humming}
 LEARNERS = {"transformers": transformers_bf16, "Liger": liger}
+SLOW_TO_COMPILE = "Marlin", "Humming GEMMs", "Liger"

@@ -3,29 +3,25 @@
 The runs start side by side and take their first step, which compiles. Then they take one timed step each, in rounds.
 """
 
-import contextlib
 import dataclasses
 import json
 import os
 import random
-import runpy
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
+import gpu_lock
 import psutil
 import torch
 from plan_runs import CALIBRATION, HELD_OUT, POLL, calibrate, measured, predict
 from qwen3 import make_model
 from results import save
-from side_by_side import HERE, OWN_TMP, QUICKSTART, describe_model
+from side_by_side import VerlRun, describe_model, scratch_folder
 
 from nvfp4_plugins.planning.flags import verl_flags
 from nvfp4_plugins.planning.job import Host
 from nvfp4_plugins.planning.memory import placements
-from nvfp4_plugins.standins.environment import python_path
 
 ROLLOUT = "actor_rollout_ref.rollout"
 ROUNDS, STEP_LIMIT = 5, 30
@@ -49,9 +45,9 @@ def write_prompts(path, length):
     path.write_text("".join(json.dumps(row | {"reward_model": reward}) + "\n" for row in rows))
 
 
-class Started:
-    def __init__(self, folder, job, quickstart):
-        self.name, self.folder, self.job, self.steps, self.seen = folder.name, folder, job, [], {}
+class Started(VerlRun):
+    def __init__(self, folder, job):
+        self.job, self.steps, self.seen = job, [], {}
         work, placement = job.work, placements(job)[0]._replace(sampler_share=0.04)
         describe_model(folder / "model", job.shape.config)
         write_prompts(folder / "prompts.jsonl", work.prompt)
@@ -67,40 +63,25 @@ class Started:
             f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=1024",
             f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes={cache}",
         ]
-        variables = {"PLAN_RUN": str(folder), "PLAN_POLL": str(POLL), "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
-        variables["PYTHONPATH"] = python_path(QUICKSTART, HERE)
-        with (folder / "log.txt").open("w") as log:
-            command = [*OWN_TMP, *quickstart["command"](folder, Path("/tmp/ray"), [*own, *self.flags])]
-            environment = quickstart["environment"](folder) | variables
-            self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-
-    def running(self):
-        return self.process.poll() is None
+        super().__init__(folder, [*own, *self.flags], POLL)
+        self.tell("go.1")
 
     def read(self, name):
-        if name not in self.seen and (self.folder / name).exists():
-            self.seen[name] = json.loads((self.folder / name).read_text())
+        if name not in self.seen and (report := super().read(name)):
+            self.seen[name] = report
             shown = {key.split("/")[-1]: value for key, value in self.seen[name].items()}
             say(f"{self.name}: {name} {shown}"[:400])
         return self.seen.get(name)
 
     def take_step(self):
         number, deadline = len(self.steps) + 2, min(now() + STEP_LIMIT, LAST_STEP + 5)
-        (self.folder / f"go.{number}").touch()
+        self.tell(f"go.{number}")
         while not self.read(f"step.{number}") and self.running() and now() < deadline:
             time.sleep(0.05)
         if step := self.read(f"step.{number}"):
             self.steps.append(step)
         else:
             self.stop()
-
-    def stop(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self.process.pid).children(recursive=True) if self.running() else ():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    child.kill()
-        self.process.kill()
-        self.process.wait()
 
     def record(self):
         placement = placements(self.job)[0]
@@ -112,7 +93,7 @@ class Started:
             "weight bytes": {"predicted": placement.weight_bytes, **(self.read("weights") or {})},
             "predicted learner bytes": placement.learner_bytes,
             "predicted without calibration": predict(self.job, Host(poll=POLL)),
-            "log": None if self.steps else (self.folder / "log.txt").read_text(errors="replace")[-20000:],
+            "log": None if self.steps else self.log()[-20000:],
         }
 
 
@@ -149,18 +130,14 @@ def report(runs):
 
 
 def main(cluster):
-    sys.path.append(str(QUICKSTART))
-    quickstart, wanted, runs = runpy.run_path(QUICKSTART / "run.py"), CALIBRATION | HELD_OUT, []
-    (outputs := HERE.parent / "outputs").mkdir(exist_ok=True)
-    if outputs.resolve().is_relative_to("/tmp"):
-        sys.exit("the runs cannot see /tmp: move the checkout")
-    with tempfile.TemporaryDirectory(dir=outputs, ignore_cleanup_errors=True) as scratch:
+    wanted, runs = CALIBRATION | HELD_OUT, []
+    with gpu_lock.exclusive(), scratch_folder() as scratch:
         try:
-            runs += (Started(Path(scratch, name), run.job(cluster), quickstart) for name, run in wanted.items())
+            runs += (Started(Path(scratch, name), run.job(cluster)) for name, run in wanted.items())
             say("started")
             for run in runs:
                 make_model(wanted[run.name].layers, **wanted[run.name].sizes).save_pretrained(run.folder / "model")
-                (run.folder / "written").touch()
+                run.tell("written")
             torch.cuda.empty_cache()
             say("the models are written")
             warm_up(runs)
