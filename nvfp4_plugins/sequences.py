@@ -1,5 +1,6 @@
 """Where the sequences of a flat batch of tokens lie, and where their keys are."""
 
+import torch
 from torch import Tensor
 
 KEY_TILE = 64
@@ -21,7 +22,19 @@ class Sequences:
         """int32 [sequences]: each one's first row in keys of [tokens, heads, size];
         or [sequences, pages]: its pages in a cache of [pages, page size, heads, size]."""
         self.longest_query = longest_query
+        self._tile_ends: dict[tuple[int, int], Tensor] = {}
 
     @property
     def paged(self) -> bool:
         return self.keys.dim() == 2
+
+    def tile_ends(self, size: int, fewest: int) -> Tensor:
+        """int32 [sequences]: the running count of tiles of `size` queries, in sequences of at least `fewest` queries.
+
+        It is computed on the device, once for all layers. So a `Sequences` serves one forward pass only.
+        """
+        if (size, fewest) not in self._tile_ends:
+            queries = self.query_starts.diff()
+            tiles = (queries + (size - 1)) // size * (queries >= fewest)
+            self._tile_ends[size, fewest] = tiles.cumsum(0, dtype=torch.int32)
+        return self._tile_ends[size, fewest]

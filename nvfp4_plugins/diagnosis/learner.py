@@ -50,7 +50,7 @@ class Learner:
         for hidden, sample in zip(states, samples):
             rows = hidden[len(sample.prompt) - 1 :][: len(sample.response)]
             if strict.is_installed(self.model):
-                yield strict.scaled(self.model.config, self.model.lm_head(rows))
+                yield strict.logits(self.model, rows)
             else:
                 yield self.model.get_output_embeddings()(rows) / getattr(self.model.config, "logits_scaling", 1)
 

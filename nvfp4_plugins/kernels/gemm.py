@@ -1,10 +1,12 @@
 """BF16 GEMMs, dense and grouped. Every output adds along K in ascending order, in one accumulator."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from . import launch
+from .overlap import prefetch, wait_for_inputs
 from .routing import Routes, read_tile
 
 
@@ -15,16 +17,19 @@ def _columns(first: tl.tensor, N: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _product(x_at: tl.tensor, w_at: tl.tensor, K: tl.constexpr, W_STEP: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
-    k = tl.arange(0, BK)
+def _product(
+    x_at: tl.tensor, x_live: tl.tensor, w_at: tl.tensor, K: tl.constexpr, W_STEP: tl.constexpr, BK: tl.constexpr
+) -> tl.tensor:
+    """Rows of x that are not live are masked: many threads that read one repeated row would wait for each other."""
+    k, x_live = tl.arange(0, BK), x_live[:, None]
     x_at, w_at = x_at[:, None] + k[None, :], w_at[None, :] + k[:, None] * W_STEP
     acc = tl.zeros((x_at.shape[0], w_at.shape[1]), tl.float32)
     for first in range(0, K, BK):
         if K % BK == 0:
-            acc = tl.dot(tl.load(x_at), tl.load(w_at), acc)
+            acc = tl.dot(tl.load(x_at, x_live, 0.0), tl.load(w_at), acc)
         else:
             live = k < K - first
-            acc = tl.dot(tl.load(x_at, live[None, :], 0.0), tl.load(w_at, live[:, None], 0.0), acc)
+            acc = tl.dot(tl.load(x_at, x_live & live[None, :], 0.0), tl.load(w_at, live[:, None], 0.0), acc)
         x_at += BK
         w_at += BK * W_STEP
     return acc
@@ -33,26 +38,30 @@ def _product(x_at: tl.tensor, w_at: tl.tensor, K: tl.constexpr, W_STEP: tl.const
 @triton.jit(do_not_specialize=["count"])
 def _linear(
     X: tl.tensor, W: tl.tensor, BIAS: tl.tensor, Y: tl.tensor, count: int, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     # Neighbouring programs cover 16 row tiles before the next column tile, so that both operands stay in L2.
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     tile = tl.program_id(0)
     i, j = tl.swizzle2d(tile // COLUMN_TILES, tile % COLUMN_TILES, tl.cdiv(count, BM), COLUMN_TILES, 16)
+    if PREFETCH:
+        prefetch(W + j.to(tl.int64) * (BN * K), tl.where(i == 0, tl.minimum(BN, N - j * BN) * (2 * K), 0))
+    wait_for_inputs(OVERLAP)
     rows, n = (i * BM + tl.arange(0, BM)).to(tl.int64), j * BN + tl.arange(0, BN)
     w_rows = _columns(j * BN, N, BN).to(tl.int64)
-    acc = _product(X + tl.minimum(rows, count - 1) * K, W + w_rows * K, K, 1, BK)
+    acc = _product(X + rows * K, rows < count, W + w_rows * K, K, 1, BK)
     if BIAS is not None:
         acc += tl.load(BIAS + w_rows).to(tl.float32)[None, :]
-    tl.store(Y + rows[:, None] * N + n[None, :], acc.to(tl.bfloat16), (rows < count)[:, None] & (n < N)[None, :])
+    live = (rows < count)[:, None] & (n < N)[None, :]
+    tl.store(Y + rows[:, None] * N + n[None, :], acc.to(Y.dtype.element_ty), live)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     count, (n, k) = len(x), weight.shape
-    y = x.new_empty(count, n)
-    settings = launch.linear(count, n, x.device)
+    y = x.new_empty(count, n, dtype=dtype)
+    settings = launch.linear(count, n, k, x.device)
     grid = (triton.cdiv(count, settings["BM"]) * triton.cdiv(n, settings["BN"]),)
-    _linear[grid](x, weight, bias, y, count, n, k, **settings)
+    _linear[grid](x, weight, bias, y, count, n, k, **settings, **launch.overlap(x.device))
     return y
 
 
@@ -60,19 +69,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _grouped_gemm(
     X: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor, W: tl.tensor, Y: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, N_STEP: tl.constexpr, K_STEP: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(OVERLAP)
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     expert, first, end = read_tile(TILES, tl.program_id(0) // COLUMN_TILES)
     if first >= end:
         return
     rows = first + tl.arange(0, BM)
-    sources = tl.minimum(rows, end - 1)
-    if SOURCES is not None:
-        sources = tl.load(SOURCES + sources)
+    sources = rows if SOURCES is None else tl.load(SOURCES + rows, rows < end, 0)
     column = tl.program_id(0) % COLUMN_TILES * BN
     w_at = W + expert * (N * K) + _columns(column, N, BN) * N_STEP
-    acc = _product(X + sources.to(tl.int64) * K, w_at, K, K_STEP, BK)
+    acc = _product(X + sources.to(tl.int64) * K, rows < end, w_at, K, K_STEP, BK)
     n = column + tl.arange(0, BN)
     live = (rows < end)[:, None] & (n < N)[None, :]
     tl.store(Y + rows.to(tl.int64)[:, None] * N + n[None, :], acc.to(tl.bfloat16), live)
@@ -86,7 +94,8 @@ def grouped_gemm(x: Tensor, routes: Routes, weight: Tensor, *, by_token: bool = 
     _, n, k = weight.shape
     y, sources = x.new_empty(len(routes.tokens), n), routes.tokens if by_token else None
     grid = (len(routes.tiles) * triton.cdiv(n, routes.settings["BN"]),)
-    _grouped_gemm[grid](x, sources, routes.tiles, weight, y, n, k, *weight.stride()[1:], **routes.settings)
+    settings = routes.settings | launch.overlap(x.device)
+    _grouped_gemm[grid](x, sources, routes.tiles, weight, y, n, k, *weight.stride()[1:], **settings)
     return y
 
 

@@ -4,7 +4,7 @@ None changes a result's bits. Token counts choose among a few shapes only, which
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,8 +14,16 @@ from ..format import TILE_ROWS
 from .sizes import next_power_of_2
 
 Settings = dict[str, Any]
+Tile = tuple[int, int, int, int, int]
 Gemm = Callable[[int, int, torch.device], Settings]
 """From the numbers of rows and of experts to the settings of a grouped GEMM."""
+
+_HOPPER_SMS = 132
+# The dense linear's tiles on Hopper, from the smallest, as `_tiles` takes them.
+_FEW_ROWS = (16, 16, 512, 2, 3), (16, 64, 256, 4, 4)
+_SOME_ROWS = (64, 32, 256, 4, 4), (64, 64, 128, 4, 6), (64, 128, 128, 4, 4), (128, 128, 64, 8, 6)
+_FEW_COLUMNS = (16, 32, 256, 4, 4), *_SOME_ROWS
+_MANY_WAVES = (16, 128, 128, 4, 4), (64, 128, 128, 4, 4), (128, 128, 64, 4, 4), (128, 256, 64, 8, 4)
 
 
 @functools.cache
@@ -28,21 +36,40 @@ def _tiles(bm: int, bn: int, bk: int, warps: int, stages: int) -> Settings:
     return {"BM": bm, "BN": bn, "BK": bk, "num_warps": warps, "num_stages": stages}
 
 
-def rows(count: int, width: int, *, fixed: bool = False) -> tuple[tuple[int], Settings]:
-    """Grid and settings for a kernel that holds whole rows. One that adds floats along them needs `fixed` settings."""
+def overlap(device: torch.device) -> Settings:
+    """For a kernel that calls `overlap.wait_for_inputs`."""
+    return {"OVERLAP": True, "launch_pdl": True} if _is_hopper(device) else {"OVERLAP": False}
+
+
+def rows(count: int, width: int) -> tuple[tuple[int], Settings]:
+    """Grid and settings for a kernel that holds whole rows."""
     padded = max(64, next_power_of_2(width))
     per_program = max(1, 1024 // padded)
     # Few rows finish soonest spread over many threads, and many rows with the least exchange between warps.
-    per_warp = 256 if fixed or count <= 2048 else 1024
+    per_warp = 1024 if count > 2048 else 128 if padded == 1024 and count <= 1024 else 256
     warps = min(16, per_program * padded // per_warp)
     settings = {"ROWS": per_program, "WIDTH": padded, "num_warps": warps, "enable_fp_fusion": False}
     return (triton.cdiv(count, per_program),), settings
 
 
+def heads(query_heads: int) -> Settings:
+    """BH counts the query heads that one program rotates."""
+    return {"BH": min(8, next_power_of_2(query_heads)), "num_warps": 4}
+
+
+def top_k() -> Settings:
+    return {"ROWS": 1, "num_warps": 1}
+
+
+def top_k_and_route(count: int) -> Settings | None:
+    """None where one program would take longer than two kernels of many."""
+    tokens = 1 if count == 1 else 8
+    return {"ROWS": tokens, "num_warps": tokens} if count <= tokens else None
+
+
 def route(count: int, top_k: int) -> Settings:
-    slots = next_power_of_2(top_k)
-    step, warps = (32, 1) if count <= 32 else (256, 8) if count <= 512 else (1024, 16)
-    return {"SLOTS": slots, "STEP": step, "num_warps": warps}
+    step, warps = (64, 4) if count <= 64 else (256, 8) if count <= 512 else (1024, 16)
+    return {"SLOTS": next_power_of_2(top_k), "STEP": step, "num_warps": warps}
 
 
 def packed_gemm(rows: int, experts: int, device: torch.device) -> Settings:
@@ -72,25 +99,40 @@ def weight_gradient(device: torch.device) -> Settings:
     return _tiles(128, 256, 64, 8, 3) if _is_hopper(device) else _tiles(64, 128, 64, 4, 3)
 
 
-def linear(rows: int, n: int, device: torch.device) -> Settings:
-    if rows * n <= 1 << 19 and n <= 8192:
-        return _tiles(64, 32, 256, 4, 4) if _is_hopper(device) else _tiles(64, 32, 128, 4, 3)
-    if rows <= 64 or rows * n <= 1 << 21 or not _is_hopper(device):
-        return _tiles(64, 128, 64, 4, 4)
-    return _tiles(128, 128, 64, 4, 4) if rows <= 128 else _tiles(128, 256, 64, 8, 4)
+def linear(rows: int, n: int, k: int, device: torch.device) -> Settings:
+    if not _is_hopper(device):
+        narrow = rows * n <= 1 << 19 and n <= 8192
+        return (_tiles(64, 32, 128, 4, 3) if narrow else _tiles(64, 128, 64, 4, 4)) | {"PREFETCH": False}
+    # The smallest tile that needs no second wave of programs.
+    tiles: Iterable[Tile] = _FEW_ROWS if rows <= 16 else _FEW_COLUMNS if n <= 256 else _SOME_ROWS
+    fitting = (tile for tile in tiles if triton.cdiv(rows, tile[0]) * triton.cdiv(n, tile[1]) <= _HOPPER_SMS)
+    many = next(tile for tile in _MANY_WAVES if rows <= tile[0] or tile is _MANY_WAVES[-1])
+    tile = next(fitting, many)
+    # Such programs wait for memory most of the time, so they ask for all their weights at once, if L2 has room.
+    return _tiles(*tile) | {"PREFETCH": tile[0] == 16 and n * k <= 1 << 24}
 
 
-def attention(decoding: bool, group: int, head_size: int, device: torch.device) -> Settings:
+def _attention(rows: int, group: int, stages: int, warps: int = 4) -> Settings:
     """BM counts (query, head) pairs of one key head."""
-    if decoding:
-        bm, warps, stages = 16, 4, 5 if _is_hopper(device) and head_size <= 128 else 2
-    elif _is_hopper(device) and head_size <= 128:
-        bm, warps, stages = 128, 8, 3
-    else:
-        bm, warps, stages = 64, 4, 2 if head_size <= 128 else 1
-    return {"BM": max(bm, next_power_of_2(group)), "num_warps": warps, "num_stages": stages}
+    return {"BM": max(rows, next_power_of_2(group)), "num_warps": warps, "num_stages": stages}
 
 
-def attention_splits(sequences: int, kv_heads: int) -> int:
-    """How many programs share the key segments of one decoding sequence."""
-    return min(16, max(1, 2048 // (sequences * kv_heads)))
+def prefill(group: int, head_size: int, paged: bool, device: torch.device) -> Settings:
+    if _is_hopper(device) and head_size <= 128:
+        return _attention(128, group, 5 if paged else 3, warps=8)  # looking a page up takes stages of its own
+    return _attention(64, group, 2 if head_size <= 128 else 1)
+
+
+def decode(programs: int, group: int, head_size: int, device: torch.device) -> Settings:
+    """`programs` counts (sequence, key head) pairs."""
+    if not _is_hopper(device) or head_size > 128:
+        return _attention(16, group, 2)
+    return _attention(16, group, 3 if 128 < programs <= 512 else 5)
+
+
+def decode_splits(programs: int) -> tuple[int, int]:
+    """How many programs share a sequence's keys, and how many segments the first of them takes in one piece.
+
+    A large batch fills the GPU by itself, so only its long sequences are split.
+    """
+    return min(64, max(1, 2048 // programs)), 1 if programs <= 128 else 4 if programs <= 256 else 8

@@ -19,6 +19,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..format import PackedWeight
+from . import launch
+from .overlap import wait_for_inputs
 from .routing import Routes, read_tile
 
 
@@ -89,9 +91,10 @@ def store_scaled(
 def _packed_gemm(
     X: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor,
     WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, Y: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """K is padded, and BN is the height of the weight's tiles."""
+    wait_for_inputs(OVERLAP)
     BANDS: tl.constexpr = (N + BN - 1) // BN
     band = tl.program_id(0) % BANDS
     expert, first, end = read_tile(TILES, tl.program_id(0) // BANDS)
@@ -116,7 +119,7 @@ def packed_gemm(x: Tensor, x_outer: Tensor, routes: Routes, weight: PackedWeight
     """Each row of x, or the row of its token, times the transposed weight of its expert."""
     n, k = weight.outer_scale.shape[1], x.shape[1]
     y, sources = x.new_empty(len(routes.tokens), n), routes.tokens if by_token else None
-    settings = {**routes.settings, "BK": math.gcd(k, routes.settings["BK"])}
+    settings = {**routes.settings, "BK": math.gcd(k, routes.settings["BK"]), **launch.overlap(x.device)}
     _packed_gemm[(len(routes.tiles) * weight.codes.shape[1],)](
         x, x_outer, sources, routes.tiles, weight.codes.view(torch.int32), weight.block_scales, weight.outer_scale, y,
         n, k, **settings,

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..format import TILE_ROWS, TILE_VALUES, Domain, PackedWeight, QuantizedTensor
 from ..reference.quantize import domain_amax
 from . import launch
+from .overlap import wait_for_inputs
 from .rounding import encode, swiglu
 
 _TILE_ROWS, _TILE_VALUES = tl.constexpr(TILE_ROWS), tl.constexpr(TILE_VALUES)
@@ -57,12 +58,15 @@ def _pack(
     tl.store(OUTER + rows, outer)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _operand(
-    X: tl.tensor, AMAX: tl.tensor, Y: tl.tensor, OUTER: tl.tensor, count: int, K: tl.constexpr, PADDED: tl.constexpr,
-    GATED: tl.constexpr, QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+@triton.jit
+def store_operand(
+    x: tl.tensor, AMAX: tl.tensor, rows: tl.tensor, Y: tl.tensor, OUTER: tl.tensor, K: tl.constexpr,
+    QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr,
 ) -> None:  # fmt: skip
-    x, rows = _load_rows(X, count, K, GATED, ROWS, WIDTH)
+    """Writes rows of FP32 [rows, blocks, 16] as `packed_gemm` reads them."""
+    ROWS: tl.constexpr = x.shape[0]
+    WIDTH: tl.constexpr = x.shape[1] * 16
+    PADDED: tl.constexpr = triton.cdiv(K, _TILE_VALUES) * _TILE_VALUES
     outer = tl.full((ROWS,), 1.0, tl.float32)
     if QUANTIZE:
         x, _, _, outer = encode(x, AMAX, rows, FOUR_OVER_SIX)
@@ -75,10 +79,21 @@ def _operand(
 
 
 @triton.jit(do_not_specialize=["count"])
+def _operand(
+    X: tl.tensor, AMAX: tl.tensor, Y: tl.tensor, OUTER: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr,
+    QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    wait_for_inputs(OVERLAP)
+    x, rows = _load_rows(X, count, K, GATED, ROWS, WIDTH)
+    store_operand(x, AMAX, rows, Y, OUTER, K, QUANTIZE, FOUR_OVER_SIX)
+
+
+@triton.jit(do_not_specialize=["count"])
 def _rounded(
     X: tl.tensor, AMAX: tl.tensor, Y: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr,
-    QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(OVERLAP)
     x, rows = _load_rows(X, count, K, GATED, ROWS, WIDTH)
     if QUANTIZE:
         x, _, _, outer = encode(x, AMAX, rows, FOUR_OVER_SIX)
@@ -112,15 +127,20 @@ def pack(weight: Tensor, domain: Domain, four_over_six: bool) -> PackedWeight:
     return result
 
 
+def empty_operand(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Room for `store_operand`: k values for each row of x, padded to the weights' tiles, and the outer scales."""
+    return x.new_empty(len(x), triton.cdiv(k, TILE_VALUES) * TILE_VALUES), x.new_empty(len(x), dtype=torch.float32)
+
+
 def operand(
     x: Tensor, *, gated: bool, quantize: bool, four_over_six: bool, amax: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Rows of x, or of SwiGLU of x, as `packed_gemm` reads them, and their outer scales, by default from their amax."""
     count, k = len(x), x.shape[1] // (2 if gated else 1)
-    padded = triton.cdiv(k, TILE_VALUES) * TILE_VALUES
-    y, outer = x.new_empty(count, padded), x.new_empty(count, dtype=torch.float32)
+    y, outer = empty_operand(x, k)
     grid, settings = launch.rows(count, k)
-    _operand[grid](x, amax, y, outer, count, k, padded, gated, quantize, four_over_six, **settings)
+    settings |= launch.overlap(x.device)
+    _operand[grid](x, amax, y, outer, count, k, gated, quantize, four_over_six, **settings)
     return y, outer
 
 
@@ -139,5 +159,6 @@ def rounded(x: Tensor, domain: Domain | None, *, gated: bool = False, four_over_
     y = x.new_empty(*x.shape[:-1], k)
     grid, settings = launch.rows(y.numel() // k, k)
     amax = _amax(x, domain or "row")
+    settings |= launch.overlap(x.device)
     _rounded[grid](x, amax, y, y.numel() // k, k, gated, domain is not None, four_over_six, **settings)
     return y

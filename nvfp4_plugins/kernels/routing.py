@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import launch
+from .overlap import wait_for_inputs
 from .sizes import next_power_of_2
 
 
@@ -38,32 +39,39 @@ def _load_ids(
 
 
 @triton.jit
-def _cut_tiles(
-    INDEX: tl.tensor, TILES: tl.tensor, count: int, most: int,
-    E: tl.constexpr, TOP_K: tl.constexpr, BM: tl.constexpr, SLOTS: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
-    BINS: tl.constexpr = max(32, next_power_of_2(E))
-    expert, sizes = tl.arange(0, BINS), tl.zeros((BINS,), tl.int32)
-    for first in range(0, count, STEP):
-        ids = tl.ravel(_load_ids(INDEX, first + tl.arange(0, STEP), count, E, TOP_K, SLOTS))
-        sizes += tl.histogram(ids, BINS, mask=ids < E)
-    ends, tiles = tl.cumsum(sizes, 0), tl.cdiv(sizes, BM)
+def write_tiles(TILES: tl.tensor, sizes: tl.tensor, ends: tl.tensor, most: int, BM: tl.constexpr) -> None:
+    """Fills `Routes.tiles` from each expert's number of rows, and their running sum."""
+    expert, tiles = tl.arange(0, sizes.shape[0]), tl.cdiv(sizes, BM)
     at = TILES + 3 * (tl.cumsum(tiles, 0) - tiles)
     for tile in range(tl.max(tiles)):
         tl.store(at + 3 * tile, expert, tile < tiles)
         tl.store(at + 3 * tile + 1, ends - sizes + tile * BM, tile < tiles)
         tl.store(at + 3 * tile + 2, ends, tile < tiles)
-    for spare in range(3 * tl.sum(tiles), 3 * most, BINS):
+    for spare in range(3 * tl.sum(tiles), 3 * most, sizes.shape[0]):
         tl.store(TILES + spare + expert, 0, spare + expert < 3 * most)
+
+
+@triton.jit
+def _cut_tiles(
+    INDEX: tl.tensor, TILES: tl.tensor, count: int, most: int,
+    E: tl.constexpr, TOP_K: tl.constexpr, BM: tl.constexpr, SLOTS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    BINS: tl.constexpr = max(32, next_power_of_2(E))
+    sizes = tl.zeros((BINS,), tl.int32)
+    for first in range(0, count, STEP):
+        ids = tl.ravel(_load_ids(INDEX, first + tl.arange(0, STEP), count, E, TOP_K, SLOTS))
+        sizes += tl.histogram(ids, BINS, mask=ids < E)
+    write_tiles(TILES, sizes, tl.cumsum(sizes, 0), most, BM)
 
 
 @triton.jit(do_not_specialize=["count", "most"])
 def _route(
     INDEX: tl.tensor, OFFSETS: tl.tensor, TOKENS: tl.tensor, ROWS: tl.tensor, SLOT_OF: tl.tensor, TILES: tl.tensor,
     count: int, most: int, E: tl.constexpr, TOP_K: tl.constexpr, BM: tl.constexpr, SLOTS: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per expert reads the whole index, so none waits for another and there are no atomics."""
+    wait_for_inputs(OVERLAP)
     expert = tl.program_id(0) - 1
     if expert < 0:
         _cut_tiles(INDEX, TILES, count, most, E, TOP_K, BM, SLOTS, STEP)
@@ -87,24 +95,46 @@ def _route(
         start += tl.sum(per_token)
 
 
-def route(index: Tensor, experts: int, gemm: launch.Gemm) -> Routes:
-    (count, top_k), rows = index.shape, index.numel()
-    settings = gemm(rows, experts, index.device)
+def empty_routes(count: int, top_k: int, experts: int, gemm: launch.Gemm, device: torch.device) -> Routes:
+    rows = count * top_k
+    settings = gemm(rows, experts, device)
     # A bound on the number of tiles that needs no look at the routing.
     used = min(rows, experts)
     most = used + (rows - used) // settings["BM"]
-    sizes = (experts + 1,), (rows,), index.shape, index.shape, (most, 3)
-    offsets, tokens, by_token, slots, tiles = (index.new_empty(size, dtype=torch.int32) for size in sizes)
-    _route[(experts + 2,)](
-        index, offsets, tokens, by_token, slots, tiles, count, most, experts, top_k, settings["BM"],
-        **launch.route(count, top_k),
-    )  # fmt: skip
+    sizes = (experts + 1,), (rows,), (count, top_k), (count, top_k), (most, 3)
+    offsets, tokens, by_token, slots, tiles = (torch.empty(size, dtype=torch.int32, device=device) for size in sizes)
     return Routes(offsets, tokens, by_token, slots, tiles, settings)
+
+
+def route(index: Tensor, experts: int, gemm: launch.Gemm) -> Routes:
+    count, top_k = index.shape
+    routes = empty_routes(count, top_k, experts, gemm, index.device)
+    _route[(experts + 2,)](
+        index, *routes[:5], count, len(routes.tiles), experts, top_k, routes.settings["BM"],
+        **launch.route(count, top_k), **launch.overlap(index.device),
+    )  # fmt: skip
+    return routes
 
 
 @triton.jit
 def read_tile(TILES: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, ...]:
     return tl.load(TILES + 3 * tile).to(tl.int64), tl.load(TILES + 3 * tile + 1), tl.load(TILES + 3 * tile + 2)
+
+
+@triton.jit
+def add_rows(
+    total: tl.tensor, Y: tl.tensor, ROWS: tl.tensor, SLOT_OF: tl.tensor, WEIGHTS: tl.tensor, token: tl.tensor,
+    n: tl.tensor, N: tl.constexpr, TOP_K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Adds columns n of a token's rows to `total`, each times its weight, in the order of `Routes.rows`."""
+    for rank in tl.static_range(TOP_K):
+        row = tl.load(ROWS + token * TOP_K + rank).to(tl.int64)
+        y = tl.load(Y + row * N + n, (n < N) & (row >= 0), 0.0).to(tl.float32)
+        if WEIGHTS is not None:
+            slot = tl.load(SLOT_OF + token * TOP_K + rank)
+            y *= tl.load(WEIGHTS + token * TOP_K + slot, row >= 0, 0.0).to(tl.float32)
+        total += y
+    return total
 
 
 @triton.jit
@@ -114,14 +144,7 @@ def _combine(
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * BN + tl.arange(0, BN)
-    total = tl.zeros((BN,), tl.float32)
-    for rank in tl.static_range(TOP_K):
-        row = tl.load(ROWS + token * TOP_K + rank).to(tl.int64)
-        y = tl.load(Y + row * N + n, (n < N) & (row >= 0), 0.0).to(tl.float32)
-        if WEIGHTS is not None:
-            slot = tl.load(SLOT_OF + token * TOP_K + rank)
-            y *= tl.load(WEIGHTS + token * TOP_K + slot, row >= 0, 0.0).to(tl.float32)
-        total += y
+    total = add_rows(tl.zeros((BN,), tl.float32), Y, ROWS, SLOT_OF, WEIGHTS, token, n, N, TOP_K)
     tl.store(OUT + token * N + n, total.to(tl.bfloat16), n < N)
 
 

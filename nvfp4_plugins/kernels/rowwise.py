@@ -1,77 +1,151 @@
-"""Strict alignment's operations on one row at a time: RMSNorm, RoPE and the router's choice."""
+"""RMSNorm and RoPE: each alone, and both on the way into the paged cache."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..operands import Rotation
 from . import launch
+from .overlap import wait_for_inputs
 from .sizes import next_power_of_2
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, K: tl.constexpr, eps: float) -> tl.tensor:
+    """[rows, 1] from BF16 values held as FP32 [rows, K or more], with zeros beyond K.
+
+    The squares are added as integers, in units that the row's largest value sets. So the order of the sum does not
+    show, and kernels of any layout get the same bits.
+    """
+    exponent = tl.maximum(tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1) >> 23, 24)
+    # The largest value becomes less than 2^24, so that 2^15 squares fit.
+    scaled = x * ((277 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+    total = tl.sum((scaled * scaled).to(tl.int64), 1).to(tl.float32)
+    unit = ((exponent - 23) << 23).to(tl.float32, bitcast=True)
+    mean = tl.div_rn(total, tl.full(total.shape, K, tl.float32)) * unit * unit
+    factor = tl.div_rn(tl.full(mean.shape, 1.0, tl.float32), tl.sqrt_rn(mean + eps))
+    return tl.where(exponent < 255, factor, float("nan"))[:, None]
+
+
+@triton.jit
+def to_bf16(x: tl.tensor) -> tl.tensor:
+    """Rounds FP32 values to BF16, and leaves them in FP32."""
+    return x.to(tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
+def normed(x: tl.tensor, factor: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    return to_bf16(to_bf16(x * factor) * weight.to(tl.float32))
 
 
 @triton.jit(do_not_specialize=["count"])
 def _rms_norm(
     X: tl.tensor, W: tl.tensor, Y: tl.tensor, count: int, eps: float,
-    K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(OVERLAP)
     rows, k = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.arange(0, WIDTH)[None, :]
     live = (rows < count) & (k < K)
     x = tl.load(X + rows * K + k, live, 0.0).to(tl.float32)
-    mean = (tl.sum(x.to(tl.float64) * x.to(tl.float64), 1) / K).to(tl.float32)
-    factor = tl.div_rn(tl.full(mean.shape, 1.0, tl.float32), tl.sqrt_rn(mean + eps))
-    normed = (x * factor[:, None]).to(tl.bfloat16).to(tl.float32)
-    tl.store(Y + rows * K + k, (normed * tl.load(W + k, k < K).to(tl.float32)).to(tl.bfloat16), live)
+    tl.store(Y + rows * K + k, normed(x, inverse_rms(x, K, eps), tl.load(W + k, k < K)).to(tl.bfloat16), live)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     y, k = torch.empty_like(x), x.shape[-1]
-    grid, settings = launch.rows(x.numel() // k, k, fixed=True)
-    _rms_norm[grid](x, weight, y, x.numel() // k, eps, k, **settings)
+    grid, settings = launch.rows(x.numel() // k, k)
+    _rms_norm[grid](x, weight, y, x.numel() // k, eps, k, **settings, **launch.overlap(x.device))
     return y
+
+
+@triton.jit
+def _partners(at: tl.tensor, d: tl.tensor, live: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """The value that RoPE pairs with the one at each address, which is column d of its head."""
+    later = tl.load(at + HALF, live & (d < HALF), 0.0)
+    return tl.where(d < HALF, later, tl.load(at - HALF, live & (d >= HALF) & (d < 2 * HALF), 0.0)).to(tl.float32)
+
+
+@triton.jit
+def _wave(WAVE: tl.tensor, d: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    first = tl.load(WAVE + d, d < HALF, 0.0)
+    return tl.where(d < HALF, first, tl.load(WAVE - HALF + d, (d >= HALF) & (d < 2 * HALF), 0.0)).to(tl.float32)
+
+
+@triton.jit
+def _rotated(
+    X: tl.tensor, head: tl.tensor, d: tl.tensor, live: tl.tensor, NORM: tl.tensor, eps: float,
+    COS: tl.tensor, SIN: tl.tensor, token: tl.tensor, D: tl.constexpr, HALF: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Some of a token's heads in BF16: after their norm if there is one, and after RoPE if there is a cosine."""
+    # Every load has the heads' shape, and so their layout.
+    d = tl.broadcast_to(d, live.shape)
+    x = tl.load(X + head * D + d, live, 0.0).to(tl.float32)
+    if COS is not None:
+        partners = _partners(X + head * D + d, d, live, HALF)
+        cos, sin = _wave(COS + token * HALF, d, HALF), _wave(SIN + token * HALF, d, HALF)
+        if NORM is not None:
+            weight, partner_weights = tl.load(NORM + d, d < D, 0.0), _partners(NORM + d, d, d < D, HALF)
+            factor = inverse_rms(x, D, eps)
+            x, partners = normed(x, factor, weight), normed(partners, factor, partner_weights)
+        straight, across = x * cos, partners * sin
+        x = tl.where(d < HALF, straight - across, tl.where(d < 2 * HALF, straight + across, x))
+    return x.to(tl.bfloat16)
 
 
 @triton.jit
 def _rope(
-    X: tl.tensor, COS: tl.tensor, SIN: tl.tensor, Y: tl.tensor, HEADS: tl.constexpr, HALF: tl.constexpr
+    X: tl.tensor, COS: tl.tensor, SIN: tl.tensor, Y: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    head, d = tl.arange(0, next_power_of_2(HEADS))[:, None], tl.arange(0, HALF)[None, :]
-    cos, sin = tl.load(COS + token * HALF + d).to(tl.float32), tl.load(SIN + token * HALF + d).to(tl.float32)
-    at, live = (token * HEADS + head) * (2 * HALF) + d, head < HEADS
-    a, b = tl.load(X + at, live).to(tl.float32), tl.load(X + at + HALF, live).to(tl.float32)
-    tl.store(Y + at, (a * cos - b * sin).to(tl.bfloat16), live)
-    tl.store(Y + at + HALF, (b * cos + a * sin).to(tl.bfloat16), live)
+    head, d = tl.arange(0, next_power_of_2(HEADS))[:, None], tl.arange(0, next_power_of_2(D))[None, :]
+    first, live = token * (HEADS * D), (head < HEADS) & (d < D)
+    tl.store(Y + first + head * D + d, _rotated(X + first, head, d, live, None, 0.0, COS, SIN, token, D, HALF), live)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     y = torch.empty_like(x)
-    _rope[(len(x),)](x, cos, sin, y, x.shape[1], x.shape[2] // 2, enable_fp_fusion=False)
+    _rope[(len(x),)](x, cos, sin, y, *x.shape[1:], cos.shape[1], enable_fp_fusion=False)
     return y
 
 
 @triton.jit
-def _top_k(
-    LOGITS: tl.tensor, WEIGHTS: tl.tensor, INDEX: tl.tensor, E: tl.constexpr, TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
+def _rotate_into_cache(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Q_OUT: tl.tensor, K_CACHE: tl.tensor, V_CACHE: tl.tensor,
+    SLOTS: tl.tensor, COS: tl.tensor, SIN: tl.tensor, Q_NORM: tl.tensor, K_NORM: tl.tensor, eps: float,
+    Q_STEP: tl.constexpr, K_STEP: tl.constexpr, V_STEP: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STEP: tl.constexpr, KEY_STEP: tl.constexpr, HEAD_STEP: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, e = tl.program_id(0).to(tl.int64), tl.arange(0, next_power_of_2(E))
-    logits = tl.load(LOGITS + token * E + e, e < E, -float("inf")).to(tl.float32) + 0.0
-    # One integer orders the experts: the BF16 logit, then the lower id. It is distinct even for NaN.
-    bits = logits.to(tl.int32, bitcast=True)
-    LOWEST: tl.constexpr = -(1 << 31)
-    keys = tl.where(e < E, (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) & -65536) | (0xFFFF - e), LOWEST)
-    slot = tl.full(e.shape, TOP_K, tl.int32)
-    for i in tl.static_range(TOP_K):
-        best = keys == tl.max(keys)
-        slot, keys = tl.where(best, i, slot), tl.where(best, LOWEST, keys)
-    chosen = slot < TOP_K
-    p = tl.exp(logits.to(tl.float64) - tl.max(logits).to(tl.float64))
-    p /= tl.sum(tl.where(chosen, p, 0.0) if RENORMALIZE else p)
-    tl.store(WEIGHTS + token * TOP_K + slot, p.to(tl.float32).to(tl.bfloat16), chosen)
-    tl.store(INDEX + token * TOP_K + slot, e, chosen)
+    """A token's first programs take BH query heads each, and its last one the keys and values."""
+    wait_for_inputs(OVERLAP)
+    PARTS: tl.constexpr = (HEADS + BH - 1) // BH + 1
+    token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
+    d = tl.arange(0, next_power_of_2(D))[None, :]
+    if part < PARTS - 1:
+        head = part * BH + tl.arange(0, BH)[:, None]
+        live = (head < HEADS) & (d < D)
+        q = _rotated(Q + token * Q_STEP, head, d, live, Q_NORM, eps, COS, SIN, token, D, HALF)
+        tl.store(Q_OUT + token * (HEADS * D) + head * D + d, q, live)
+    else:
+        kv_head = tl.arange(0, next_power_of_2(KV_HEADS))[:, None]
+        present = (kv_head < KV_HEADS) & (d < D)
+        slot, v = tl.load(SLOTS + token).to(tl.int64), tl.load(V + token * V_STEP + kv_head * D + d, present)
+        k = _rotated(K + token * K_STEP, kv_head, d, present, K_NORM, eps, COS, SIN, token, D, HALF)
+        target = slot // PAGE * PAGE_STEP + slot % PAGE * KEY_STEP + kv_head * HEAD_STEP + d
+        tl.store(K_CACHE + target, k, present & (slot >= 0))
+        tl.store(V_CACHE + target, v, present & (slot >= 0))
 
 
-def top_k(logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    weights, index = logits.new_empty(len(logits), k), logits.new_empty(len(logits), k, dtype=torch.int64)
-    _top_k[(len(logits),)](logits, weights, index, logits.shape[1], k, renormalize, num_warps=1, enable_fp_fusion=False)
-    return weights, index
+def rotate_into_cache(
+    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, rotation: Rotation | None
+) -> Tensor:
+    (_, heads, size), out = q.shape, q.new_empty(q.shape)
+    settings = launch.heads(heads)
+    _rotate_into_cache[(len(slots) * (triton.cdiv(heads, settings["BH"]) + 1),)](
+        q, k, v, out, k_cache, v_cache, slots, *(rotation or (None, None, None, None, 0.0)),
+        q.stride(0), k.stride(0), v.stride(0), k_cache.shape[1], *k_cache.stride()[:3],
+        heads, k.shape[1], size, rotation.cos.shape[1] if rotation else 0,
+        enable_fp_fusion=False, **settings, **launch.overlap(q.device),
+    )  # fmt: skip
+    return out

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from ..sequences import Sequences
-from .attention import attention, write_cache
+from .attention import attention
 from .gemm import linear
 from .logprobs import log_softmax, score, score_backward
-from .rowwise import rms_norm, rope, top_k
+from .router import top_k
+from .rowwise import rms_norm, rope, rotate_into_cache
 
 __all__ = [
     "attention",
@@ -16,10 +17,10 @@ __all__ = [
     "log_softmax",
     "rms_norm",
     "rope",
+    "rotate_into_cache",
     "score",
     "score_backward",
     "top_k",
-    "write_cache",
 ]
 
 

@@ -3,33 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ..decoder.obstacles import in_config
 from ..errors import SettingError
-from ..ops.strict import MAX_VOCABULARY
 from ..spec import ExecutionSpec
 from ..vendors.settings import OWN_KERNELS, check_spec
 
-STRICT_FAMILIES = ("qwen3_moe", "qwen2_moe", "mixtral", "granitemoe")
-_STATIC_ROPE = ("default", "linear", "yarn", "llama3")
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
 
 def _obstacles(config: Any, spec: ExecutionSpec) -> list[str]:
-    if config.model_type not in STRICT_FAMILIES:
-        return [f"the model is {config.model_type} (strict covers {', '.join(STRICT_FAMILIES)})"]
-    rope, size = config.rope_parameters["rope_type"], head_size(config)
-    found = {
-        "activation_scale=tensor ties a token to its batch (use row)": spec.activation_scale == "tensor",
-        "the model has a sliding window (strict needs full attention)": getattr(config, "sliding_window", None),
-        f"the model's RoPE is {rope} (strict covers {', '.join(_STATIC_ROPE)})": rope not in _STATIC_ROPE,
-        f"the head size is {size} (strict needs a power of two from 16 to 256)": size not in (16, 32, 64, 128, 256),
-        f"the vocabulary is too large (strict allows {MAX_VOCABULARY})": config.vocab_size > MAX_VOCABULARY,
-        "the model has attention_dropout (set it to 0)": config.attention_dropout,
-        "the model has router_jitter_noise (set it to 0)": getattr(config, "router_jitter_noise", 0),
-    }
-    return [text for text, holds in found.items() if holds]
+    tied = ["activation_scale=tensor ties a token to its batch (use row)"] if spec.activation_scale == "tensor" else []
+    return [*tied, *in_config(config)]
 
 
 def resolve_alignment(

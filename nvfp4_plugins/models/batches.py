@@ -9,8 +9,13 @@ from ..errors import SettingError
 from ..sequences import Sequences
 
 
-def find_sequences(tokens: Tensor, mask: Tensor | None, position_ids: Tensor | None, cache: Any) -> Sequences:
-    """`tokens` is [batch, length, ...]. The keys are the cache's tokens and these, flattened in the same way."""
+def find_sequences(
+    tokens: Tensor, mask: Tensor | None, position_ids: Tensor | None, cache: Any, caches: bool = False
+) -> Sequences:
+    """`tokens` is [batch, length, ...]. The keys are the cache's tokens and these, flattened in the same way.
+
+    `caches` says whether the pass fills a cache, be it a new one.
+    """
     (batch, length), device = tokens.shape[:2], tokens.device
     total = length + (0 if cache is None else cache.get_seq_length())
     if getattr(cache, "is_compileable", False):
@@ -27,7 +32,8 @@ def find_sequences(tokens: Tensor, mask: Tensor | None, position_ids: Tensor | N
         counts, rows = real.sum(1), torch.arange(batch + 1, device=device)
         return Sequences((rows * length).int(), counts.int(), (rows[1:] * total - counts).int(), length)
     # A run of padding is a sequence of its own. Without a mask, a jump in the positions starts a packed one.
+    # With a cache transformers attends across a jump, and only its FlashAttention sees a restart at 0.
     if mask is None and position_ids is not None:
-        edges[:, 1:] |= position_ids.diff() != 1
+        edges[:, 1:] |= position_ids[:, 1:] == 0 if caches else position_ids.diff() != 1
     starts = torch.nn.functional.pad(edges.flatten(), (0, 1), value=True).nonzero().flatten().int()
     return Sequences(starts, starts.diff(), starts[:-1], int(starts.diff().max()))

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .. import record
+from ..decoder import obstacles
+from ..decoder.families import describe
 from ..errors import SettingError
 from ..ops.experts import experts
 from ..spec import ExecutionSpec
@@ -43,6 +45,9 @@ def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
     if any(parameter.dtype == torch.float16 for parameter in model.parameters()):
         raise SettingError("the model is in FP16: load it with dtype=torch.bfloat16")
     spec, line = resolve_alignment(asked, config)
+    if spec.alignment == "strict":
+        description = describe(config)
+        spec, line = resolve_alignment(asked, config, obstacles.in_model(description, model))
     logger.log(logging.WARNING if (asked.alignment, spec.alignment) == ("auto", "experts") else logging.INFO, line)
 
     restore(model)
@@ -50,7 +55,7 @@ def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
         module.nvfp4_spec = spec.for_layer(index, layer_count(config))
         module.config._experts_implementation = IMPLEMENTATION
     if spec.alignment == "strict":
-        strict.install(model)
+        strict.install(model, description)
     setattr(config, record.KEY, record.make_record(spec))
     return model
 

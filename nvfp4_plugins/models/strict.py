@@ -1,97 +1,146 @@
-"""Gives the modules of one transformers model the strict operations. Learner and sampler both run the result.
+"""Binds the decoder to a transformers model, in place.
 
-Only instances change. What stays transformers' own is elementwise, and so does not depend on the batch:
-the residual's addition, scalar multipliers, and the activations of shared experts.
+The model keeps its parameters, its loop over the layers, its cache and its output classes. Each described module gets
+its block's step of the decoder as its forward, and is still called as a module: FSDP and ZeRO gather parameters in
+those calls, and hooks keep working.
 """
 
 import functools
 from collections.abc import Callable
-from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..decoder import forward
+from ..decoder.blocks import (
+    Attention,
+    Block,
+    Body,
+    Description,
+    Embedding,
+    Experts,
+    Layer,
+    Linear,
+    Mlp,
+    Moe,
+    Norm,
+    Rope,
+    Router,
+)
+from ..decoder.forward import Decoder, Stream, Waves
+from ..decoder.obstacles import described_modules
+from ..errors import SettingError
 from ..ops import strict as ops
 from ..sequences import Sequences
 from .batches import find_sequences
 
-Attend = Callable[[Any, Tensor, Tensor, Tensor, Any], Tensor]
-"""(attention module, q, k, v, transformers' cache) to the output. All tensors are [tokens, heads, size]."""
+Attend = Callable[[Attention, Tensor, Tensor, Tensor, Any], Tensor]
+"""(block, q, k, v, transformers' cache) to attention's output. All tensors are [tokens, heads, head size]."""
 
 _SCORED_AT_ONCE = 4096
 
 
-def _linear(self: nn.Linear, x: Tensor) -> Tensor:
-    return ops.linear(x, self.weight, self.bias)
+class _Children(Decoder):
+    """Runs a block's children by calling their modules."""
+
+    def __init__(self, module: nn.Module, waves: Any = None, attend: Any = None, cache: Any = None) -> None:
+        self._module, self.waves, self._attend, self._cache = module, waves, attend, cache
+
+    def _call(self, block: Any, x: Tensor) -> Tensor:
+        return _child(self._module, block)(x)
+
+    linear = norm = mlp = moe = _call
+
+    def attention(self, block: Attention, x: Tensor) -> Tensor:
+        return _child(self._module, block)(x, self.waves, self._attend, self._cache)[0]
+
+    def router(self, block: Router, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        module = _child(self._module, block)
+        return module(x), getattr(module, block.bias) if block.bias else None
+
+    def experts(self, block: Experts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        return getattr(self._module, block.name)(x, index, weights)
+
+    def attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self._attend(block, q, k, v, self._cache)
 
 
-def _head(self: nn.Linear, x: Tensor, use: Callable[[Tensor, Tensor], Any] = ops.linear) -> Any:
-    # FSDP gathers the weight for a call of the module, so whatever needs the weight runs inside that call.
-    return use(x, self.weight)
+def _child(parent: nn.Module, block: Block) -> Any:
+    """Raises for a module that was replaced after the conversion, unless by one of its own kind, as a resize does."""
+    module = getattr(parent, block.name)
+    if not hasattr(module, "nvfp4_block"):  # FSDP's wrappers pass this on
+        if type(module) is not {Linear: nn.Linear, Embedding: nn.Embedding}.get(type(block)):
+            kind = f"{type(module).__module__}.{type(module).__name__}"
+            raise SettingError(
+                f"{block.name} became a {kind} after the conversion, and strict alignment does not compute that: "
+                "convert the model again with alignment=experts"
+            )
+        _bind(module, block)
+    return module
 
 
-def _embedding(self: nn.Embedding, ids: Tensor) -> Tensor:
-    return nn.Embedding.forward(self, ids).bfloat16()
+def _linear(module: nn.Linear, x: Tensor, use: Callable[..., Any] = ops.linear) -> Any:
+    """FSDP gathers the weight for a call of the module, so whatever needs the weight runs inside it, as `use`."""
+    return use(x, module.weight, module.bias)
 
 
-def _norm(self: Any, x: Tensor) -> Tensor:
-    return ops.rms_norm(x, self.weight, self.variance_epsilon)
+def _embedding(module: nn.Embedding, ids: Tensor) -> Tensor:
+    return nn.Embedding.forward(module, ids).bfloat16()
 
 
-def _router(self: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    logits = ops.linear(hidden.reshape(-1, hidden.shape[-1]), self.weight)
-    return logits, *ops.top_k(logits, self.top_k, getattr(self, "norm_topk_prob", True))
+def _norm(module: Any, x: Tensor) -> Tensor:
+    return ops.rms_norm(x, module.weight, module.nvfp4_block.eps)
 
 
-@functools.cache
-def _returns_ids_first(forward: Any) -> bool:
-    one = torch.ones(1, 1, device="cpu")
-    return not forward(SimpleNamespace(weight=one, top_k=1), one)[0].is_floating_point()
+def _router(module: Any, x: Tensor) -> Tensor:
+    return forward.router_logits(module.nvfp4_block, x, module.weight)
 
 
-def _granite_router(self: Any, hidden: Tensor) -> tuple[Tensor, ...]:
-    """The order of its results depends on transformers' release."""
-    return _router(self, hidden)[:: -1 if _returns_ids_first(type(self).forward) else 1]
+@functools.lru_cache(16)
+def _frequencies(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Not a buffer of the model, which a cast would round and `to_empty` would lose."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
-def _cache(keywords: dict[str, Any]) -> Any:
-    """Newer releases of transformers have renamed it."""
+def _rope(module: Any, x: Tensor, position_ids: Tensor) -> Waves:
+    block: Rope = module.nvfp4_block
+    return forward.waves(position_ids.expand(x.shape[:2]), _frequencies(block.frequencies, x.device), block.scale)
+
+
+def _mlp(module: Any, x: Tensor) -> Tensor:
+    return Decoder.mlp(_Children(module), module.nvfp4_block, x)
+
+
+def _moe(module: Any, x: Tensor) -> Tensor:
+    return Decoder.moe(_Children(module), module.nvfp4_block, x)
+
+
+def _attention(module: Any, x: Tensor, waves: Waves, attend: Attend, cache: Any) -> tuple[Tensor, None]:
+    """As with transformers' fused attention, there are no attention weights to return."""
+    return Decoder.attention(_Children(module, waves, attend, cache), module.nvfp4_block, x), None
+
+
+def _layer(module: Any, hidden_states: Tensor, *, position_embeddings: Waves, attend: Attend, **rest: Any) -> Tensor:
+    decoder = _Children(module, position_embeddings, attend, _kv_cache(rest))
+    return decoder.layer(module.nvfp4_block, Stream(hidden_states)).total()
+
+
+def _kv_cache(keywords: dict[str, Any]) -> Any:
+    """The KV cache, which transformers passes as `past_key_values`, and in 5.27 as `cache`."""
     return keywords.get("cache", keywords.get("past_key_values"))
 
 
-def _rotary(self: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-    angles = position_ids.expand(x.shape[:2]).reshape(-1, 1).float() * self.frequency_bits.view(torch.float32)
-    waves = angles.double().cos(), angles.double().sin()
-    return tuple((wave * self.attention_scaling).bfloat16() for wave in waves)
-
-
-def _attention(
-    self: Any,
-    hidden_states: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
-    *,
-    attend: Attend,
-    **rest: Any,
-) -> tuple[Tensor, None]:
-    x = hidden_states.flatten(0, 1)
-    q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.q_proj, self.k_proj, self.v_proj))
-    if hasattr(self, "q_norm"):
-        q, k = self.q_norm(q), self.k_norm(k)
-    out = attend(self, ops.rope(q, *position_embeddings), ops.rope(k, *position_embeddings), v, _cache(rest))
-    return self.o_proj(out.view(*hidden_states.shape[:2], -1)), None
-
-
-def _attend(sequences: Sequences, batch: int, module: Any, q: Tensor, k: Tensor, v: Tensor, cache: Any) -> Tensor:
+def _attend(sequences: Sequences, batch: int, block: Attention, q: Tensor, k: Tensor, v: Tensor, cache: Any) -> Tensor:
     if cache is not None:
         new = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in (k, v))
-        k, v = (x.transpose(1, 2).flatten(0, 1) for x in cache.update(*new, module.layer_idx))
-    return ops.attention(q, k, v, sequences, module.scaling)
+        k, v = (x.transpose(1, 2).flatten(0, 1) for x in cache.update(*new, block.layer))
+    return ops.attention(q, k, v, sequences, block.scale)
 
 
-def _decoder(
-    self: Any,
+def _body(
+    module: Any,
     input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
     position_ids: Tensor | None = None,
@@ -101,17 +150,24 @@ def _decoder(
     attend: Attend | None = None,
     **rest: Any,
 ) -> Any:
-    """A sampler passes its own `attend`, which uses its paged cache."""
+    """Sequence parallelism passes its own `attend`."""
     tokens = inputs_embeds if input_ids is None else input_ids
     if tokens is None:
         raise ValueError("pass input_ids or inputs_embeds")
+    if rest.get("is_causal") is False:
+        raise SettingError("strict alignment computes causal attention only: drop is_causal=False")
     if past_key_values is not None:
         rest["past_key_values"] = past_key_values
     if attend is None:
-        sequences = find_sequences(tokens, attention_mask, position_ids, _cache(rest))
+        cache, asked = _kv_cache(rest), rest.get("use_cache")
+        recomputes = module.gradient_checkpointing and module.training
+        caches = cache is not None or ((module.config.use_cache if asked is None else asked) and not recomputes)
+        sequences = find_sequences(tokens, attention_mask, position_ids, cache, caches)
         attend = functools.partial(_attend, sequences, len(tokens))
-    return type(self).forward(
-        self,
+    for block in (module.nvfp4_block.embedding, module.nvfp4_block.rope, module.nvfp4_block.norm):
+        _child(module, block)
+    return type(module).forward(
+        module,
         input_ids=input_ids,
         attention_mask=tokens.new_empty(0, 0, 0, 0),  # given four dimensions, transformers builds no mask
         position_ids=position_ids,
@@ -121,53 +177,64 @@ def _decoder(
     )
 
 
-_BY_CLASS_SUFFIX: dict[str, Callable[..., Any]] = {
-    "Linear": _linear,
-    "RotaryEmbedding": _rotary,
-    "Embedding": _embedding,
-    "RMSNorm": _norm,
-    "GraniteMoeTopKRouter": _granite_router,
-    "TopKRouter": _router,
-    "Attention": _attention,
+# The experts are missing, as they dispatch through transformers' own experts interface under every alignment.
+_FORWARDS: dict[type[Block], Callable[..., Any]] = {
+    Body: _body,
+    Embedding: _embedding,
+    Rope: _rope,
+    Layer: _layer,
+    Norm: _norm,
+    Linear: _linear,
+    Attention: _attention,
+    Mlp: _mlp,
+    Moe: _moe,
+    Router: _router,
 }
 
 
-def install(model: Any) -> None:
-    forwards: dict[nn.Module, Callable[..., Any]] = {}
-    for module in model.modules():
-        if suffix := next(filter(type(module).__name__.endswith, _BY_CLASS_SUFFIX), None):
-            forwards[module] = _BY_CLASS_SUFFIX[suffix]
-    forwards[model.base_model] = _decoder
-    if isinstance(getattr(model, "lm_head", None), nn.Linear):
-        forwards[model.lm_head] = _head
-    for module, forward in forwards.items():
-        module.forward = MethodType(forward, module)
-
-    # The model's own frequencies may have been cast to BF16. Ours come from the config, and as integers no cast
-    # touches them.
-    rotary = model.base_model.rotary_emb
-    with torch.device("cpu"):
-        bits = type(rotary)(model.config).inv_freq.view(torch.int32)
-    rotary.register_buffer(
-        "frequency_bits", bits if rotary.inv_freq.is_meta else bits.to(rotary.inv_freq.device), False
-    )
+@torch.compiler.disable  # a compiler would fuse away roundings that the sampler has
+def _forward(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    return _FORWARDS[type(module.nvfp4_block)](module, *arguments, **keywords)
 
 
-def _is_ours(module: nn.Module) -> bool:
-    return getattr(vars(module).get("forward"), "__module__", None) == __name__
+def _bind(module: Any, block: Block) -> None:
+    # Unlike a bound method, a partial can be pickled.
+    module.nvfp4_block, module.forward = block, functools.partial(_forward, module)
+
+
+@torch.compiler.disable
+def _check_head(model: Any, inputs: Any = ()) -> None:
+    _child(model, model.nvfp4_description.head)
+
+
+def install(model: Any, description: Description) -> None:
+    """Makes a model, or a base model, run the decoder. `obstacles.in_model` must have found nothing in it."""
+    for path, block in described_modules(description, model).items():
+        if type(block) in _FORWARDS:
+            _bind(model.get_submodule(path), block)
+    if model.base_model is not model:
+        model.nvfp4_description = description
+        model.register_forward_pre_hook(_check_head)
 
 
 def is_installed(model: Any) -> bool:
-    return _is_ours(model.base_model)
+    return hasattr(model.base_model, "nvfp4_block")
 
 
-def remove(model: nn.Module) -> None:
-    for module in filter(_is_ours, model.modules()):
-        del module.forward
+def remove(model: Any) -> None:
+    """Undoes `install`, if it was done."""
+    for module in model.modules():
+        if vars(module).pop("nvfp4_block", None):
+            del module.forward
+    vars(model).pop("nvfp4_description", None)
+    for key in [key for key, hook in model._forward_pre_hooks.items() if hook is _check_head]:
+        del model._forward_pre_hooks[key]
 
 
-def scaled(config: Any, logits: Tensor) -> Tensor:
-    return logits / config.logits_scaling if hasattr(config, "logits_scaling") else logits
+def logits(model: Any, hidden: Tensor) -> Tensor:
+    """The logits of a strict model's last hidden states."""
+    description = model.nvfp4_description
+    return forward.divided(_child(model, description.head)(hidden), description.logits_divisor)
 
 
 def score(
@@ -177,15 +244,18 @@ def score(
 
     `limit` masks the ids from there on. With `recompute` the logits are not kept for the backward pass.
     """
+    description = model.nvfp4_description
 
-    def chunk(hidden: Tensor, weight: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.score(scaled(model.config, ops.linear(hidden, weight)), ids, temperature, limit)
+    def chunk(hidden: Tensor, ids: Tensor, *head: Any) -> tuple[Tensor, Tensor]:
+        return ops.score(
+            forward.divided(ops.linear(hidden, *head), description.logits_divisor), ids, temperature, limit
+        )
 
-    def whole(hidden: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    def whole(hidden: Tensor, *head: Any) -> tuple[Tensor, ...]:
         training = torch.is_grad_enabled()
         run = functools.partial(checkpoint, chunk, use_reentrant=False) if training and recompute else chunk
         size = labels.numel() if training and not recompute else _SCORED_AT_ONCE
-        parts = [run(x, weight, ids) for x, ids in zip(hidden.flatten(0, 1).split(size), labels.flatten().split(size))]
+        parts = [run(x, ids, *head) for x, ids in zip(hidden.flatten(0, 1).split(size), labels.flatten().split(size))]
         return tuple(torch.cat(part).view(labels.shape) for part in zip(*parts))
 
-    return model.lm_head(model.base_model(**inputs, use_cache=False).last_hidden_state, whole)
+    return _child(model, description.head)(model.base_model(**inputs, use_cache=False).last_hidden_state, whole)

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..operands import Rotation, SigmoidScores
 from ..reference.strict import router_weights
 from ..sequences import Sequences
 from .backend import backend, on_device
 
 MAX_VOCABULARY = 1 << 19
+MAX_HEAD_SIZE = 256
 
 
 def _run(name: str, first: Tensor, *rest: Any) -> Any:
@@ -26,20 +28,22 @@ def _bf16(x: Tensor) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _run("linear", x, weight, bias)
+        return _run("linear", x, weight, bias, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Most CPUs have no fast BF16 product.
-        grad, x, weight = (t.float() if t.is_cpu else t for t in (grad, *ctx.saved_tensors))
+        grad, x, weight = (t.float() if t.is_cpu else t.bfloat16() for t in (grad, *ctx.saved_tensors))
         needs = ctx.needs_input_grad
-        return grad @ weight if needs[0] else None, grad.T @ x if needs[1] else None, grad.sum(0) if needs[2] else None
+        d_x, d_weight = grad @ weight if needs[0] else None, grad.T @ x if needs[1] else None
+        return d_x, d_weight, grad.sum(0) if needs[2] else None, None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y = _Linear.apply(_bf16(x).view(-1, x.shape[-1]), _bf16(weight), None if bias is None else _bf16(bias))
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """x @ weight.T + bias, added up in FP32 and then rounded to `dtype`."""
+    y = _Linear.apply(_bf16(x).view(-1, x.shape[-1]), _bf16(weight), None if bias is None else _bf16(bias), dtype)
     return y.view(*x.shape[:-1], len(weight))
 
 
@@ -75,16 +79,16 @@ class _Rope(torch.autograd.Function):
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [tokens, heads, size]; cos and sin are [tokens, size / 2]."""
+    """x is [tokens, heads, size]. With cos and sin of [tokens, n], the first 2n values of each head are rotated."""
     return _Rope.apply(_bf16(x), _bf16(cos), _bf16(sin))
 
 
 class _TopK(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-        weights, index = _run("top_k", logits, k, renormalize)
+    def forward(ctx: Any, logits: Tensor, k: int, *rule: Any) -> tuple[Tensor, Tensor]:
+        weights, index = _run("top_k", logits, k, *rule)
         ctx.save_for_backward(logits, index)
-        ctx.renormalize = renormalize
+        ctx.rule = rule
         return weights, index
 
     @staticmethod
@@ -92,13 +96,13 @@ class _TopK(torch.autograd.Function):
         logits, index = ctx.saved_tensors
         logits = logits.detach().float().requires_grad_()
         with torch.enable_grad():
-            weights = router_weights(logits, index, ctx.renormalize)
-        return *torch.autograd.grad(weights, logits, grad.float()), None, None
+            weights = router_weights(logits, index, *ctx.rule)
+        return *torch.autograd.grad(weights, logits, grad.float()), None, None, None
 
 
-def top_k(logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """The router's weights and expert ids, from logits of [tokens, experts]."""
-    return _TopK.apply(_bf16(logits), k, renormalize)
+def top_k(logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | None = None) -> tuple[Tensor, Tensor]:
+    """The router's weights and expert ids, from logits of [tokens, experts]. By default they pass a softmax."""
+    return _TopK.apply(_bf16(logits) if sigmoid is None else logits.float().contiguous(), k, renormalize, sigmoid)
 
 
 class _Attention(torch.autograd.Function):
@@ -125,11 +129,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: floa
 
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, caches: tuple[Tensor, Tensor], slots: Tensor, sequences: Sequences,
-    scale: float, out: Tensor,
+    scale: float, out: Tensor, rotation: Rotation | None = None,
 ) -> None:  # fmt: skip
-    """Writes k and v to their slots in caches of [pages, page size, heads, size], then attends to those."""
-    _run("write_cache", _bf16(k), _bf16(v), *caches, slots)
-    _run("attention", _bf16(q), *caches, sequences, scale, out)
+    """Writes k and v to their slots in caches of [pages, page size, heads, size], then attends to those.
+
+    q, k and v are BF16, and may be column ranges of one matrix. Slot -1 marks padding.
+    """
+    _run("attention", _run("rotate_into_cache", q, k, v, *caches, slots, rotation), *caches, sequences, scale, out)
 
 
 def log_softmax(logits: Tensor) -> Tensor:

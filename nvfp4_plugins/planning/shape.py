@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from ..decoder.families.common import head_size
 from ..errors import SettingError
-from ..models.alignment import head_size
 from ..models.layout import find_experts, layer_count, sampler_bytes
 from ..models.loading import load_skeleton
 from ..ranks import check_heads

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..decoder.families.common import head_size
 from ..errors import SettingError
-from ..models.alignment import head_size
 from .launch import Launch
 
 _WORKSPACE = 0.1

@@ -9,13 +9,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ..operands import Rotation, SigmoidScores
 from ..sequences import Sequences
 
 _CHUNK = 1 << 22  # FP64 elements at a time
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    wide, y = x.double(), x.new_empty(len(x), len(weight))
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    wide, y = x.double(), x.new_empty(len(x), len(weight), dtype=dtype)
     step = max(1, _CHUNK // max(x.shape))
     for first in range(0, len(weight), step):
         columns = slice(first, first + step)
@@ -30,19 +31,39 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates the two halves of [tokens, heads, size] by angles of [tokens, size / 2]."""
-    (a, b), cos, sin = x.float().chunk(2, -1), cos[:, None], sin[:, None]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).bfloat16()
+    """Rotates the first n values of [tokens, heads, size] against the next n, by angles of [tokens, n]."""
+    half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
+    a, b, rest = x.float().split([half, half, x.shape[2] - 2 * half], -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).bfloat16()
 
 
-def router_weights(logits: Tensor, index: Tensor, renormalize: bool) -> Tensor:
-    return logits.gather(-1, index).softmax(-1) if renormalize else logits.softmax(-1).gather(-1, index)
+def router_weights(logits: Tensor, index: Tensor, renormalize: bool, sigmoid: SigmoidScores | None) -> Tensor:
+    if sigmoid is None:
+        return logits.gather(-1, index).softmax(-1) if renormalize else logits.softmax(-1).gather(-1, index)
+    scores = logits.gather(-1, index).sigmoid()
+    return (scores / (scores.sum(-1, keepdim=True) + 1e-20) if renormalize else scores) * sigmoid.scale
 
 
-def top_k(logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """Weights and ids of the k largest logits. A tie goes to the lower id."""
-    index = logits.argsort(dim=-1, descending=True, stable=True)[:, :k].contiguous()
-    return router_weights(logits.double(), index, renormalize).float().bfloat16(), index
+def _largest(x: Tensor, k: int) -> Tensor:
+    return x.argsort(dim=-1, descending=True, stable=True)[:, :k].contiguous()
+
+
+def _biased_scores(logits: Tensor, sigmoid: SigmoidScores) -> Tensor:
+    """What a sigmoid router ranks its experts by, with -inf outside the best groups."""
+    scores = logits.double().sigmoid().float()
+    scores = scores if sigmoid.bias is None else scores + sigmoid.bias
+    if sigmoid.top_groups == sigmoid.groups:
+        return scores
+    groups = scores.unflatten(1, (sigmoid.groups, -1))
+    best = _largest(groups.topk(2).values.sum(-1), sigmoid.top_groups)
+    closed = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter_(1, best, False)
+    return groups.masked_fill(closed[..., None], -torch.inf).flatten(1)
+
+
+def top_k(logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | None = None) -> tuple[Tensor, Tensor]:
+    """Weights and ids of the k best experts. A tie goes to the lower id."""
+    index = _largest(logits if sigmoid is None else _biased_scores(logits, sigmoid), k)
+    return router_weights(logits.double(), index, renormalize, sigmoid).float().bfloat16(), index
 
 
 def _spans(sequences: Sequences) -> Iterator[tuple[int, slice, int]]:
@@ -89,11 +110,19 @@ def attention_backward(
     return grads
 
 
-def write_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    """Slot -1 marks padding."""
+def rotate_into_cache(
+    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, rotation: Rotation | None
+) -> Tensor:
+    """Writes the rotated keys and the values to their slots, and returns the rotated queries. Slot -1 marks padding."""
+    if rotation is not None:
+        q, k = (
+            rope(x if weight is None else rms_norm(x, weight, rotation.eps), rotation.cos, rotation.sin)
+            for x, weight in ((q, rotation.q_norm), (k, rotation.k_norm))
+        )
     live, page = (slots >= 0).nonzero().flatten(), k_cache.shape[1]
     k_cache[slots[live] // page, slots[live] % page] = k[live]
     v_cache[slots[live] // page, slots[live] % page] = v[live]
+    return q
 
 
 def _normalizer(x: Tensor) -> tuple[Tensor, Tensor]:

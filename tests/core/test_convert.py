@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -90,9 +91,10 @@ def test_fp16_is_refused():
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (tiny_config("olmoe"), "the model is olmoe"),
+        (tiny_config("deepseek_v3"), "the model is deepseek_v3"),
         (tiny_config("mixtral", sliding_window=16), "sliding window"),
-        (tiny_config(head_dim=48), "head size is 48"),
+        (tiny_config(head_dim=20), "head size is 20"),
+        (tiny_config(is_causal=False), "is_causal=False"),
         (tiny_config(attention_dropout=0.1), "attention_dropout"),
         (tiny_config(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "RoPE is dynamic"),
     ],
@@ -103,3 +105,75 @@ def test_auto_says_why_it_is_not_strict_and_strict_is_refused(config, reason):
     assert spec.alignment == "experts" and reason in line
     with pytest.raises(SettingError, match=reason):
         resolve_alignment(ExecutionSpec(alignment="strict"), config)
+
+
+def test_an_adapter_is_never_dropped():
+    class Adapted(torch.nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            self.base = base
+
+        def forward(self, x):
+            return self.base(x) * 2
+
+    def adapt(model):
+        attention = model.model.layers[0].self_attn
+        attention.v_proj = Adapted(attention.v_proj)
+        return model
+
+    model, strict = tiny_model(), ExecutionSpec(alignment="strict")
+    with pytest.raises(SettingError, match=r"v_proj is a .*Adapted"):
+        convert(adapt(copy.deepcopy(model)), strict)
+    with pytest.raises(SettingError, match=r"v_proj became a .*Adapted"):
+        adapt(convert(copy.deepcopy(model), strict))(IDS)
+    want = adapt(copy.deepcopy(model))(IDS).logits
+    assert relative_error(convert(adapt(model), ExecutionSpec().unquantized())(IDS).logits, want) < 0.06
+
+
+def test_a_model_may_be_converted_on_the_meta_device():
+    model = tiny_model("glm4_moe")
+    early = convert(skeleton(model.config)).to_empty(device="cpu").eval()
+    early.load_state_dict(model.state_dict())
+    assert same_bits(early(IDS).logits, convert(model)(IDS).logits)
+
+
+def test_resizing_pickling_and_copying_keep_the_strict_bits():
+    model = tiny_model(dtype=torch.float32)
+    resized = convert(copy.deepcopy(model))
+    for each in (model, resized):
+        torch.manual_seed(0)
+        each.resize_token_embeddings(400, mean_resizing=False)
+    want = convert(model)(IDS).logits
+    assert want.shape[-1] == 400 and same_bits(resized(IDS).logits, want)
+    for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert same_bits(twin(IDS).logits, want)
+        twin.model.norm.weight.data += 1
+        assert not same_bits(twin(IDS).logits, want) and same_bits(model(IDS).logits, want)
+
+
+@torch.no_grad()
+def test_torch_compile_leaves_the_strict_operations_alone():
+    def backend(graph, inputs):
+        traced.extend(str(node.target) for node in graph.graph.nodes if node.op.startswith("call"))
+        return graph
+
+    model, traced = convert(tiny_model()), []
+    assert same_bits(torch.compile(model, backend=backend)(IDS).logits, model(IDS).logits)
+    assert all("getitem" in name for name in traced), traced
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_jump_in_the_positions_means_what_it_means_to_transformers(use_cache):
+    model, positions = tiny_model(num_experts_per_tok=6), torch.tensor([[*range(6), *range(50, 56)]] * 2)
+    want, other = (model(IDS, position_ids=positions, use_cache=cache).logits for cache in (use_cache, not use_cache))
+    got = convert(model, ExecutionSpec().unquantized())(IDS, position_ids=positions, use_cache=use_cache).logits
+    assert relative_error(got, want) < 0.03 < relative_error(got, other)
+
+
+def test_generate_and_the_base_model_alone_run_strictly():
+    model = tiny_model("olmoe")
+    body = convert(copy.deepcopy(model.model), ExecutionSpec(alignment="strict"))
+    settings = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    output = convert(model).generate(IDS, **settings)
+    assert same_bits(torch.stack(output.logits, 1), model(output.sequences).logits[:, -4:-1].float())
+    assert same_bits(body(IDS).last_hidden_state, model(IDS, output_hidden_states=True).hidden_states[-1])

@@ -9,8 +9,9 @@ from compiler import compile_only
 from sass import overwritten_operands
 
 from nvfp4_plugins import ExecutionSpec
-from nvfp4_plugins.kernels import experts, packed_gemm, strict
+from nvfp4_plugins.kernels import experts, fused, packed_gemm, strict
 from nvfp4_plugins.kernels.quantize import pack
+from nvfp4_plugins.operands import Rotation, SigmoidScores
 from nvfp4_plugins.sequences import Sequences
 
 # sm_86 and sm_89 have the least of the cards that take sm_80's tiles.
@@ -27,10 +28,12 @@ def check(compiled, capability):
     assert compiled
     for kernel in compiled:
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
-        if kernel.name in ("_pack", "_operand", "_rounded"):
+        if kernel.name in ("_pack", "_operand", "_rounded", "_add_and_norm"):
             assert "fma.rn.f32" not in kernel.asm["ptx"] and "div.rn.ftz" not in kernel.asm["ptx"], kernel.name
         native = set(re.findall(r"(tcgen05\.mma|mma\.sync)\S*kind::mxf4nvf4\.block_scale", kernel.asm["ptx"]))
         assert native == ({FP4_INSTRUCTION[capability]} if kernel.name == "_native_gemm" else set()), kernel.name
+        # A kernel that may start early and did not wait would read inputs that are not yet written.
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl, kernel.name
         assert capability != 90 or overwritten_operands(kernel) == [], kernel.name
 
 
@@ -47,6 +50,16 @@ def test_experts(monkeypatch, capability):
         experts.backward(out, *inputs, *weights, fc1, fc2, spec)
     check(compiled, capability)
     assert ("_native_gemm" in {kernel.name for kernel in compiled}) == (capability in FP4_INSTRUCTION)
+
+
+@each_card
+def test_fused_steps(monkeypatch, capability):
+    compiled, spec, x = compile_only(monkeypatch, capability), ExecutionSpec(), empty(1, 2048)
+    packed = [pack(weight, "row", False) for weight in (empty(128, 1536, 2048), empty(128, 2048, 768))]
+    _, _, operand = fused.add_and_norm(x, x, 1.0, x[0], 1e-6, spec)
+    rows = fused.run_experts(empty(1, 128), 8, True, None, empty(1, dtype=torch.int64), x, operand, *packed, spec)
+    fused.add_and_norm(x, rows, 1.0, x[0], 1e-6, None)
+    check(compiled, capability)
 
 
 @triton.jit
@@ -83,6 +96,7 @@ def test_strict_operations(monkeypatch, capability):
         strict.linear(empty(count, 2048), empty(4096, 2048), None)
     strict.rms_norm(empty(9, 2048), empty(2048), 1e-6)
     strict.top_k(empty(9, 128), 8, True)
+    strict.top_k(empty(9, 128, dtype=torch.float32), 8, True, SigmoidScores(empty(128, dtype=torch.float32), 2, 1, 2.5))
     strict.log_softmax(empty(9, 151936, dtype=torch.float32))
     logits, labels = empty(9, 151936), empty(9, dtype=torch.int64)
     logprob, entropy, lse = strict.score(logits, labels, 0.7, 151669)
@@ -91,7 +105,7 @@ def test_strict_operations(monkeypatch, capability):
     q, k, cache = empty(9, 32, 128), empty(9, 4, 128), empty(99, 64, 4, 128)
     counts, table = empty(9, dtype=torch.int32), empty(9, 128, dtype=torch.int32)
     strict.rope(q, empty(9, 64), empty(9, 64))
-    strict.write_cache(k, k, cache, cache, labels)
+    strict.rotate_into_cache(q, k, k, cache, cache, labels, Rotation(*[empty(9, 64)] * 2, *[empty(128)] * 2, 1e-6))
     strict.attention(q, k, k, Sequences(counts, counts, counts, 9), 0.1, q, empty(32, 9, dtype=torch.float32))
     for longest in (1, 9):
         strict.attention(q, cache, cache, Sequences(counts, counts, table, longest), 0.1, q)

@@ -4,13 +4,12 @@ import pytest
 import torch
 from helpers import DEVICE, GPU, layer_weights, routed, same_bits
 from learning import stream
+from paged import Paged
 from threads import on_ranks
 from tiny import QWEN3_30B_WIDTHS, tiny_config, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert, pack_experts
 from nvfp4_plugins.errors import SettingError, SyncError
-from nvfp4_plugins.models.batches import find_sequences
-from nvfp4_plugins.ops import strict as ops
 from nvfp4_plugins.ranks import check_heads
 from nvfp4_plugins.samplers.experts import StoredExperts
 from nvfp4_plugins.samplers.strict import StrictModel
@@ -86,17 +85,16 @@ def test_a_fault_that_one_rank_sees_stops_all_until_a_whole_update():
 
 
 WIDE = [("qwen3_moe", 8, {**QWEN3_30B_WIDTHS, "num_experts": 16})]
-TINY = [("qwen3_moe", 2, {}), ("qwen2_moe", 4, {}), ("mixtral", 4, {}), ("granitemoe", 2, {})]
+TINY = [("qwen3_moe", 2, {}), ("qwen2_moe", 4, {}), ("mixtral", 4, {}), ("granitemoe", 2, {}), ("olmoe", 4, {})]
+TINY += [("glm4_moe", 2, {"num_hidden_layers": 3})]
 
 
-@pytest.mark.parametrize(("family", "size", "changes"), WIDE if GPU else TINY)
+@pytest.mark.parametrize(("family", "size", "changes"), WIDE + TINY[-2:] if GPU else TINY)
 def test_the_strict_model(family, size, changes):
-    """With more ranks than key heads, biases, a shared expert and a tied head."""
+    """With more ranks than key heads, biases, a shared expert, a tied head and a norm that spans all heads."""
     model = convert(tiny_model(family, device=DEVICE, vocab_size=336, **changes), SPEC)
-    ids, positions = torch.randint(336, (1, 70), device=DEVICE), torch.arange(70, device=DEVICE)
-    packed, sequences = list(stream(model, max_bytes=5000)), find_sequences(ids, None, None, None)
+    ids, packed = torch.randint(336, (1, 70), device=DEVICE), list(stream(model, max_bytes=5000))
 
-    @torch.no_grad()
     def logits(ranks):
         with DEVICE:
             shard = StrictModel(model.config, SPEC, ranks)
@@ -104,11 +102,7 @@ def test_the_strict_model(family, size, changes):
         receiver.receive(packed)
         receiver.finish()
         assert sum(p.nbytes for p in shard.parameters()) < 0.8 * sum(tensor.nbytes for _, tensor in packed)
+        return Paged(shard, ids).whole()
 
-        def attend(module, q, k, v):
-            return ops.attention(q, k, v, sequences, module.scaling)
-
-        return shard.compute_logits(shard.decode(shard.embed_input_ids(ids[0]), positions, attend))
-
-    want = model(ids, use_cache=False).logits[0]
+    want = model(ids, use_cache=False).logits
     assert all(same_bits(got, want) for got in on_ranks(size, logits))

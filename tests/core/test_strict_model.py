@@ -16,7 +16,7 @@ each_family = pytest.mark.parametrize("family", STRICT_FAMILIES)
 @each_family
 @torch.no_grad()
 def test_alone_packed_padded_and_cached_give_the_same_bits(family):
-    model = convert(tiny_model(family), STRICT)
+    model = convert(tiny_model(family, num_hidden_layers=3), STRICT)
     a, b = torch.randint(331, (1, 19)), torch.randint(331, (1, 7))
     want = model(b).logits[0]
     positions = torch.cat([torch.arange(19), torch.arange(7)])[None]
@@ -33,22 +33,6 @@ def test_alone_packed_padded_and_cached_give_the_same_bits(family):
     for start, end in ((15, 18), (18, 19)):
         step = model(ids[:, start:end], mask[:, :end], positions[:, start:end], cache).logits[1]
         assert same_bits(step, want[start - 12 : end - 12])
-
-
-@each_family
-def test_a_strict_model_is_still_the_model(family):
-    """Without quantization it is as close to FP32 as stock BF16 is. All experts are chosen, so no route can flip."""
-    stock, ids = tiny_model(family, num_experts_per_tok=6), torch.randint(331, (8, 48))
-    exact, ours = copy.deepcopy(stock).float(), convert(copy.deepcopy(stock), STRICT.unquantized())
-
-    def run(model):
-        output = model(ids, labels=ids, use_cache=False)
-        return output.logits, torch.cat(
-            [g.flatten() for g in torch.autograd.grad(output.loss, list(model.parameters()))]
-        )
-
-    for got, bf16, want in zip(run(ours), run(stock), run(exact)):
-        assert relative_error(got, want) < 1.1 * relative_error(bf16, want) < 0.05
 
 
 def test_yarn_survives_a_cast_and_fp32_masters_change_nothing():

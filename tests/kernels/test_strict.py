@@ -4,6 +4,8 @@ import pytest
 import torch
 from helpers import DEVICE, GPU, needs_gpu, randn, relative_error, same_bits, share_equal
 
+from nvfp4_plugins.kernels import launch
+from nvfp4_plugins.operands import SigmoidScores
 from nvfp4_plugins.ops import strict
 from nvfp4_plugins.reference import strict as reference
 from nvfp4_plugins.sequences import Sequences
@@ -36,8 +38,16 @@ def test_rms_norm(width):
     assert share_equal(got, reference.rms_norm(x, weight, 1e-6)) > 0.9999
 
 
-def test_rope():
-    inputs = randn(TOTAL, 9, 64), randn(TOTAL, 32), randn(TOTAL, 32)
+def test_rms_norm_of_extreme_rows():
+    x, weight = randn(5, 576), randn(576)
+    x[0], x[1], x[2], x[3, 0], x[4, 0] = 0, x[1] * 1e-36, x[2] * 1e17, 1e9, torch.inf
+    got, want = strict.rms_norm(x, weight, 1e-6), reference.rms_norm(x, weight, 1e-6)
+    assert share_equal(got[:4], want[:4]) > 0.999 and got[4].isnan().all()
+
+
+@pytest.mark.parametrize(("size", "half"), [(64, 32), (128, 32), (80, 20)])
+def test_rope(size, half):
+    inputs = randn(TOTAL, 9, size), randn(TOTAL, half), randn(TOTAL, half)
     assert same_bits(assert_rows_are_independent(strict.rope, *inputs), reference.rope(*inputs))
 
 
@@ -51,6 +61,18 @@ def test_top_k_breaks_ties_towards_the_lower_id(experts, k, renormalize):
     assert share_equal(weights, want[0]) > 0.9999
     junk = strict.top_k(torch.full_like(logits[:1], float("nan")), k, renormalize)[1]
     assert junk.tolist() == [list(range(k))]
+
+
+@pytest.mark.parametrize(("experts", "groups", "renormalize"), [(128, (1, 1), True), (60, (3, 2), False)])
+def test_top_k_by_sigmoid(experts, groups, renormalize):
+    logits = torch.randn(TOTAL, experts, device=DEVICE)
+    sigmoid = SigmoidScores(randn(experts).float() / 10, *groups, 1.8)
+    logits[0] -= 60
+    want = reference.top_k(logits, 8, renormalize, sigmoid)
+    weights = assert_rows_are_independent(lambda x: strict.top_k(x, 8, renormalize, sigmoid)[0], logits)
+    assert torch.equal(strict.top_k(logits, 8, renormalize, sigmoid)[1], want[1])
+    assert share_equal(weights, want[0]) > 0.9999
+    assert not torch.equal(strict.top_k(logits, 8, renormalize, sigmoid._replace(bias=None))[1], want[1])
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
@@ -81,7 +103,7 @@ def packed(lengths):
     return Sequences(ints(starts), ints(lengths), ints(starts[:-1]), max(lengths))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 4, 128), (9, 3, 64), (4, 4, 32)] if GPU else [(3, 1, 16)])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 4, 128), (9, 3, 80), (4, 4, 32)] if GPU else [(3, 1, 24)])
 def test_attention_is_the_same_packed_chunked_and_decoded(heads, kv_heads, size):
     lengths = [8192, 1, 1023, 1025, 2050, 64] if GPU else [1030, 1, 70]
     q, k, v = (randn(sum(lengths), n, size) * 2 for n in (heads, kv_heads, kv_heads))
@@ -110,15 +132,33 @@ def test_attention_is_the_same_packed_chunked_and_decoded(heads, kv_heads, size)
     cuts = [length * 2 // 3 for length in lengths]
     check([(s, 0, cut) for s, cut in enumerate(cuts)])
     check([(s, cut, length) for s, (cut, length) in enumerate(zip(cuts, lengths))])
+    # Decoding beside more short prefills than the launch expects.
+    check([(0, 1024, 1025), *((0, first, first + 2) for first in range(0, 40, 2)), (2, 9, 10)])
     for count in [1, 7, 64, 200, 600, 2500] if GPU else [4]:
         spans = [(s, int(torch.randint(lengths[s], ()))) for s in torch.randint(len(lengths), (count,)).tolist()]
         check([(s, position, position + 1) for s, position in [*spans, (0, lengths[0] - 1), (0, 1023), (0, 1024)]])
 
 
+@pytest.mark.parametrize(("splits", "lead"), [(64, 1), (3, 4), (2, 8), (1, 1)])
+def test_any_split_of_a_long_sequences_keys_gives_the_same_bits(monkeypatch, splits, lead):
+    """Its keys reach past the short segments. The two last queries take the prefill kernel, which splits nothing."""
+    monkeypatch.setattr(launch, "decode_splits", lambda programs: (splits, lead))
+    q, caches, table = randn(2, 2, 16) * 2, randn(2, 82, 64, 1, 16).unbind(), ints([list(range(82))])
+
+    def attend(q):
+        out, nowhere = q * torch.nan, torch.full((len(q),), -1, device=DEVICE)
+        batch = Sequences(ints([0, len(q)]), ints([5200]), table, len(q))
+        strict.paged_attention(q, q[:, :1], q[:, :1], caches, nowhere, batch, 0.25, out)
+        return out
+
+    assert same_bits(attend(q[1:]), attend(q)[1:])
+
+
 @needs_gpu
-def test_attention_gradients():
+@pytest.mark.parametrize("size", [128, 80])
+def test_attention_gradients(size):
     lengths = [700, 1, 1300]
-    inputs = [randn(sum(lengths), n, 128).requires_grad_() for n in (32, 4, 4)]
+    inputs = [randn(sum(lengths), n, size).requires_grad_() for n in (32, 4, 4)]
     out = strict.attention(*inputs, packed(lengths), 0.1)
     grad = randn(*out.shape)
     want = reference.attention_backward(grad, *inputs, packed(lengths), 0.1, out, None)

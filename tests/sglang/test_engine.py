@@ -71,6 +71,17 @@ def test_strict_gap_is_zero_from_a_checkpoint_and_after_every_kind_of_update(tmp
         assert gaps(model, sample(started, prompts())).max() == 0
 
 
+@pytest.mark.parametrize("family", ["glm4_moe", pytest.param("olmoe", marks=pytest.mark.extended)])
+def test_other_families_have_a_strict_gap_of_zero(tmp_path, family):
+    model = learner(tmp_path, STRICT, family, num_hidden_layers=3)
+    with engine(tmp_path) as started:
+        assert gaps(model, sample(started, prompts(), 20)).max() == 0
+        optimizer_step(model)
+        assert gaps(model, sample(started, prompts())).mean() > 0.01
+        assert update(started, stream(model)) is None
+        assert gaps(model, sample(started, prompts())).max() == 0
+
+
 @on_cpu
 @pytest.mark.parametrize("ep_size", [1, 2], ids=["tp", "ep"])
 def test_two_ranks_give_the_bits_of_one(tmp_path, monkeypatch, ep_size):

@@ -43,11 +43,12 @@ def install():
         x, y = (widen(np.ascontiguousarray(side.handle.data).view(np.uint16)) for side in (a, b))
         return tl.tensor(handle(narrow(x * y).view(np.int32), tl.int32), a.type)
 
-    def many_rows(count, width, fixed=False, rows=launch.rows):
+    def many_rows(count, width, rows=launch.rows):
         """The interpreter's time goes with the number of programs."""
         return (-(-count // 64),), {**rows(count, width)[1], "ROWS": 64}
 
     launch.rows = many_rows
+    launch.top_k = lambda: {"ROWS": 64}
     packed_gemm._multiply_pairs = multiply_pairs
     packed_gemm._finished = lambda acc: acc
     tensor_cores._card = lambda device: 90

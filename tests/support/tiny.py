@@ -44,18 +44,19 @@ GRANITE = {
     "logits_scaling": 6.0,
     "tie_word_embeddings": True,
 }
+GLM = {"head_dim": 24, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5, "attention_bias": True}
 FAMILIES = {
     "qwen3_moe": {**QWEN, "head_dim": 32, "norm_topk_prob": True},
     "qwen3_5_moe_text": HYBRID,
     "qwen3_next": HYBRID,
     "qwen2_moe": SHARED,
     "mixtral": {"num_local_experts": 6},
-    "olmoe": {"num_experts": 6},
+    "olmoe": {"num_experts": 6, "clip_qkv": 2.0},
     "granitemoe": {"num_local_experts": 6, "attention_multiplier": 0.2, **GRANITE},
     "deepseek_v3": {**GROUPED, **LATENT, "num_key_value_heads": 4},
-    "glm4_moe": {**GROUPED, "head_dim": 32},
+    "glm4_moe": {**GROUPED, **GLM},
 }
-STRICT_FAMILIES = ["qwen3_moe", "mixtral", "granitemoe", "qwen2_moe"]
+STRICT_FAMILIES = ["qwen3_moe", "mixtral", "granitemoe", "qwen2_moe", "olmoe", "glm4_moe"]
 QWEN3_30B_WIDTHS = {
     "hidden_size": 2048,
     "moe_intermediate_size": 768,
@@ -66,6 +67,21 @@ QWEN3_30B_WIDTHS = {
     "head_dim": 128,
     "initializer_range": 0.02,
     "max_position_embeddings": 40960,
+}
+GLM_45_AIR_WIDTHS = {
+    "hidden_size": 4096,
+    "intermediate_size": 10944,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 8,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.0,
+    "num_attention_heads": 96,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "initializer_range": 0.02,
+    "max_position_embeddings": 131072,
 }
 
 
@@ -82,6 +98,9 @@ def tiny_model(family="qwen3_moe", dtype=torch.bfloat16, device="cpu", **changes
         for parameter in model.parameters():
             if parameter.dim() == 1 or not parameter.any():  # norms, biases and some routers start out constant
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer += 0.1 * torch.randn_like(buffer)
     return model.eval()
 
 

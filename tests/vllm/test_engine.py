@@ -32,7 +32,7 @@ def test_the_release_has_every_seam():
 
 @pytest.mark.parametrize("family", STRICT_FAMILIES)
 def test_strict_gap_is_zero_from_a_checkpoint_and_after_a_sync(tmp_path, family):
-    model = learner(tmp_path, ExecutionSpec(bf16_last_layers=0.5), family)
+    model = learner(tmp_path, ExecutionSpec(bf16_last_layers=0.5), family, num_hidden_layers=2 + (family == "glm4_moe"))
     with engine(tmp_path) as llm:  # the spec is the checkpoint's
         for temperature in (1.0, 0.7):
             assert gaps(model, sample(llm, prompts(), 20, temperature), temperature).max() == 0
@@ -54,7 +54,9 @@ def test_strict_gap_is_zero_from_a_checkpoint_and_after_a_sync(tmp_path, family)
 )
 def test_vllms_own_models_hold_the_learners_experts(tmp_path, family, preset):
     spec = ExecutionSpec.preset(preset, alignment="experts", bf16_last_layers=0.4)
-    model = learner(tmp_path, spec, family, num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1)
+    # vLLM's own OLMoE does not clip, and its attention takes few head sizes.
+    own = {"olmoe": {"clip_qkv": None}, "glm4_moe": {"head_dim": 32, "n_group": 1, "topk_group": 1}}.get(family, {})
+    model = learner(tmp_path, spec, family, num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1, **own)
     with engine(tmp_path, spec) as llm:
         assert_same_experts(llm, model, spec)
         aligned = gaps(model, sample(llm, prompts())).median()

@@ -11,6 +11,8 @@ from sglang.srt.layers.logits_processor import LogitsProcessor
 from torch import Tensor
 
 from ... import record
+from ...decoder.blocks import Attention
+from ...operands import Rotation
 from ...ops import strict as ops
 from ...ranks import Ranks
 from ...sequences import Sequences
@@ -59,12 +61,13 @@ class StrictForCausalLM(StrictModel):
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
         runner = scheduler.runner()
         sequences = _sequences(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
+        slots = forward_batch.out_cache_loc
 
-        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            buffers = runner.token_to_kv_pool.get_kv_buffer(module.layer_idx)
+        def attend(block: Attention, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
+            buffers = runner.token_to_kv_pool.get_kv_buffer(block.layer)
             keys, values = (buffer.unflatten(0, (-1, runner.page_size)) for buffer in buffers)
-            out = torch.empty_like(q)
-            ops.paged_attention(q, k, v, (keys, values), forward_batch.out_cache_loc, sequences, module.scaling, out)
+            out = q.new_empty(q.shape)
+            ops.paged_attention(q, k, v, (keys, values), slots, sequences, block.scale, out, rotation)
             return out
 
         hidden = self.decode(self.embed_input_ids(input_ids), positions, attend)

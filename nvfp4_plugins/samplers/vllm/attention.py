@@ -13,6 +13,7 @@ from vllm.v1.attention.backend import (
 )
 
 from ...errors import SettingError
+from ...operands import Rotation
 from ...ops import strict
 from ...sequences import KEY_TILE, Sequences
 
@@ -24,7 +25,7 @@ class Batch(NamedTuple):
 
 class Builder(AttentionMetadataBuilder):
     # vLLM updates the tensors below in place, so a captured graph sees each step's values.
-    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    _cudagraph_support = AttentionCGSupport.ALWAYS
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -36,6 +37,9 @@ class Builder(AttentionMetadataBuilder):
 
 
 class Implementation(AttentionImpl):
+    rotation: Rotation | None = None
+    """The strict model sets it before each call, as vLLM's attention layer passes no further arguments on."""
+
     def __init__(
         self,
         heads: int,
@@ -67,7 +71,7 @@ class Implementation(AttentionImpl):
             return output.zero_()
         # From 0.29 the engine lays the cache out itself, as [pages, heads, page size, key and value].
         keys, values = cache.unbind(1) if cache.dim() == 5 else cache.transpose(1, 2).chunk(2, -1)
-        strict.paged_attention(q, k, v, (keys, values), batch.slots, batch.sequences, self.scale, output)
+        strict.paged_attention(q, k, v, (keys, values), batch.slots, batch.sequences, self.scale, output, self.rotation)
         return output
 
 

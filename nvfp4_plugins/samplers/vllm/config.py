@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import torch
-from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig, get_current_vllm_config
+from vllm.config import CompilationMode, VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
@@ -15,7 +15,7 @@ from ... import record
 from ...errors import SettingError
 from ...seams import require_seams, wraps
 from ...spec import ExecutionSpec
-from . import refusal, seams
+from . import graphs, refusal, seams
 
 logger = init_logger("vllm.nvfp4_plugins")
 
@@ -146,7 +146,5 @@ def _pin_strict(config: Any) -> None:
         record.STRICT_ARCHITECTURE
     ]
     config.parallel_config.worker_cls = f"{__package__}.strict_worker.StrictWorker"
-    compilation = config.compilation_config
-    compilation.mode = CompilationMode.NONE
-    if compilation.cudagraph_mode != CUDAGraphMode.NONE:
-        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    config.compilation_config.mode = CompilationMode.NONE
+    graphs.configure(config)

@@ -45,6 +45,9 @@ _V1_RUNNER = (
     # Wrapped, to choose this runner.
     "vllm.config:VllmConfig.use_v2_model_runner",
     "vllm.v1.sample.sampler:Sampler.compute_logprobs",
+    # Wrapped on the strict worker's instance, to add graphs of mixed batches.
+    "vllm.v1.cudagraph_dispatcher:CudagraphDispatcher.initialize_cudagraph_keys",
+    "vllm.v1.cudagraph_dispatcher:CudagraphDispatcher._create_padded_batch_descriptor",
     "vllm.v1.sample.ops.topk_topp_sampler:TopKTopPSampler.forward_native",
 )
 # Replaced, in a strict worker's process.

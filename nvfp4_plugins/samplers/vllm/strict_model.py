@@ -4,8 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 
+from ...decoder import blocks
+from ...operands import Rotation
 from ...ranks import Ranks
 from ..strict import StrictModel
 from .attention import Backend
@@ -13,18 +16,19 @@ from .attention import Backend
 
 class StrictForCausalLM(StrictModel):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        super().__init__(vllm_config.model_config.hf_config, vllm_config.quant_config.spec, Ranks(get_tp_group()))
+        ranks = Ranks(get_tp_group())
+        super().__init__(vllm_config.model_config.hf_config, vllm_config.quant_config.spec, ranks)
         self.attention = nn.ModuleList(
             Attention(
-                self.heads,
-                module.head_dim,
-                module.scaling,
-                self.kv_heads,
+                block.heads // ranks.size,
+                block.head_size,
+                block.scale,
+                max(1, block.kv_heads // ranks.size),
                 cache_config=vllm_config.cache_config,
-                prefix=f"layers.{module.layer_idx}.attn",
+                prefix=f"layers.{block.layer}.attn",
                 attn_backend=Backend,
             )
-            for module in self.attention_modules()
+            for block in (layer.attention for layer in self.description.body.layers)
         )
 
     def forward(
@@ -35,4 +39,12 @@ class StrictForCausalLM(StrictModel):
         inputs_embeds: Tensor | None = None,
     ) -> Tensor:
         embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        return self.decode(embeddings, positions, lambda module, *qkv: self.attention[module.layer_idx](*qkv))
+        # There is no metadata while vLLM measures memory.
+        batch = (get_forward_context().attn_metadata or {}).get(self.attention[0].layer_name)
+        slots = batch.slots if batch and len(batch.slots) == len(embeddings) else None
+        return self.decode(embeddings, positions, self._attend, slots)
+
+    def _attend(self, block: blocks.Attention, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
+        layer: Any = self.attention[block.layer]
+        layer.impl.rotation = rotation
+        return layer(q, k, v)

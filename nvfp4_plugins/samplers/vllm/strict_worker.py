@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.platforms import current_platform
 
 from ...ops.strict import log_softmax
+from . import graphs
 from .sync import take_over_loading
 
 if current_platform.is_cpu():
@@ -45,5 +46,6 @@ class StrictWorker(Worker):
         super().load_model(**options)
         if hasattr(self.model_runner.sampler, "topk_topp_sampler"):
             _change_v1(self.model_runner.sampler)
+            graphs.add_mixed_batches(self.model_runner.cudagraph_dispatcher)
         else:
             _change_v2()

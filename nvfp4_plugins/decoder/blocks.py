@@ -1,0 +1,183 @@
+"""The typed blocks that describe a decoder-only model. They are data, with no arithmetic.
+
+A block's `name` is that of its module in transformers, inside the parent block's module. Blocks compare by identity.
+Each field with a default is a feature that the default leaves off.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Block:
+    name: str
+
+    def tensors(self) -> Shapes:
+        """The shape of each tensor that the block's own module has in a state dict."""
+        return {}
+
+    def children(self) -> Iterator["Block"]:
+        for value in vars(self).values():
+            yield from (part for part in (value if isinstance(value, tuple) else [value]) if isinstance(part, Block))
+
+    def walk(self, prefix: str = "") -> Iterator[tuple[str, "Block"]]:
+        """This block and all below it, each with its module's dotted name."""
+        yield (path := f"{prefix}.{self.name}".strip(".")), self
+        for child in self.children():
+            yield from child.walk(path)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Linear(Block):
+    """A sampler's ranks split its outputs. They keep `heads` apart, by whole heads, and all-gather other outputs."""
+
+    inputs: int
+    outputs: int
+    heads: int | None
+    bias: bool = False
+
+    def tensors(self) -> Shapes:
+        return {"weight": (self.outputs, self.inputs), **({"bias": (self.outputs,)} if self.bias else {})}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Embedding(Block):
+    vocabulary: int
+    width: int
+    scale: float = 1.0
+
+    def tensors(self) -> Shapes:
+        return {"weight": (self.vocabulary, self.width)}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Norm(Block):
+    """RMSNorm over each run of `width` values."""
+
+    width: int
+    eps: float
+
+    def tensors(self) -> Shapes:
+        return {"weight": (self.width,)}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rope(Block):
+    """Rotates the first `2 * len(frequencies)` values of each head, as two halves."""
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Attention(Block):
+    """Causal grouped-query attention. Its cache holds `kv_heads` keys and values of `head_size` for each token."""
+
+    layer: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    q: Linear
+    k: Linear
+    v: Linear
+    output: Linear
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    clip: float | None = None
+    """The largest magnitude of a query, key or value, after the norms."""
+    multiplier: float | None = None
+    """Of the scores, in place of 1 / sqrt(head_size)."""
+
+    @property
+    def scale(self) -> float:
+        return self.head_size**-0.5 if self.multiplier is None else self.multiplier
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mlp(Block):
+    """A dense SwiGLU layer."""
+
+    gate: Linear
+    up: Linear
+    down: Linear
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Router(Block):
+    """Chooses `top_k` experts for each token. Every rank of a sampler holds all of it."""
+
+    inputs: int
+    experts: int
+    top_k: int
+    renormalize: bool = False
+    """Whether the chosen experts' weights are scaled to a sum of 1."""
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    """A sigmoid takes its logits in FP32. The fields below are for it alone."""
+    bias: str | None = None
+    """The name of an FP32 buffer that is added to the scores for the choice, but not for the weights."""
+    groups: tuple[int, int] | None = None
+    """The experts form this many groups, and only that many of them, by their two best scores, may be chosen."""
+    scale: float = 1.0
+
+    def tensors(self) -> Shapes:
+        return {"weight": (self.experts, self.inputs), **({self.bias: (self.experts,)} if self.bias else {})}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Experts(Block):
+    """The routed SwiGLU experts, which the spec quantizes. Each rank of a sampler holds a range of whole ones."""
+
+    count: int
+    width: int
+    inner: int
+
+    def tensors(self) -> Shapes:
+        return {
+            "gate_up_proj": (self.count, 2 * self.inner, self.width),
+            "down_proj": (self.count, self.width, self.inner),
+        }
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Moe(Block):
+    router: Router
+    experts: Experts
+    shared: Mlp | None = None
+    """An expert that every token passes."""
+    shared_gate: Linear | None = None
+    """The sigmoid of its one output scales the shared expert's."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer(Block):
+    """Two branches, each of which reads the residual stream through a norm and adds its output to it."""
+
+    attention_norm: Norm
+    attention: Attention
+    mlp_norm: Norm
+    mlp: Mlp | Moe
+    branch_scale: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Body(Block):
+    """A model without its head, which transformers calls the base model."""
+
+    embedding: Embedding
+    rope: Rope
+    layers: tuple[Layer, ...]
+    norm: Norm
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Description(Block):
+    """A whole language model."""
+
+    body: Body
+    head: Linear
+    classes: Mapping[type[Block], tuple[str, ...]]
+    """For each kind of block, the full names of the module classes that compute exactly that."""
+    logits_divisor: float = 1.0

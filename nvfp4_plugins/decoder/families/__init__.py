@@ -1,0 +1,18 @@
+"""One file for each model family that strict alignment covers. `docs/families.md` shows how to add one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..blocks import Description
+from . import glm4_moe, granitemoe, mixtral, olmoe, qwen2_moe, qwen3_moe
+
+FAMILIES: dict[str, Callable[[Any], Description]] = {
+    family.__name__.rpartition(".")[2]: family.describe
+    for family in (qwen3_moe, qwen2_moe, glm4_moe, olmoe, mixtral, granitemoe)
+}
+"""By the `model_type` of a transformers config, which is also the name of the family's file."""
+
+
+def describe(config: Any) -> Description:
+    """The blocks of a model whose config `obstacles.in_config` has accepted."""
+    return FAMILIES[config.model_type](config)

@@ -1,0 +1,135 @@
+"""The forward pass of a description, for learner and sampler alike. Every step is batch-invariant.
+
+Elementwise steps use torch's own operations, whose result for one value does not depend on the others.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..operands import SigmoidScores
+from ..ops import strict as ops
+from .blocks import Attention, Experts, Layer, Linear, Mlp, Moe, Norm, Router
+
+Waves = tuple[Tensor, Tensor]
+"""RoPE's cosines and sines, as BF16 [tokens, frequencies]."""
+
+
+def waves(positions: Tensor, frequencies: Tensor, scale: float) -> Waves:
+    """From each token's position and a `Rope` block's values, with the frequencies in FP32."""
+    angles = (positions.reshape(-1, 1).float() * frequencies).double()
+    return scaled(angles.cos(), scale).bfloat16(), scaled(angles.sin(), scale).bfloat16()
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def divided(x: Tensor, divisor: float) -> Tensor:
+    return x if divisor == 1 else x / divisor
+
+
+class Stream(NamedTuple):
+    """The residual stream, with the last branch not yet added, so that a binding can fuse that with the next norm."""
+
+    residual: Tensor
+    branch: Any = None
+    scale: float = 1.0
+
+    def total(self) -> Tensor:
+        return self.residual if self.branch is None else self.residual + scaled(self.branch, self.scale)
+
+
+class Decoder(abc.ABC):
+    """A binding lends the parameters and the KV cache by implementing the abstract methods.
+
+    It may override others with fused kernels, which must round wherever the steps here do.
+    Activations are BF16 [..., width], unless a method says otherwise.
+    """
+
+    waves: Waves
+
+    @abc.abstractmethod
+    def linear(self, block: Linear, x: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def norm(self, block: Norm, x: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def router(self, block: Router, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The logits of [tokens, width], from `router_logits`, and the router's bias if it has one."""
+
+    @abc.abstractmethod
+    def experts(self, block: Experts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum of the chosen experts' outputs, as `ops.experts` defines it."""
+
+    @abc.abstractmethod
+    def attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Adds the keys and values to the cache and attends to it. All are [tokens, heads, head size]."""
+
+    def layer(self, block: Layer, stream: Stream) -> Stream:
+        residual, x = self.add_and_norm(block.attention_norm, stream)
+        return self.feed_forward(block, Stream(residual, self.attention(block.attention, x), block.branch_scale))
+
+    def feed_forward(self, block: Layer, stream: Stream) -> Stream:
+        """A layer's second branch."""
+        residual, x = self.add_and_norm(block.mlp_norm, stream)
+        branch = self.moe(block.mlp, x) if isinstance(block.mlp, Moe) else self.mlp(block.mlp, x)
+        return Stream(residual, branch, block.branch_scale)
+
+    def add_and_norm(self, block: Norm, stream: Stream) -> tuple[Tensor, Tensor]:
+        """The stream's total, and its norm."""
+        residual = stream.total()
+        return residual, self.norm(block, residual)
+
+    def project(self, blocks: Sequence[Linear], x: Tensor) -> Sequence[Tensor]:
+        """Several linears of one input."""
+        return [self.linear(block, x) for block in blocks]
+
+    def attention(self, block: Attention, x: Tensor) -> Tensor:
+        projected = self.project((block.q, block.k, block.v), x.flatten(0, -2))
+        q, k, v = (part.unflatten(1, (-1, block.head_size)) for part in projected)
+        return self.linear(block.output, self.rotate_and_attend(block, q, k, v).view(*x.shape[:-1], -1))
+
+    def rotate_and_attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = self.limit_heads(block, q, k, v)
+        return self.attend(block, ops.rope(q, *self.waves), ops.rope(k, *self.waves), v)
+
+    def limit_heads(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+        """The norms of queries and keys, and then the clip."""
+        q, k = (
+            x if norm is None else self.norm(norm, x.reshape(len(x), -1, norm.width)).view(x.shape)
+            for x, norm in ((q, block.q_norm), (k, block.k_norm))
+        )
+        return (q, k, v) if block.clip is None else [x.clamp(-block.clip, block.clip) for x in (q, k, v)]
+
+    def mlp(self, block: Mlp, x: Tensor) -> Tensor:
+        gate, up = self.project((block.gate, block.up), x)
+        return self.linear(block.down, torch.nn.functional.silu(gate) * up)
+
+    def moe(self, block: Moe, x: Tensor) -> Tensor:
+        tokens, router = x.flatten(0, -2), block.router
+        logits, bias = self.router(router, tokens)
+        weights, index = ops.top_k(logits, router.top_k, router.renormalize, sigmoid_scores(router, bias))
+        routed, shared = self.experts(block.experts, tokens, index, weights), self.shared_expert(block, tokens)
+        return (routed if shared is None else routed + shared).view(x.shape)
+
+    def shared_expert(self, block: Moe, x: Tensor) -> Tensor | None:
+        if block.shared is None:
+            return None
+        y = self.mlp(block.shared, x)
+        return y if block.shared_gate is None else self.linear(block.shared_gate, x).sigmoid() * y
+
+
+def router_logits(block: Router, x: Tensor, weight: Tensor) -> Tensor:
+    return ops.linear(x, weight, dtype=torch.float32 if block.scoring == "sigmoid" else torch.bfloat16)
+
+
+def sigmoid_scores(block: Router, bias: Tensor | None) -> SigmoidScores | None:
+    """What `ops.top_k` needs of a sigmoid router. None for a softmax."""
+    if block.scoring != "sigmoid":
+        return None
+    return SigmoidScores(None if bias is None else bias.float(), *(block.groups or (1, 1)), block.scale)

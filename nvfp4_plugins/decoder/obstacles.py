@@ -1,0 +1,103 @@
+"""Finds what a model has and its description lacks. Each finding rules strict alignment out, by name."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+from torch import nn
+
+from ..ops.strict import MAX_HEAD_SIZE, MAX_VOCABULARY
+from .blocks import Block, Description, Experts, Mlp
+from .families import FAMILIES
+
+_STATIC_ROPE = ("default", "linear", "yarn", "llama3")
+# Config fields that change no log-probability, or only through a field that is read.
+_HARMLESS = {
+    *(field.name for field in dataclasses.fields(transformers.PreTrainedConfig)),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "use_cache", "tie_word_embeddings"),
+    *("output_router_logits", "router_aux_loss_coef", "max_position_embeddings", "intermediate_size"),
+    *("use_sliding_window", "max_window_layers", "layer_types", "num_mtp_layers"),
+}
+
+
+class _Watched:
+    """A config that notes which of its fields are read."""
+
+    def __init__(self, config: Any) -> None:
+        self._config, self.read = config, set[str]()
+
+    def __getattr__(self, name: str) -> Any:
+        self.read.add(self._config.attribute_map.get(name, name))
+        return getattr(self._config, name)
+
+
+def in_config(config: Any) -> list[str]:
+    """Why no description covers a transformers config. Each reason has its remedy in brackets, where there is one."""
+    if config.model_type not in FAMILIES:
+        return [f"the model is {config.model_type} (strict covers {', '.join(FAMILIES)})"]
+    watched: Any = _Watched(config)
+    if (rope := watched.rope_parameters["rope_type"]) not in _STATIC_ROPE:
+        return [f"the model's RoPE is {rope} (strict covers {', '.join(_STATIC_ROPE)})"]
+    size = FAMILIES[config.model_type](watched).body.layers[0].attention.head_size
+    activation, largest = watched.hidden_act, MAX_HEAD_SIZE
+    checks = {
+        "the model has a sliding window (strict needs full attention)": getattr(watched, "sliding_window", None),
+        "the model has is_causal=False (strict needs causal attention)": getattr(config, "is_causal", True) is False,
+        f"the model's hidden_act is {activation} (strict needs silu)": activation not in ("silu", "swish"),
+        f"the head size is {size} (strict needs a multiple of 8 up to {largest})": size % 8 or size > largest,
+        f"the vocabulary is too large (strict allows {MAX_VOCABULARY})": config.vocab_size > MAX_VOCABULARY,
+        "the model has attention_dropout (set it to 0)": watched.attention_dropout,
+        "the model has router_jitter_noise (set it to 0)": getattr(watched, "router_jitter_noise", 0),
+    }
+    found = [text for text, holds in checks.items() if holds]
+    # A field that a later transformers adds is taken to change nothing only at its default.
+    for field in dataclasses.fields(config):
+        value, known = getattr(config, field.name, field.default), _HARMLESS | watched.read
+        if config.attribute_map.get(field.name, field.name) not in known and value != field.default:
+            found.append(f"the model has {field.name}={value}, which strict does not compute")
+    return found
+
+
+def described_modules(description: Description, model: Any) -> dict[str, Block]:
+    """The block of each module that `model` should have, by its dotted name. The model may be a base model."""
+    if model.base_model is model:
+        return dict(dataclasses.replace(description.body, name="").walk())
+    return dict(description.walk())
+
+
+def in_model(description: Description, model: Any) -> list[str]:
+    """The first few ways in which a transformers model is not what its description says."""
+    return list(_differences(description, model))[:3]
+
+
+def _differences(description: Description, model: Any) -> Iterator[str]:
+    blocks, modules = described_modules(description, model), dict(model.named_modules(remove_duplicate=False))
+    for path, module in modules.items():
+        block, kind = blocks.get(path), f"{type(module).__module__}.{type(module).__qualname__}"
+        if block is None:
+            in_swiglu = isinstance(blocks.get(path.rpartition(".")[0]), Mlp | Experts)
+            if type(module) is not nn.ModuleList and not (in_swiglu and kind.endswith((".SiLU", ".SiLUActivation"))):
+                yield f"the model has the module {path}, which strict does not compute"
+            continue
+        if block is not description and kind not in description.classes[type(block)]:
+            yield f"{path} is a {kind}, which strict does not compute"
+        elif block is not description and "forward" in vars(module) and "nvfp4_block" not in vars(module):
+            yield f"{path} had its forward replaced by another library"
+        else:
+            yield from _tensor_differences(path, block, module)
+    yield from (f"the model lacks the module {path}" for path in blocks if path not in modules)
+
+
+def _tensor_differences(path: str, block: Block, module: nn.Module) -> Iterator[str]:
+    buffers = {name: x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set}
+    # ZeRO-3 empties a parameter, and keeps its shape beside it.
+    tensors: dict[str, Any] = {**module._parameters, **buffers}
+    held = {name: tuple(getattr(x, "ds_shape", x.shape)) for name, x in tensors.items() if x is not None}
+    described = block.tensors()
+    for name in held | described:
+        full = f"{path}.{name}".lstrip(".")
+        if name not in described:
+            yield f"the model has the tensor {full}, which strict does not use"
+        elif held.get(name) != described[name]:
+            yield f"the config gives {full} the shape {described[name]}, but the model has {held.get(name)}"

@@ -1,0 +1,117 @@
+"""Binds the decoder to a sampler's parameters and its engine's paged cache, with neighbouring steps fused."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..decoder.blocks import Attention, Body, Experts, Layer, Linear, Moe, Norm, Router
+from ..decoder.forward import Decoder, Stream, Waves, router_logits, sigmoid_scores
+from ..operands import Rotation
+from ..ops import fused
+from ..ops import strict as ops
+from ..ranks import Ranks
+from .parameters import Parameters, own_heads
+
+PagedAttention = Callable[[Attention, Tensor, Tensor, Tensor, Rotation | None], Tensor]
+"""An engine's call of `ops.paged_attention` on a layer's cache: (block, q, k, v, rotation) to this rank's heads."""
+
+
+class FusedDecoder(Decoder):
+    """One forward pass over a flat batch of tokens."""
+
+    def __init__(
+        self, parameters: Parameters, ranks: Ranks, waves: Waves, attention: PagedAttention, slots: Tensor | None
+    ) -> None:
+        """`slots` has each token's place in the cache, with -1 for padding, or is None if that is not known."""
+        self._modules, self._parameters, self._ranks = parameters.modules, parameters, ranks
+        self.waves, self._attention, self._slots = waves, attention, slots
+
+    def __call__(self, body: Body, embeddings: Tensor) -> Tensor:
+        """The last hidden states, after their norm."""
+        stream = Stream(embeddings)
+        for layer in body.layers:
+            stream = self.layer(layer, stream)
+        return self.add_and_norm(body.norm, stream)[1]
+
+    def project(self, blocks: Sequence[Linear], x: Tensor) -> Sequence[Tensor]:
+        return project(self._parameters, self._ranks, blocks[0], x)
+
+    def linear(self, block: Linear, x: Tensor) -> Tensor:
+        return self.project([block], x)[0]
+
+    def norm(self, block: Norm, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self._modules[block].weight, block.eps)
+
+    def router(self, block: Router, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        module = self._modules[block]
+        return router_logits(block, x, module.weight), getattr(module, block.bias) if block.bias else None
+
+    def experts(self, block: Experts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        return self._modules[block](x, index, weights)
+
+    def attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None = None) -> Tensor:
+        if block.q.heads is None:  # every rank has computed all heads
+            q, k, v = (x[:, own_heads(x.shape[1], self._ranks)] for x in (q, k, v))
+        return self._ranks.join(self._attention(block, q, k, v, rotation).view(len(q), -1))
+
+    def rotate_and_attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q_norm, k_norm = block.q_norm, block.k_norm
+        if q_norm and k_norm and q_norm.width == block.head_size and block.clip is None:
+            weights = self._modules[q_norm].weight, self._modules[k_norm].weight
+            return self.attend(block, q, k, v, Rotation(*self.waves, *weights, q_norm.eps))
+        q, k, v = self.limit_heads(block, q, k, v)
+        return self.attend(block, q, k, v, Rotation(*self.waves))
+
+    def add_and_norm(self, block: Norm, stream: Stream) -> tuple[Tensor, Tensor]:
+        if stream.branch is None:
+            return super().add_and_norm(block, stream)
+        return fused.add_and_norm(*stream, self._modules[block].weight, block.eps)[:2]
+
+    def feed_forward(self, block: Layer, stream: Stream) -> Stream:
+        if not isinstance(moe := block.mlp, Moe) or not self._may_fuse(moe.experts):
+            return super().feed_forward(block, stream)
+        experts, norm, router = self._modules[moe.experts].nvfp4_store.packed(), block.mlp_norm, moe.router
+        residual, x, operand = fused.add_and_norm(*stream, self._modules[norm].weight, norm.eps, experts.spec)
+        with _beside(x.device if moe.shared else None) as aside:
+            with aside:
+                shared = self.shared_expert(moe, x)
+            logits, bias = self.router(router, x)
+            rule = router.top_k, router.renormalize, sigmoid_scores(router, bias)
+            branch = fused.run_experts(logits, *rule, self._slots, x, operand, experts)
+        return Stream(residual, branch if shared is None else fused.add_shared(branch, shared), block.branch_scale)
+
+    def _may_fuse(self, block: Experts) -> bool:
+        """Not where ranks exchange the experts' outputs, nor where a diagnosis or a hook watches the module's calls."""
+        module = self._modules[block]
+        watched = "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
+        return self._ranks.size == 1 and not watched and not module.nvfp4_store.spec.reference_only
+
+
+def project(parameters: Parameters, ranks: Ranks, first: Linear, x: Tensor) -> Sequence[Tensor]:
+    """The outputs of `first` and of the linears that are stacked with it."""
+    matmul = parameters.matmuls[first]
+    y = ops.linear(x, matmul.weight, matmul.bias)
+    if not matmul.gathered:
+        return y.split(matmul.widths, -1)
+    return [part.flatten(-2) for part in ranks.join(y).unflatten(-1, (ranks.size, -1)).split(matmul.widths, -1)]
+
+
+_second_stream = functools.cache(torch.cuda.Stream)
+
+
+@contextlib.contextmanager
+def _beside(device: torch.device | None) -> Iterator[contextlib.AbstractContextManager[object]]:
+    """Yields a context whose kernels may run beside the rest of this block's.
+
+    Only a CUDA graph gains from that: outside one, the CPU is slower than small kernels, and large ones fill the GPU.
+    """
+    if device is None or device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        yield contextlib.nullcontext()
+        return
+    main, second = torch.cuda.current_stream(device), _second_stream(device)
+    second.wait_stream(main)
+    yield torch.cuda.stream(second)
+    main.wait_stream(second)

@@ -1,0 +1,94 @@
+"""One rank's parameters of a description, in modules that have transformers' names and no forward of their own.
+
+Ranks split the outputs of each linear and all-gather them, so no sum crosses ranks and no bit depends on their number.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..decoder.blocks import Attention, Block, Description, Experts, Linear, Mlp, Router
+from ..ranks import Ranks
+from ..spec import ExecutionSpec
+from .experts import StoredExperts
+
+
+class Matmul(NamedTuple):
+    """Linears that read one input, as one matrix. Their parameters are views of it."""
+
+    weight: Tensor
+    bias: Tensor | None
+    widths: list[int]
+    """How many of each linear's outputs this rank computes."""
+    gathered: bool
+    """Whether the ranks then all-gather those."""
+
+
+def own_heads(heads: int, ranks: Ranks) -> slice:
+    """The heads that this rank attends with. Where key heads are too few, several ranks hold each."""
+    first = ranks.rank * heads // ranks.size
+    return slice(first, first + max(1, heads // ranks.size))
+
+
+def _parameter(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+class Parameters:
+    """Allocates on torch's default device, and leaves the values unset."""
+
+    def __init__(self, description: Description, spec: ExecutionSpec, ranks: Ranks, tied: bool) -> None:
+        self.root, self._ranks = nn.Module(), ranks
+        self.root.model = nn.Module()
+        self.root.model.layers = nn.ModuleList()
+        self.modules: dict[Block, Any] = {description: self.root, description.body: self.root.model}
+        self.matmuls: dict[Linear, Matmul] = {}
+        """By the first of their linears."""
+
+        layers = description.body.layers
+        layer_of = {block: index for index, layer in enumerate(layers) for _, block in layer.walk()}
+        for path, block in description.walk():
+            if block not in self.modules:
+                parent, _, name = path.rpartition(".")
+                self.modules[block] = self._module(block, spec, layer_of.get(block, 0), len(layers))
+                self.root.get_submodule(parent).add_module(name, self.modules[block])
+        if tied:
+            weight = self.modules[description.head].weight = self.modules[description.body.embedding].weight
+            self.matmuls[description.head] = Matmul(weight, None, [len(weight)], False)
+        for block, module in self.modules.items():
+            if isinstance(block, Attention):
+                self._stack([block.q, block.k, block.v])
+            elif isinstance(block, Mlp):
+                self._stack([block.gate, block.up])
+            elif isinstance(block, Linear) and not hasattr(module, "weight"):
+                self._stack([block])
+
+    def _module(self, block: Block, spec: ExecutionSpec, layer: int, layers: int) -> nn.Module:
+        if isinstance(block, Experts):
+            return StoredExperts(layer, block.tensors()["down_proj"], spec.for_layer(layer, layers), self._ranks)
+        module = nn.Module()
+        for name, size in {} if isinstance(block, Linear) else block.tensors().items():
+            dtype = torch.float32 if isinstance(block, Router) and name == block.bias else torch.bfloat16
+            module.register_parameter(name, _parameter(torch.empty(size, dtype=dtype)))
+        return module
+
+    def _stack(self, linears: Sequence[Linear]) -> None:
+        """Each module also gets `rows`, the part of the whole linear's outputs that it holds."""
+        ranks, first = self._ranks, linears[0]
+        gathered = ranks.size > 1 and all(not block.heads and block.outputs % ranks.size == 0 for block in linears)
+        for block in linears:
+            # A share of outputs that divide is as that many heads of size 1.
+            units = block.heads or (block.outputs if gathered else 1)
+            own, size = own_heads(units, ranks), block.outputs // units
+            self.modules[block].rows = slice(own.start * size, own.stop * size)
+        modules = [self.modules[block] for block in linears]
+        widths = [module.rows.stop - module.rows.start for module in modules]
+        weight = torch.empty(sum(widths), first.inputs, dtype=torch.bfloat16)
+        bias = weight.new_zeros(sum(widths)) if any(block.bias for block in linears) else None
+        for index, (block, module) in enumerate(zip(linears, modules)):
+            module.weight = _parameter(weight.split(widths)[index])
+            if block.bias and bias is not None:
+                module.bias = _parameter(bias.split(widths)[index])
+        self.matmuls[first] = Matmul(weight, bias, widths, gathered)

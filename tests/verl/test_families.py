@@ -1,0 +1,19 @@
+"""Whole verl runs on the families that the quickstart's model does not stand for."""
+
+import runpy
+
+import pytest
+from helpers import ROOT
+from runs import IN_ONE_PROCESS, MODEL, train
+from tiny import tiny_model
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["glm4_moe", "olmoe"])
+def test_a_family_trains_with_no_gap(tmp_path, family):
+    tiny_model(family, vocab_size=32).save_pretrained(tmp_path / family)
+    runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")["write_tokenizer"](tmp_path / family)
+    settings = f"{MODEL}.path={tmp_path / family}", IN_ONE_PROCESS, "trainer.total_training_steps=3"
+    run = train(tmp_path, *settings, "--nvfp4", "on_gap=warn")
+    run.assert_trained(3)
+    assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "alignment strict" in run.log
