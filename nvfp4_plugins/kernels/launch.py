@@ -52,9 +52,9 @@ def rows(count: int, width: int) -> tuple[tuple[int], Settings]:
     return (triton.cdiv(count, per_program),), settings
 
 
-def heads(query_heads: int) -> Settings:
+def heads(count: int, query_heads: int) -> Settings:
     """BH counts the query heads that one program rotates."""
-    return {"BH": min(8, next_power_of_2(query_heads)), "num_warps": 4}
+    return {"BH": min(8, next_power_of_2(query_heads)), "num_warps": 4 if count <= 2048 else 1}
 
 
 def top_k() -> Settings:
@@ -127,7 +127,10 @@ def decode(programs: int, group: int, head_size: int, device: torch.device) -> S
     """`programs` counts (sequence, key head) pairs."""
     if not _is_hopper(device) or head_size > 128:
         return _attention(16, group, 2)
-    return _attention(16, group, 3 if 128 < programs <= 512 else 5)
+    # The keys of a few programs need deep queues. Many programs do better with four of them on each SM.
+    if 128 < programs <= 2 * _HOPPER_SMS:
+        return _attention(16, group, 7)
+    return _attention(16, group, 5 if programs <= 64 else 3) | {"maxnreg": 128}
 
 
 def decode_splits(programs: int) -> tuple[int, int]:

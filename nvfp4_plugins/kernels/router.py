@@ -137,11 +137,12 @@ def _rule(logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | No
 
 
 def top_k(
-    logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | None = None, slots: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | None = None, slots: Tensor | None = None,
+    ids: torch.dtype = torch.int64,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Tokens whose cache slot is -1 get the expert id -1."""
     count, settings = len(logits), launch.top_k()
-    weights, index = (logits.new_empty(count, k, dtype=dtype) for dtype in (torch.bfloat16, torch.int64))
+    weights, index = (logits.new_empty(count, k, dtype=dtype) for dtype in (torch.bfloat16, ids))
     _top_k[(triton.cdiv(count, settings["ROWS"]),)](
         logits, sigmoid and sigmoid.bias, slots, weights, index, count, *_rule(logits, k, renormalize, sigmoid),
         enable_fp_fusion=False, **settings, **launch.overlap(logits.device),
@@ -155,7 +156,7 @@ def top_k_and_route(
     """The weights of `top_k`, and the routes of its ids."""
     count, experts = logits.shape
     if (settings := launch.top_k_and_route(count)) is None:
-        weights, index = top_k(logits, k, renormalize, sigmoid, slots)
+        weights, index = top_k(logits, k, renormalize, sigmoid, slots, torch.int32)  # every program reads them all
         return weights, route(index, experts, gemm)
     weights, routes = (
         logits.new_empty(count, k, dtype=torch.bfloat16),

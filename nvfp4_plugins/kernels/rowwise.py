@@ -141,7 +141,7 @@ def rotate_into_cache(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, rotation: Rotation | None
 ) -> Tensor:
     (_, heads, size), out = q.shape, q.new_empty(q.shape)
-    settings = launch.heads(heads)
+    settings = launch.heads(len(q), heads)
     _rotate_into_cache[(len(slots) * (triton.cdiv(heads, settings["BH"]) + 1),)](
         q, k, v, out, k_cache, v_cache, slots, *(rotation or (None, None, None, None, 0.0)),
         q.stride(0), k.stride(0), v.stride(0), k_cache.shape[1], *k_cache.stride()[:3],
