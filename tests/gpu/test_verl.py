@@ -21,8 +21,11 @@ def wide(folder, vocabulary=4096):
 
 
 def report(run):
+    """Every run here has two updates per rollout, and so the smooth ratio."""
     for name in ("nvfp4/logprob_gap_max", "nvfp4/compared_tokens", "nvfp4/sync_seconds", "critic/score/mean"):
         print(name, [round(value, 3) for value in run.series(name)])
+    print("ratio passes, seconds", [round(value, 3) for value in run.series("nvfp4/ratio_pass_seconds")])
+    assert set(run.series("nvfp4/ratio_passes")) == {1}
 
 
 def test_strict_with_fsdp2(tmp_path):

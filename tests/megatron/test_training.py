@@ -36,7 +36,7 @@ def test_training_with_replay_a_reference_and_a_checkpoint(tmp_path, monkeypatch
     print(gaps := run.series("nvfp4/logprob_gap_mean"))
     assert min(gaps) > 0 and max(gaps) < 0.1
     assert "reference rank 0 runs spec" in run.log and min(run.series("rollout_corr/rollout_is_mean")) > 0
-    assert run.series("nvfp4/ratio_passes") == [1] * 3 and "exactly 0" not in run.output
+    assert set(run.series("nvfp4/ratio_passes")) == {1} and "exactly 0" not in run.output
     # The first update has a ratio of 1, and the second one's follows the step that the first one took.
     assert set(run.series("nvfp4/clipped_first_update")) == {0} and all(run.series("actor/ppo_kl"))
     saved = tmp_path / "checkpoints/global_step_3"

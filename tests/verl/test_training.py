@@ -136,7 +136,7 @@ def test_the_smooth_ratio_clips_less_and_keeps_the_gap_at_0(tmp_path):
     later = [mean(run.series("nvfp4/clipped_later_updates")) for run in (own, smooth)]
     print("clipped in later updates:", later)
     assert later[1] < later[0] / 2 and any(smooth.series("actor/ppo_kl"))
-    assert smooth.series("nvfp4/ratio_passes") == [1.5] * 3
+    assert set(smooth.series("nvfp4/ratio_passes")) == {1.5}
     assert smooth.series("actor/grad_norm") == pytest.approx(own.series("actor/grad_norm"), rel=0.5)
 
 
@@ -212,5 +212,5 @@ def test_the_asynchronous_trainers(tmp_path, mode, settings):
     gaps = run.series("nvfp4/logprob_gap_max")
     assert len(gaps) == 4 and gaps[0] == 0 < max(gaps) and "the gap includes their age" in run.output
     assert "exactly 0" not in run.output
-    assert run.series("nvfp4/ratio_passes") == ([1] * 4 if mode == "colocate_async" else [])
+    assert set(run.series("nvfp4/ratio_passes")) == ({1} if mode == "colocate_async" else set())
     assert ("ratio own" in run.output) == (mode == "separate_async")

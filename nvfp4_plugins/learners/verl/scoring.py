@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ...plugins.manager import Plugins
 from .job import Job
-from .launch import ACTOR, ROLLOUT, plain, was_given
+from .keys import ACTOR, ROLLOUT, plain, was_given
 
 CORRECTION = "algorithm.rollout_correction"
 _DEFAULT_THRESHOLD = 2.0

@@ -17,7 +17,7 @@ from ..scored import SamplerSetup, Scored, as_rollout, with_evidence
 from .batches import MiniBatches, fetch, names_custom_loop, score, shows_custom_loop, store
 from .hooked import COMPARED, FIELDS, read_scored, take_first_update, take_status
 from .job import current_job
-from .launch import ROLLOUT, SAMPLER_TP
+from .keys import ROLLOUT, SAMPLER_TP
 from .ratio import score_before_updates
 
 
