@@ -34,7 +34,7 @@ def choose_policy(launch: Launch, options: Mapping[str, str]) -> tuple[Execution
     settings["one_card"], placement = place_sampler(launch, size)
     obstacles = map(str, launch.having("blocks_strict"))
     spec, alignment = resolve_alignment(spec, launch.model_config, obstacles, vendors=launch.learner == "megatron")
-    if spec.alignment == "strict" and not settings["one_card"]:
+    if not settings["one_card"]:
         check_heads(launch.model_config, launch.sampler_ranks)
     modules = find_experts(model, spec)
     if spec.alignment == "quantizer":

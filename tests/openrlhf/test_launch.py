@@ -134,7 +134,7 @@ def test_an_agent_is_a_custom_loop(launch, capsys):
     assert "--train.agent_func_path=agent.py" in capsys.readouterr().out
 
 
-def test_strict_refuses_ranks_that_do_not_divide_with_the_heads(launch):
+def test_ranks_that_do_not_divide_with_the_heads_are_refused(launch):
     with pytest.raises(SettingError, match="3 ranks cannot share 4 attention heads"):
         launch("--vllm.tensor_parallel_size 3")
 

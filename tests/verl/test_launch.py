@@ -43,9 +43,10 @@ def settings(config):
     return json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])["plugins"]["nvfp4"]
 
 
-@pytest.mark.parametrize("setting", [f"{CORRECTION}.bypass_mode=True", "trainer.v1.trainer_mode=colocate_async"])
-def test_the_smooth_ratio_is_refused_where_no_pass_would_serve_it(launch, setting):
-    assert settings(launch("--nvfp4=ratio=smooth"))["ratio"] == "smooth"
+@pytest.mark.parametrize("setting", [f"{CORRECTION}.bypass_mode=True", "trainer.v1.trainer_mode=separate_async"])
+def test_the_smooth_ratio_is_refused_where_no_pass_would_serve_it(launch, capsys, setting):
+    assert settings(launch())["ratio"] == "smooth" and settings(launch(setting))["ratio"] == "own"
+    assert "ratio own, with 4 updates per rollout" in capsys.readouterr().out
     with pytest.raises(SettingError, match="ratio=smooth needs"):
         launch("--nvfp4=ratio=smooth", setting)
 
@@ -74,7 +75,7 @@ def test_defaults_are_changed_aloud_and_travel_in_the_config(launch, capsys):
         "alignment strict",
         "W4A4 experts (preset default)",
         ANNOUNCEMENT,
-        "4 updates per rollout",
+        "ratio smooth",
     ):
         assert words in said
 
@@ -325,7 +326,7 @@ def test_the_size_of_the_kv_cache_is_that_of_transformers(family):
     assert cache_bytes(model.config, 7) == held > 0
 
 
-def test_strict_refuses_ranks_that_do_not_divide_with_the_heads(launch):
+def test_ranks_that_do_not_divide_with_the_heads_are_refused(launch):
     heads = {"num_attention_heads": 24, "num_key_value_heads": 8}
     assert settings(launch(f"{ROLLOUT}.tensor_model_parallel_size=4", **heads))["exact"]
     with pytest.raises(SettingError, match="3 ranks cannot share 24 attention heads and 8 KV heads"):
