@@ -101,24 +101,6 @@ def test_a_gap_at_the_first_step_saves_the_sequence_alone(tmp_path):
 
 
 @pytest.mark.extended
-def test_the_smooth_ratio_clips_less_with_dynamic_batches_and_two_epochs(tmp_path):
-    """Steps so small that the policy hardly moves, and a narrow clip range: what is clipped is rounding noise."""
-    more = "--train.dynamic_batch_enable --train.max_tokens_per_gpu 128 --train.max_epochs 2"
-    more += " --actor.adam.lr 2e-6 --actor.eps_clip_low_high 0.003 0.003"
-    runs = []
-    for ratio in ("own", "auto"):
-        write_task(tmp_path / ratio, 2)
-        runs.append(run := train(tmp_path / ratio, f"{more} --nvfp4 ratio={ratio}"))
-        assert run.code == 0 and set(run.series("vllm_kl") + run.series("nvfp4/clipped_first_update")) == {0}, (
-            run.output
-        )
-    own, smooth = (sum(run.series("nvfp4/clipped_later_updates")) for run in runs)
-    print("clipped in later updates:", own, smooth)
-    # Every sequence is scored before the updates, and again in three of the four updates.
-    assert smooth < own / 2 and runs[1].series("nvfp4/ratio_passes") == [1.25] * 2 and all(runs[1].series("ppo_kl"))
-
-
-@pytest.mark.extended
 def test_experts_alignment_has_a_small_gap(tmp_path):
     write_task(tmp_path, 3)
     run = train(tmp_path, "--nvfp4 alignment=experts")

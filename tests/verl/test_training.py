@@ -119,7 +119,7 @@ def test_a_loop_that_one_row_of_the_dataset_names_is_compared_whole(tmp_path):
     row = {"data_source": "echo", "prompt": [{"role": "user", "content": "1"}], "reward_model": {"ground_truth": "1"}}
     rows = (row | {"agent_name": "editing" if index == 47 else "single_turn_agent"} for index in range(64))
     (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    run = train(tmp_path, f"data.train_files={path}", "data.shuffle=False", editing_loop=True)
+    run = train(tmp_path, f"data.train_files={path}", "data.shuffle=False", f"{ACTOR}.shuffle=True", editing_loop=True)
     assert run.code != 0 and run.series("nvfp4/compared_share") == [1, 0.5], run.output
     assert re.search(r"step 3: alignment is strict, but .* in 8 of 128 trajectories,.* an edited context", run.output)
 
