@@ -69,11 +69,12 @@ def companions(folder: Path) -> tuple[list[Path], list[str]]:
 
 
 def _from_hub(name: str) -> Path:
-    """Downloads all but the weights, of which a repository may hold several copies."""
+    """Downloads the files to copy. A cache that transformers filled has no model card, and must still work offline."""
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, ignore_patterns=list(_WEIGHTS)))
+        snapshot_download(name, allow_patterns=f"{_TEMPLATES}/*")
+        return Path(snapshot_download(name, ignore_patterns=[*_WEIGHTS, ".*", "*/*", "README.md"]))
     except (OSError, ValueError) as error:
         raise SettingError(f"{name} is no folder, and no model on the hub: {first_line(error)}") from None
 
