@@ -11,6 +11,7 @@ changes=(
   --reward.remote_url "$examples/python/math_reward_func.py"
   --data.max_len 10240 --rollout.max_new_tokens 8192
   --train.dynamic_batch_enable --train.max_tokens_per_gpu 10240 --ds.adam_offload
+  --vllm.num_engines 8 --vllm.tensor_parallel_size 1 # the packed model fits one GPU
   --ckpt.output_dir "$out/final" --ckpt.path "$out/checkpoints"
   "$@"
 )
@@ -19,8 +20,11 @@ changes=(
 python3() {
   local argument kept=()
   for argument in "${@:3}"; do
-    # 0.11.2 has dropped this flag, and the plugin switches the correction on.
-    [[ $argument == --algo.advantage.is_correction_enable ]] || kept+=("$argument")
+    case $argument in
+      --algo.advantage.is_correction_enable) ;; # 0.11.2 has dropped it, and the plugin switches the correction on
+      --vllm.enforce_eager) ;;                  # without CUDA graphs, kernel launches dominate decoding
+      *) kept+=("$argument") ;;
+    esac
   done
   nvfp4 run openrlhf "${kept[@]}" "${changes[@]}" --plugin nvfp4
 }

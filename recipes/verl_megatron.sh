@@ -8,8 +8,8 @@ data=${DATA_DIR:?set DATA_DIR to the folder of dapo-math-17k.parquet and aime-20
 
 # Experts stay whole, so the 4 ranks of a pipeline stage each hold a quarter of them.
 export VERL_USE_UV=0 ACTOR_EP=${ACTOR_EP:-4} PPO_MAX_TOKEN_LEN_PER_GPU=${PPO_MAX_TOKEN_LEN_PER_GPU:-10240}
-# The script's split of the sampler's experts is one that verl refuses for vLLM.
-export GEN_MOE_TP=${GEN_MOE_TP:-1} GEN_MOE_EP=${GEN_MOE_EP:-1}
+# The packed model fits one GPU, and the script's split of the sampler's experts is one that verl refuses for vLLM.
+export ROLLOUT_TP=${ROLLOUT_TP:-1} GEN_MOE_TP=${GEN_MOE_TP:-1} GEN_MOE_EP=${GEN_MOE_EP:-1}
 actor=actor_rollout_ref.actor.megatron
 # verl 0.9.1 has no grad_offload: param_offload covers the gradients.
 text=$(sed /megatron.grad_offload=/d "$script")

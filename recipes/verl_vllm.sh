@@ -9,5 +9,7 @@ data=${DATA_DIR:?set DATA_DIR to the folder of dapo-math-17k.parquet and aime-20
 # The script's own uv environment lacks the plugin, and its 32,768 tokens per pass do not fit 80 GB.
 export VERL_USE_UV=0
 export MAX_RESPONSE_LENGTH=${MAX_RESPONSE_LENGTH:-8192} PPO_MAX_TOKEN_LEN_PER_GPU=${PPO_MAX_TOKEN_LEN_PER_GPU:-10240}
+# The packed model fits one GPU, where a sampler needs no all-reduce.
+export ROLLOUT_TP=${ROLLOUT_TP:-1}
 exec bash "$script" "data.train_files='$data/dapo-math-17k.parquet'" "data.val_files='$data/aime-2024.parquet'" \
   "$@" --plugin nvfp4
