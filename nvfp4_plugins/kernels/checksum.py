@@ -14,14 +14,14 @@ _ROWS = 16
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ ((x >> 33) & 0x7FFFFFFF)) * _FIRST_FACTOR
     x = (x ^ ((x >> 33) & 0x7FFFFFFF)) * _SECOND_FACTOR
     return x ^ ((x >> 33) & 0x7FFFFFFF)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _checksum(words, totals, count: tl.int64, ROWS: tl.constexpr, ROW: tl.constexpr):
+def _checksum(words: tl.tensor, totals: tl.tensor, count: tl.int64, ROWS: tl.constexpr, ROW: tl.constexpr) -> None:
     first = tl.program_id(0).to(tl.int64) * ROWS
     rows, columns = first + tl.arange(0, ROWS), tl.arange(0, ROW)
     offsets = rows[:, None] * ROW + columns[None, :]

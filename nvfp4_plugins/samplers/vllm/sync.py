@@ -42,7 +42,8 @@ def finish_reload(model: Any) -> None:
 
 def take_over_loading(load_config: Any) -> None:
     """Call this in a worker, before its loader reads the weights."""
-    _wrap_loader(type(get_model_loader(load_config)))
+    loader_class: type = type(get_model_loader(load_config))
+    _wrap_loader(loader_class)
     _wrap_reloads()
 
 
