@@ -1,0 +1,41 @@
+"""Lets verl's FSDP engine load a strict model without flash-attn.
+
+verl asks transformers for FlashAttention 2, and transformers refuses to load a model if that is not installed. Strict
+alignment then replaces the attention with ours. verl's other uses of flash-attn, such as unpadding, are optional.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ...errors import SettingError
+from ...plugins.manager import Plugins
+
+
+def _will_be_strict(plugins: Plugins, role: str) -> bool:
+    settings = plugins.settings.get("nvfp4")
+    if not settings or (role == "reference" and settings["reference"] == "bf16"):
+        return False
+    return settings["spec"]["alignment"] == "strict"
+
+
+@contextlib.contextmanager
+def attention_for_loading(hf_config: Any, plugins: Plugins, role: str) -> Iterator[None]:
+    """Encloses verl's loading of the model.
+
+    A model that is not strict keeps the attention that was asked for: with SDPA, verl's Ulysses would attend within
+    each rank's tokens only, and packed sequences would take a mask of quadratic size.
+    """
+    if _will_be_strict(plugins, role):
+        # Unlike an entry in override_config, this is not saved with the checkpoints.
+        hf_config._attn_implementation = "sdpa"
+    try:
+        yield
+    except ImportError as error:
+        if "flash" not in str(error).lower():
+            raise
+        raise SettingError(
+            f"the {role} model is not strict, so it runs {hf_config._attn_implementation}, which cannot be loaded: "
+            "install flash-attn. Without Ulysses, +actor_rollout_ref.model.override_config.attn_implementation=sdpa "
+            "also works, with more time and memory"
+        ) from error
