@@ -14,8 +14,8 @@ from .result import Result, in_one_line
 
 # The families of docs/support.md, by transformers' model_type.
 FAMILIES = (
-    *("qwen3_moe", "qwen2_moe", "mixtral", "granitemoe"),
-    *("olmoe", "glm4_moe", "deepseek_v3", "qwen3_next", "qwen3_5_moe_text"),
+    *("qwen3_moe", "qwen2_moe", "mixtral", "granitemoe", "olmoe", "glm4_moe"),
+    *("deepseek_v3", "qwen3_next", "qwen3_5_moe_text"),
 )
 MEGATRON = "verl's Megatron engine"
 
@@ -48,7 +48,7 @@ def models() -> Iterator[Result]:
     """Builds each family on the meta device, and asks for its experts as a launch would."""
     import transformers
 
-    from ...models.alignment import STRICT_FAMILIES
+    from ...decoder import families as strict_families
     from ...models.layout import find_experts, skeleton
     from ...spec import ExecutionSpec
 
@@ -64,7 +64,7 @@ def models() -> Iterator[Result]:
 
     usable = list(filter(loads, FAMILIES))
     for alignment, strict in (("strict", True), ("experts", False)):
-        if families := [family for family in usable if (family in STRICT_FAMILIES) == strict]:
+        if families := [family for family in usable if (family in strict_families.FAMILIES) == strict]:
             yield Result("ok", f"models up to alignment={alignment}", ", ".join(families))
     if rest := [family for family in FAMILIES if family not in usable]:
         reason = f"transformers {transformers.__version__} does not give them its experts interface"

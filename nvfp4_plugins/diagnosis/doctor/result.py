@@ -16,7 +16,7 @@ def in_one_line(error: BaseException) -> str:
     """The error that began it all: transformers and the engines wrap a failed import in an error of their own."""
     while error.__cause__ is not None:
         error = error.__cause__
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
 
 
 def results_of(subject: str, check: Check) -> list[Result]:
