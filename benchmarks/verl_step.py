@@ -39,7 +39,7 @@ STAGES = {
 }
 POLL = 0.1
 """verl's 2 seconds would round every rollout's time up."""
-STEP_LIMIT = 150
+STEP_LIMIT = 240
 BEGAN = time.monotonic()
 
 
