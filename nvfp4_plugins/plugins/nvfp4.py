@@ -146,7 +146,8 @@ class Nvfp4:
 
 def _choose_guard(launch: Launch, spec: ExecutionSpec, on_gap: str | None) -> dict[str, Any]:
     """Announces which gap this launch can have, and what one does. `on_gap` is the user's own choice, if any."""
-    modified, stale, loops = map(launch.having, ("modified_distribution", "stale_rollouts", "custom_loop"))
+    modified, stale = launch.having("modified_distribution"), launch.having("stale_rollouts")
+    loops = launch.having("custom_loop")
     causes = [feature.setting for feature in (*modified, *stale)]
     causes += [] if spec.alignment == "strict" else [f"alignment={spec.alignment}"]
     known_cause, guarded = " or ".join(causes), not causes or on_gap == "stop"
