@@ -24,7 +24,8 @@ _KEYS = _mix(numpy.arange(1, ROW + 1, dtype=numpy.int64) * STRIDE) | 1
 
 def checksum(words: Tensor) -> Tensor:
     """NumPy widens the words in the cache, where torch would write an int64 copy of them all."""
-    values, rows = words.numpy(), len(words) // ROW
+    # `words.numpy()` would keep FSDP from ever freeing the tensor's storage.
+    values, rows = numpy.from_dlpack(words), len(words) // ROW
     sums = numpy.einsum("ij,j->i", values[: rows * ROW].reshape(rows, ROW), _KEYS)
     if len(rest := values[rows * ROW :]):
         sums = numpy.append(sums, rest @ _KEYS[: len(rest)])

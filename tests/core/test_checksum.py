@@ -48,3 +48,9 @@ def test_the_kernel_compiles_once_for_all_lengths_and_has_wide_loads(monkeypatch
     for count in (1, 16, 1001, 1 << 20, 1 << 33):
         kernel.checksum(torch.empty(count, dtype=torch.int32, device="meta"))
     assert len({variant.hash for variant in compiled}) == 1 and "ld.global.v4" in compiled[0].asm["ptx"]
+
+
+def test_a_checksum_leaves_the_storage_for_fsdp_to_free():
+    checksum(weight := torch.randn(64, 64))
+    weight.untyped_storage().resize_(0)
+    assert weight.untyped_storage().nbytes() == 0
