@@ -1,7 +1,6 @@
 """`alignment=quantizer` on verl's real config. tests/vendors runs the layers."""
 
 import json
-import sys
 from importlib.util import find_spec
 
 import megatron_host  # noqa: F401
@@ -21,7 +20,6 @@ VARIABLES = "+ray_kwargs.ray_init.runtime_env.env_vars"
 
 @pytest.fixture
 def launch(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules["__main__"], "TaskRunnerV1", None, raising=False)
     monkeypatch.setattr(settings, "check_card", lambda device: None)
 
     def run(*arguments, preset="miles", hidden=256):

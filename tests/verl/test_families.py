@@ -14,6 +14,8 @@ def test_a_family_trains_with_no_gap(tmp_path, family):
     tiny_model(family, vocab_size=32).save_pretrained(tmp_path / family)
     runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")["write_tokenizer"](tmp_path / family)
     settings = f"{MODEL}.path={tmp_path / family}", IN_ONE_PROCESS, "trainer.total_training_steps=3"
-    run = train(tmp_path, *settings, "--nvfp4", "on_gap=warn")
+    # verl's default, which is not installed and which strict does not need.
+    flash = f"+{MODEL}.override_config.attn_implementation=flash_attention_2"
+    run = train(tmp_path, *settings, flash, "--nvfp4", "on_gap=warn")
     run.assert_trained(3)
     assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "alignment strict" in run.log

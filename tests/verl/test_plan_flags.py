@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -38,7 +37,6 @@ MILES = ExecutionSpec.preset("miles", backward="original", bf16_last_layers=0.25
     ],
 )
 def test_verl_takes_the_flags(tmp_path, capsys, monkeypatch, knobs, mode, learners, samplers, spec):
-    monkeypatch.setattr(sys.modules["__main__"], "TaskRunnerV1", None, raising=False)
     # The cases without a precision plan for a model that records a spec.
     recorded = {} if "--precision" in knobs else {record.KEY: record.make_record(RECORDED.replace(alignment="experts"))}
     qwen3_config(**recorded).save_pretrained(tmp_path)

@@ -13,6 +13,7 @@ from verl.workers.engine.fsdp import FSDPEngineWithLMHead
 
 from ...models import strict
 from ...models.replay import Replay
+from .attention import attention_for_loading
 from .hooked import Hooked
 from .job import VENDOR, current_job
 from .ratio import RatioPass
@@ -48,7 +49,9 @@ def _strict_forward(
 @EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cuda", vendor=VENDOR)
 class Engine(Hooked, RatioPass, FSDPEngineWithLMHead):
     def _build_module(self) -> Any:
-        model, plugins = super()._build_module(), current_job().plugins
+        plugins = current_job().plugins
+        with attention_for_loading(self.model_config.hf_config, plugins, self._role):
+            model = super()._build_module()
         plugins.call("prepare_learner", model=model, role=self._role)
         self._exporter = plugins.single("export_weights", model=model) if self._role == "actor" else None
         self._strict = strict.is_installed(model)

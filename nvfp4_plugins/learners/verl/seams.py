@@ -35,7 +35,6 @@ DRIVER = (
     "verl.single_controller.base.worker:Worker.execute_func_rank_zero",
     # Called, to learn which rows a worker's first update gets.
     "verl.utils.tensordict_utils:make_iterator",
-    "verl.utils.checkpoint.checkpoint_manager:find_latest_ckpt_path",
 )
 LEARNER = (
     "verl.workers.engine:EngineRegistry.register",
