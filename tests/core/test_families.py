@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 import functools
+import inspect
 
 import pytest
 import torch
-from helpers import relative_error, same_bits
+from helpers import ROOT, relative_error, same_bits
 from paged import Paged, sampler_of
 from tiny import STRICT_FAMILIES, tiny_config, tiny_model
 
@@ -154,3 +155,7 @@ def test_a_config_field_that_no_description_reads_must_have_its_default():
     assert obstacles.in_config(config) == []
     config.attention_softcap = 50.0
     assert obstacles.in_config(config) == ["the model has attention_softcap=50.0, which strict does not compute"]
+
+
+def test_the_docs_show_olmoes_file_as_it_is():
+    assert inspect.getsource(inspect.getmodule(FAMILIES["olmoe"])) in (ROOT / "docs/families.md").read_text()
