@@ -41,7 +41,7 @@ case $suite in
   verl)
     use verl
     # The conversion again, on the transformers that verl pins.
-    usual tests/core/test_{convert,strict_model,sync,replay,patching}.py tests/vllm "$@"
+    usual tests/core/test_{convert,strict_model,sync,replay,patching,versions}.py tests/vllm "$@"
     usual tests/verl "$@"
     ;;
   openrlhf)
@@ -71,6 +71,8 @@ case $suite in
     isolated -m extended tests/openrlhf "$@"
     use sglang
     isolated -m extended tests/sglang "$@"
+    use sglang-alone
+    usual tests/sglang/test_{engine,commands}.py -k "strict_gap or own_model or doctor" "$@"
     use megatron
     isolated -m extended tests/megatron "$@"
     ;;

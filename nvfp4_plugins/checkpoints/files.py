@@ -14,6 +14,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .. import versions
 from ..errors import SettingError
 from ..models.loading import first_line
 
@@ -82,6 +83,7 @@ def _safetensors(path: Path) -> dict[str, Entry]:
         except (OSError, SafetensorError) as error:
             raise damaged(path, error) from None
 
+    versions.SAFETENSORS.require()
     try:
         # A mapped file would stay resident as it is read, and cannot be larger than the memory.
         file = safe_open(path, "pt", backend="pread")

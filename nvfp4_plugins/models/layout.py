@@ -73,7 +73,8 @@ def _foreign_layout(module: Any) -> str | None:
         "has no gate projection": not module.has_gate,
         "has biases": module.has_bias,
         "stores its weights transposed": module.is_transposed,
-        "interleaves gate and up": not module.is_concatenated,
+        # transformers 5.6, which SGLang pins, lacks this flag. There, interleaving takes a gate function.
+        "interleaves gate and up": not getattr(module, "is_concatenated", True),
         "has a gate function of its own": module._apply_gate.__name__ != "_default_apply_gate",
         f"uses {activation}, not SiLU": activation not in ("SiLU", "SiLUActivation"),
         f"differs in the tensors {extras}": bool(extras),

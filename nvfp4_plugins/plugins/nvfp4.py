@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import record
+from .. import record, versions
 from ..errors import SettingError
 from ..models.convert import convert
 from ..models.layout import layer_count
@@ -49,6 +49,7 @@ class Nvfp4:
 
     @hookimpl
     def configure(self, launch: Launch, options: Mapping[str, str]) -> dict[str, Any]:
+        versions.TRANSFORMERS_FOR_TRAINING.require()
         settings: dict[str, Any] = {key: options.get(key, choices[0]) for key, choices in _CHOICES.items()}
         for key, value in settings.items():
             if value not in _CHOICES[key]:

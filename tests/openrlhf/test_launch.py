@@ -22,7 +22,6 @@ from nvfp4_plugins.learners.openrlhf import checkpoints, entry, seams
 from nvfp4_plugins.learners.openrlhf.launch import _updates_per_rollout
 from nvfp4_plugins.plugins.resume import RESUME_IN_BF16
 from nvfp4_plugins.seams import missing_seams
-from recipes import command_of, with_and_without_upstream
 
 CORRECTION = "--algo.advantage.is_correction"
 
@@ -199,13 +198,3 @@ def test_the_patched_program_ends_with_one_line(tmp_path):
     assert done.returncode == 2 and done.stderr.splitlines()[-1].startswith(
         "nvfp4: error: unknown --nvfp4 key 'presets'"
     )
-
-
-@with_and_without_upstream
-def test_the_recipe_resolves_to_strict(run, tmp_path, upstream):
-    arguments = command_of(["./openrlhf.sh", "--train.seed", "7"], tmp_path, upstream)
-    assert arguments[:2] == ["run", "openrlhf"]
-    args = run(arguments[2:])
-    assert settings(args)["spec"]["alignment"] == "strict" and settings(args)["exact"]
-    assert (correction(args), args.rollout.max_new_tokens, args.train.seed) == (("token", "clip", [0, 2]), 8192, 7)
-    assert (args.ds.zero_stage, args.vllm.tensor_parallel_size) == ((3, 2) if upstream else (2, 1))

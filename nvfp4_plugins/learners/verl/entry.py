@@ -51,9 +51,9 @@ def _with_plugins(requests: Requests, overrides: list[str], program: Callable[[]
 
     @functools.wraps(_validate)
     def configure_and_validate(config: Any, *arguments: Any, **keywords: Any) -> None:
-        from .driver import configure
-
         try:
+            from .driver import configure  # which refuses a library that is too old
+
             configure(config, requests, overrides)
         except SettingError as error:
             refuse_launch(error)
