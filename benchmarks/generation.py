@@ -19,7 +19,7 @@ from nvfp4_plugins import ExecutionSpec, record
 
 # The bytes of an expert weight and of a cached value, which only size the cache and decide which arms start together.
 ARMS = {"nvfp4": (0.8, 2), "fp8": (1, 2), "bf16": (2, 2), "fp8-cache": (1, 1), "minite": (0.6, 2)}
-BASELINES = "bf16", "fp8"
+OURS, BASELINES = ("nvfp4", "minite"), ("bf16", "fp8")
 SHORT = (1, 1024), (8, 1024), (64, 1024), (128, 1024), (256, 512)
 LONG = (32, 8192), (8, 32768)
 START_LIMIT, FIGURE_LIMIT = 300, 120
@@ -49,13 +49,15 @@ def cache_bytes(name, config, options):
 
 def engine_arguments(name, config, options):
     batches = sorted({batch for batch, _ in [*options.decode, *options.profile]} or {1})
+    # Stock's default graphs end at 512 tokens, so of those only the timed batches' are used. Ours also serve prefill.
+    every_graph = options.all_graphs or name in OURS
     return {
         "logprobs_mode": "processed_logprobs",  # as verl asks
         "max_model_len": MAX_MODEL_LEN,
         "max_num_seqs": max(256, *batches),
         "kv_cache_memory_bytes": cache_bytes(name, config, options),
         "gpu_memory_utilization": 0.01,  # with a given cache size, it only checks that this much is free
-        **({} if options.all_graphs else {"compilation_config": {"cudagraph_capture_sizes": batches}}),
+        **({} if every_graph else {"compilation_config": {"cudagraph_capture_sizes": batches}}),
         **arm_arguments(name, config),
     }
 
@@ -128,7 +130,7 @@ def time_wave(arms, results):
 
 
 def print_table(results, kind):
-    ours = [name for name in ("nvfp4", "minite") if name in results]
+    ours = [name for name in OURS if name in results]
     print(f"\n{kind:>12}", *(f"{name:>10}" for name in results), " speed against the faster of BF16 and FP8")
     for case in dict.fromkeys(case for result in results.values() for case in result[kind]):
         times = {name: result[kind][case] for name, result in results.items() if case in result[kind]}
@@ -153,7 +155,7 @@ def parse_arguments():
     parser.add_argument("--prefill", **cases)
     parser.add_argument("--profile", **cases, default=[], help="prints the kernels of these decode steps")
     parser.add_argument("--profile-prefill", nargs="*", type=int, default=[], metavar="CONTEXT")
-    parser.add_argument("--all-graphs", action="store_true", help="captures vLLM's default sizes, not only those timed")
+    parser.add_argument("--all-graphs", action="store_true", help="stock also captures the sizes that no case uses")
     parser.add_argument("--layers", type=int, default=48)
     options = parser.parse_args()
     long = () if options.short else LONG
