@@ -10,15 +10,6 @@ from nvfp4_plugins.models.loading import default_device
 from nvfp4_plugins.standins.environment import VLLM_ON_CPU
 from nvfp4_plugins.sync.sender import Sender
 
-# vLLM's own model, without the compiled libraries that an offline machine lacks.
-OWN_MODEL = {
-    "attention_backend": "TRITON_ATTN",
-    "kernel_config": {
-        "moe_backend": "triton",
-        "ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]},
-    },
-}
-
 
 class Sampler:
     def __init__(self, folder, spec, settings):
@@ -37,7 +28,6 @@ class Sampler:
             kv_cache_memory_bytes=256 << 20, gpu_memory_utilization=0.01,
             enforce_eager=not gpu or bool(spec.reference_only),
             compilation_config={"mode": 0, "custom_ops": ["none"], **graphs},
-            **(OWN_MODEL if gpu and spec.alignment == "experts" else {}),
         )  # fmt: skip
         self._receiver = self._llm.collective_rpc(receiver_of)[0]
         self._spec, self._length = spec, settings.task.response_length

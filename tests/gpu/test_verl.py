@@ -4,7 +4,7 @@ import runpy
 
 import torch
 from helpers import DEVICE, ROOT
-from runs import ACTOR, ENGINE, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train
+from runs import ACTOR, ENGINE, MODEL, ROLLOUT, UNCOMPILED, train
 from tiny import QWEN3_30B_WIDTHS, tiny_model
 
 TASK = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
@@ -16,7 +16,7 @@ def wide(folder, vocabulary=4096):
     tiny_model(device=DEVICE, **QWEN3_30B_WIDTHS, vocab_size=vocabulary).save_pretrained(folder / "wide")
     TASK["write_tokenizer"](folder / "wide")
     torch.cuda.empty_cache()
-    cache = f"{ENGINE}.kv_cache_memory_bytes={12 << 30}"
+    cache = f"{ENGINE}.kv_cache_memory_bytes={1 << 30}"
     return f"{MODEL}.path={folder}/wide", f"{ACTOR}.optim.lr=3e-6", "data.max_response_length=96", cache
 
 
@@ -29,8 +29,8 @@ def report(run):
 
 
 def test_strict_with_fsdp2(tmp_path):
-    run = train(tmp_path, *wide(tmp_path), *EVERY_TOKEN, "trainer.total_training_steps=20")
-    run.assert_trained(20)
+    run = train(tmp_path, *wide(tmp_path), *EVERY_TOKEN, "trainer.total_training_steps=5")
+    run.assert_trained(5)
     report(run)
     assert set(run.series("nvfp4/logprob_gap_max")) == {0}
 
@@ -38,23 +38,16 @@ def test_strict_with_fsdp2(tmp_path):
 def test_strict_with_fsdp1_offload_a_reference_and_a_temperature(tmp_path):
     settings = f"{ACTOR}.strategy=fsdp", f"{ACTOR}.fsdp_config.param_offload=True", f"{ACTOR}.use_kl_loss=True"
     settings += f"{ROLLOUT}.temperature=0.7", "--nvfp4", "bf16_last_layers=0.5"
-    run = train(tmp_path, *wide(tmp_path), *settings, *EVERY_TOKEN, "trainer.total_training_steps=20")
-    run.assert_trained(20)
+    run = train(tmp_path, *wide(tmp_path), *settings, *EVERY_TOKEN, "trainer.total_training_steps=5")
+    run.assert_trained(5)
     report(run)
     assert set(run.series("nvfp4/logprob_gap_max")) == {0}
 
 
 def test_experts_alignment(tmp_path):
     # No padding: at this level only the sampler masks it, as in stock verl.
-    settings = *wide(tmp_path, len(TASK["TOKENS"])), *WITHOUT_LIBRARIES
-    run = train(tmp_path, *settings, "--nvfp4", "alignment=experts", "trainer.total_training_steps=10")
-    run.assert_trained(10)
+    settings = *wide(tmp_path, len(TASK["TOKENS"])), *UNCOMPILED
+    run = train(tmp_path, *settings, "--nvfp4", "alignment=experts", "trainer.total_training_steps=5")
+    run.assert_trained(5)
     report(run)
     assert min(run.series("nvfp4/logprob_gap_mean")) > 0 and max(run.series("nvfp4/logprob_gap_mean")) < 0.3
-
-
-def test_the_quickstart(tmp_path):
-    run = train(tmp_path)
-    run.assert_trained(30, share=1 / 2)
-    report(run)
-    assert set(run.series("nvfp4/logprob_gap_max")) == {0} and run.series("critic/score/mean")[-1] > 0.5

@@ -14,15 +14,8 @@ from nvfp4_plugins.standins.environment import VLLM_ON_CPU
 
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **({} if GPU else VLLM_ON_CPU)}
 
-# vLLM's own models must do without the compiled libraries that an offline machine lacks. Strict uses none.
-WITHOUT_LIBRARIES = {
-    "attention_backend": "TRITON_ATTN",
-    "kernel_config": {
-        "moe_backend": "triton",
-        "ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]},
-    },
-    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "custom_ops": ["none"]},
-}
+# torch.compile would double the time of every test that runs one of vLLM's own models.
+UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 
 
 @contextlib.contextmanager
@@ -41,7 +34,7 @@ def engine(folder, spec=None, **arguments):
         "enable_prefix_caching": True,
         "enforce_eager": not GPU,
         **({"hf_overrides": {record.KEY: record.make_record(spec)}} if spec else {}),
-        **(WITHOUT_LIBRARIES if GPU and spec and spec.alignment == "experts" else {}),
+        **(UNCOMPILED if GPU and spec and spec.alignment == "experts" else {}),
     }
     llm = LLM(str(folder), **settings | arguments)
     try:

@@ -14,12 +14,8 @@ from nvfp4_plugins.standins.environment import python_path
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
 ENGINE = f"+{ROLLOUT}.engine_kwargs.vllm"
-# As `engines.WITHOUT_LIBRARIES`, for vLLM's own models on a GPU.
-WITHOUT_LIBRARIES = [
-    f"{ENGINE}.attention_backend=TRITON_ATTN",
-    f"{ENGINE}.kernel_config={{moe_backend:triton,ir_op_priority:{{rms_norm:[native],fused_add_rms_norm:[native]}}}}",
-    f"{ENGINE}.compilation_config={{mode:0,cudagraph_mode:FULL_DECODE_ONLY,custom_ops:[none]}}",
-] * GPU
+# As `engines.UNCOMPILED`, for vLLM's own models on a GPU.
+UNCOMPILED = [f"{ENGINE}.compilation_config={{mode:0,cudagraph_mode:FULL_DECODE_ONLY}}"] * GPU
 # Saves a process, and the time that it takes to start.
 IN_ONE_PROCESS = f"{ENGINE}.distributed_executor_backend=uni"
 

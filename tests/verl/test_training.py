@@ -13,7 +13,7 @@ import torch.distributed.tensor
 from clusters import cluster, quickstart_environment
 from exports import export, loaded, tensors_in
 from helpers import DEVICE
-from runs import ACTOR, MODEL, ROLLOUT, WITHOUT_LIBRARIES, train, variables
+from runs import ACTOR, MODEL, ROLLOUT, UNCOMPILED, train, variables
 from samplers import sync_checksum
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -149,7 +149,7 @@ def test_experts_alignment_replays_routes_and_leaves_a_gap_for_tis(tmp_path):
         *options,
         *settings,
         "trainer.total_training_steps=4",
-        *WITHOUT_LIBRARIES,
+        *UNCOMPILED,
         count_replays=True,
         skip_sync=1,
     )

@@ -6,10 +6,10 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import engines  # noqa: F401  (it sets vLLM's variables)
 import plants
 import pytest
-from engines import WITHOUT_LIBRARIES
-from helpers import DEVICE, GPU, ROOT
+from helpers import DEVICE, GPU
 from learning import gaps
 from servers import ask_server
 from tiny import byte_tokenizer, tiny_model
@@ -44,19 +44,11 @@ def test_serve_quantizes_a_bf16_checkpoint_as_its_record_says(tmp_path):
     ids=["strict", "planted", "bf16"],
 )
 def test_diagnose(tmp_path, alignment, plant, causes):
-    if (
-        GPU
-        and alignment is None
-        and Path(sys.prefix, "offline").exists()
-        and not (ROOT / ".hosts/peers.tar.xz").exists()
-    ):
-        pytest.skip("vLLM's BF16 experts need the peers pack")
     if not GPU and alignment is None and version("vllm") != "0.24.0":
         pytest.skip("this vLLM's BF16 experts need a GPU")
     tiny_model(device=DEVICE).save_pretrained(tmp_path)
     spec = alignment and ExecutionSpec(alignment=alignment)
-    arguments = SMALL | (WITHOUT_LIBRARIES if GPU and alignment != "strict" else {})
-    settings = {"engine_arguments": arguments, "prepare_sampler": plant, "sequences": 8, "control": False}
+    settings = {"engine_arguments": SMALL, "prepare_sampler": plant, "sequences": 8, "control": False}
     report = diagnose(Request(str(tmp_path), "vllm", spec, spec, **settings))
     assert [finding["cause"] for finding in report["findings"]] == causes
     assert (report["logprob_gap"]["max"] == 0) == (alignment == "strict")

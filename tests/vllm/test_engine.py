@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engines import WITHOUT_LIBRARIES, engine, sample, sync, worker_of
+from engines import engine, sample, sync, worker_of
 from helpers import GPU, needs_gpu, routed, same_bits
 from learning import gaps, learner, optimizer_step, prompts, stream
 from safetensors.torch import load_file, save_file
@@ -124,10 +124,7 @@ def test_a_synced_engine_equals_a_fresh_load(tmp_path, alignment):
 def test_experts_alignment_under_torch_compile(tmp_path):
     spec = ExecutionSpec(alignment="experts")
     model = learner(tmp_path, spec)
-    # These fusions are built on the operators that an offline machine lacks.
-    passes = dict.fromkeys(["fuse_norm_quant", "fuse_act_quant", "fuse_allreduce_rms"], False)
-    compilation = {**WITHOUT_LIBRARIES["compilation_config"], "mode": 3, "cudagraph_mode": "FULL_AND_PIECEWISE"}
-    with engine(tmp_path, spec, compilation_config={**compilation, "pass_config": passes}) as llm:
+    with engine(tmp_path, spec, compilation_config={}) as llm:
         optimizer_step(model, lr=0.02)
         assert gaps(model, sample(llm, prompts())).median() > 0.1
         sync(llm, model)
