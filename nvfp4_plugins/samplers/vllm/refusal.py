@@ -7,7 +7,7 @@ workers before it runs a batch, and ends the requests itself.
 import contextlib
 import functools
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.engine.core import EngineCore
@@ -19,6 +19,12 @@ from ...errors import SyncError
 from ...seams import wraps
 
 _REFUSAL = "the last weight update failed: "
+
+
+class _Failed(NamedTuple):
+    """A worker's answer in place of its SyncError. vLLM treats a returned exception like a raised one."""
+
+    message: str
 
 
 def _is_ours(core: Any) -> bool:
@@ -35,7 +41,7 @@ def _returning_errors(method: Any, worker: Any, /, *arguments: Any, **keywords: 
     try:
         return run_method(worker, method, arguments, keywords)
     except SyncError as error:
-        return SyncError(str(error))
+        return _Failed(str(error))
 
 
 def _call_workers(call: Any, core: Any, method: Any, *arguments: Any, **keywords: Any) -> list[Any]:
@@ -45,8 +51,8 @@ def _call_workers(call: Any, core: Any, method: Any, *arguments: Any, **keywords
     # When one worker raises, vLLM leaves the others' answers unread, and takes them for those to its next call.
     answers = call(core, functools.partial(_returning_errors, method), *arguments, **keywords)
     for answer in answers:
-        if isinstance(answer, SyncError):
-            raise answer
+        if isinstance(answer, _Failed):
+            raise SyncError(answer.message)
     return answers
 
 
