@@ -37,20 +37,32 @@ def training(path: str, selection: str = "", **sizes) -> Job:
 
 
 KERNELS = sorted(path.name for path in (ROOT / "tests" / "kernels").glob("test_*.py"))
+# A process compiles one kernel at a time, so the files that compile most are divided.
+DIVIDED = ("test_experts.py", "test_fused.py", "test_strict.py")
+STRICT_FAMILIES = ("qwen3_moe", "mixtral", "granitemoe", "qwen2_moe", "olmoe", "glm4_moe")
 # One process can hold one engine that sleeps, and a closed engine keeps memory. So each of these gets its own.
 VLLM_ENGINE = [
-    *(f"strict_gap and {family}" for family in ("qwen3_moe", "mixtral", "granitemoe", "qwen2_moe")),
+    *(f"strict_gap and {family}" for family in STRICT_FAMILIES),
     *(f"own_models_hold and {family}" for family in ("qwen3_moe", "mixtral", "qwen2_moe", "olmoe", "glm4_moe")),
     *(f"synced_engine and {alignment}" for alignment in ("strict", "experts")),
     "under_torch_compile",
 ]
+STRICT_KERNELS = ["attention or split", "not attention and not split"]
 VLLM_EXPORT = ["strict_serves", "own_model_gives", "samples_from_the_modelopt_form"]
 VLLM_COMMANDS = ["test_serve", "doctor", *(f"diagnose and {case}" for case in ("strict", "planted", "bf16"))]
-SGLANG = {"engine": "strict_gap", "export": "strict_gap", "commands": "diagnose and strict"}
+SGLANG = [
+    ("engine", "strict_gap_is"),
+    ("engine", "glm4_moe"),
+    ("export", "strict_gap"),
+    ("commands", "diagnose and strict"),
+]
 
 SUITES = {
     "gpu": [
-        *(pytest(f"kernels/{name}", seconds=110, gpu=3) for name in KERNELS if name != "test_experts.py"),
+        *(pytest(f"kernels/{name}", seconds=110, gpu=3) for name in KERNELS if name not in DIVIDED),
+        *(pytest("kernels/test_fused.py", f"wide and {name}", seconds=150, gpu=10) for name in ("qwen3", "glm4")),
+        *(pytest("kernels/test_fused.py", selection, seconds=140) for selection in ("residual", "tiny")),
+        *(pytest("kernels/test_strict.py", selection, seconds=110, gpu=3) for selection in STRICT_KERNELS),
         pytest("kernels/test_experts.py", "not beyond and not gradients", seconds=150, gpu=4),
         pytest("kernels/test_experts.py", "gradients", seconds=110, gpu=4),
         pytest("kernels/test_experts.py", "beyond", seconds=90, gpu=22),
@@ -59,6 +71,7 @@ SUITES = {
     "gpu-vllm": [
         pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[strict]", seconds=220, ram=5, gpu=29),
         pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[experts]", seconds=205, ram=5, gpu=21),
+        pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[glm]", seconds=230, ram=5, gpu=29),
         pytest("gpu/test_diagnose_at_scale.py", seconds=210, ram=11, gpu=15),
         *(pytest("vllm/test_engine.py", selection) for selection in VLLM_ENGINE),
         *(pytest("vllm/test_export.py", selection) for selection in VLLM_EXPORT),
@@ -66,6 +79,7 @@ SUITES = {
             pytest("vllm/test_commands.py", selection, seconds=100, ram=5, gpu=3)
             for selection in VLLM_COMMANDS
         ),
+        pytest("vllm/test_async_engine.py", seconds=100, ram=5, gpu=3),
         pytest("vllm/test_patched.py", "with_the_patch", seconds=100, ram=4),
     ],
     "gpu-verl": [
@@ -76,7 +90,7 @@ SUITES = {
         training("sglang/test_training.py", "no_gap", environment="sglang"),
         *(
             pytest(f"sglang/test_{name}.py", selection, seconds=120, ram=6, gpu=2, environment="sglang")
-            for name, selection in SGLANG.items()
+            for name, selection in SGLANG
         ),
     ],
     "gpu-openrlhf": [training("gpu/test_openrlhf.py", ram=12, gpu=10, environment="openrlhf")],

@@ -41,7 +41,7 @@ case $suite in
   verl)
     use verl
     # The conversion again, on the transformers that verl pins.
-    usual tests/core/test_{convert,strict_model,sync,replay,patching,versions}.py tests/vllm "$@"
+    usual tests/core/test_{convert,families,strict_model,sync,replay,patching,versions}.py tests/vllm "$@"
     usual tests/verl "$@"
     ;;
   openrlhf)

@@ -32,7 +32,7 @@ assert Plugins.requested({"nvfp4": {"preset": "miles"}}).implement("export_weigh
 from nvfp4_plugins import patching
 assert patching.releases("vllm") and not patching.FOLDER.is_symlink()
 (found,) = importlib.metadata.distributions(path=[sys.argv[1]])
-print(*sorted(point.group for point in found.entry_points))
+print(*sorted(found.entry_points.groups))
 """
 
 

@@ -1,4 +1,4 @@
-"""The gap at Qwen3-30B-A3B's widths, with vLLM's own defaults."""
+"""The gap at the widths of Qwen3-30B-A3B and GLM-4.5-Air, with vLLM's own defaults."""
 
 import random
 
@@ -6,20 +6,24 @@ import pytest
 from engines import sample, sync
 from helpers import DEVICE
 from learning import gaps, random_prompts
-from tiny import QWEN3_30B_WIDTHS, tiny_model
+from tiny import GLM_45_AIR_WIDTHS, QWEN3_30B_WIDTHS, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
 
 VOCABULARY = 151936
+# `experts` is the control, and two layers are enough for its gap. GLM's first layer is dense.
+CASES = {
+    "strict": ("qwen3_moe", QWEN3_30B_WIDTHS, 8, "strict"),
+    "experts": ("qwen3_moe", QWEN3_30B_WIDTHS, 2, "experts"),
+    "glm": ("glm4_moe", GLM_45_AIR_WIDTHS, 3, "strict"),
+}
 
 
-@pytest.mark.parametrize("alignment", ["strict", "experts"])
-def test_100_000_sampled_tokens(tmp_path, alignment):
-    """`experts` is the control, and two layers are enough for its gap."""
+@pytest.mark.parametrize(("family", "widths", "layers", "alignment"), CASES.values(), ids=CASES)
+def test_100_000_sampled_tokens(tmp_path, family, widths, layers, alignment):
     from vllm import LLM
 
-    layers = 8 if alignment == "strict" else 2
-    model = tiny_model(device=DEVICE, **QWEN3_30B_WIDTHS, num_hidden_layers=layers, vocab_size=VOCABULARY)
+    model = tiny_model(family, device=DEVICE, **widths, num_hidden_layers=layers, vocab_size=VOCABULARY)
     model.config.architectures = [type(model).__name__]
     convert(model, ExecutionSpec(alignment=alignment)).config.save_pretrained(tmp_path)
     llm = LLM(
@@ -29,7 +33,8 @@ def test_100_000_sampled_tokens(tmp_path, alignment):
         skip_tokenizer_init=True,
         # The learner shares the card.
         gpu_memory_utilization=0.1,
-        kv_cache_memory_bytes=layers * (768 << 20),
+        kv_cache_memory_bytes=layers * widths["num_key_value_heads"] * (192 << 20),
+        max_model_len=40960,
     )
     sync(llm, model)
 
