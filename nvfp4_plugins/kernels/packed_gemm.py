@@ -88,18 +88,13 @@ def store_scaled(
 
 
 @triton.jit
-def _packed_gemm(
-    X: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor,
-    WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, Y: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+def _tile(
+    X: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor,
+    Y: tl.tensor, expert: tl.tensor, first: tl.tensor, end: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """K is padded, and BN is the height of the weight's tiles."""
-    wait_for_inputs(OVERLAP)
     BANDS: tl.constexpr = (N + BN - 1) // BN
     band = tl.program_id(0) % BANDS
-    expert, first, end = read_tile(TILES, tl.program_id(0) // BANDS)
-    if first >= end:
-        return
     rows = first + tl.arange(0, BM)
     live = rows < end
     sources = rows if SOURCES is None else tl.load(SOURCES + rows, live, 0)
@@ -113,6 +108,24 @@ def _packed_gemm(
         scales = tl.load(SCALES + (expert * BANDS + band) * (BN * K // 16) + step * (BN * BK // 16) + scales_at)
         acc = _finished(tl.dot(decode(words, scales), tl.load(x_at + step * BK, live[:, None], 0.0).T, acc))
     store_scaled(Y, acc * 256.0, x_outer, W_OUTER, expert, band, rows, end, N)
+
+
+@triton.jit
+def _packed_gemm(
+    X: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor,
+    WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, Y: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """K is padded, and BN is the height of the weight's tiles."""
+    wait_for_inputs(OVERLAP)
+    expert, first, end = read_tile(TILES, tl.program_id(0) // ((N + BN - 1) // BN))
+    if first >= end:
+        return
+    # The time of the tallest tile goes into multiplying, so an expert's last rows take half of one if they fit.
+    if BM == 128 and end - first <= 64:
+        _tile(X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, Y, expert, first, end, N, K, 64, BN, BK)
+    else:
+        _tile(X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, Y, expert, first, end, N, K, BM, BN, BK)
 
 
 def packed_gemm(x: Tensor, x_outer: Tensor, routes: Routes, weight: PackedWeight, *, by_token: bool) -> Tensor:

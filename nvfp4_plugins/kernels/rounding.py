@@ -89,5 +89,6 @@ def encode(x: tl.tensor, AMAX: tl.tensor, rows: tl.tensor, FOUR_OVER_SIX: tl.con
 def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     """BF16(BF16(silu(gate)) * up), as FP32."""
     gate = gate.to(tl.float32)
-    silu = tl.div_rn(gate, 1.0 + tl.exp(-gate)).to(tl.bfloat16)
+    # This division is approximate and has no branch. For every BF16 gate, it rounds as the exact one does.
+    silu = (gate / (1.0 + tl.exp(-gate))).to(tl.bfloat16)
     return (silu.to(tl.float32) * up.to(tl.float32)).to(tl.bfloat16).to(tl.float32)
