@@ -15,12 +15,13 @@ def scale(sampler):
 
 def route(sampler):
     """Every tenth token's last choice becomes the expert that the router likes least."""
-    model = sampler.model if hasattr(sampler, "model") else sampler._worker.get_model().model
+    block = sampler.model.model.layers[LAYER].mlp
 
-    def flip(module, inputs, output):
-        logits, weights, index = output
+    def flip(module, inputs):
+        x, index, weights = inputs
+        logits, index = torch.nn.functional.linear(x, block.gate.weight), index.clone()
         chosen = logits[:, 0].view(torch.int16) % 10 == 0
         index[:, -1] = torch.where(chosen, logits.argmin(-1), index[:, -1])
-        return logits, weights, index
+        return x, index, weights
 
-    model.model.layers[LAYER].mlp.gate.register_forward_hook(flip)
+    block.experts.register_forward_pre_hook(flip)
