@@ -114,7 +114,8 @@ def _top_k_and_route(
     SCALE: tl.constexpr, BM: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(OVERLAP)
-    token, expert = tl.arange(0, ROWS)[:, None], tl.arange(0, next_power_of_2(E))
+    # Triton 3.6 fails to compile this kernel for fewer values than a warp has threads.
+    token, expert = tl.arange(0, ROWS)[:, None], tl.arange(0, max(32, next_power_of_2(E)))
     e, real = expert[None, :], _is_real(SLOTS, token, count)
     slot = _choose(LOGITS, BIAS, WEIGHTS, token, e, count, E, TOP_K, RENORMALIZE, GROUPS, TOP_GROUPS, SCALE)
     chosen = (slot < TOP_K) & (token < count)

@@ -9,7 +9,7 @@ from compiler import compile_only
 from sass import overwritten_operands
 
 from nvfp4_plugins import ExecutionSpec
-from nvfp4_plugins.kernels import experts, fused, packed_gemm, strict
+from nvfp4_plugins.kernels import experts, fused, launch, packed_gemm, router, strict
 from nvfp4_plugins.kernels.quantize import pack
 from nvfp4_plugins.operands import Rotation, SigmoidScores
 from nvfp4_plugins.sequences import Sequences
@@ -62,6 +62,15 @@ def test_fused_steps(monkeypatch, capability):
     check(compiled, capability)
 
 
+@pytest.mark.parametrize("count", [1, 8])
+def test_routers_of_few_experts(monkeypatch, count):
+    compiled, slots = compile_only(monkeypatch, 90), empty(count, dtype=torch.int64)
+    router.top_k_and_route(empty(count, 16), 4, False, None, slots, launch.packed_gemm)
+    sigmoid = SigmoidScores(empty(6, dtype=torch.float32), 3, 2, 2.5)
+    router.top_k_and_route(empty(count, 6, dtype=torch.float32), 2, True, sigmoid, slots, launch.packed_gemm)
+    check(compiled, 90)
+
+
 @triton.jit
 def unfinished(acc):
     return acc
@@ -70,7 +79,8 @@ def unfinished(acc):
 def test_without_its_wait_the_packed_gemm_overwrites_operands_in_use(monkeypatch):
     compiled = compile_only(monkeypatch, 90)
     monkeypatch.setattr(packed_gemm, "_finished", unfinished)
-    monkeypatch.setattr(packed_gemm, "_packed_gemm", triton.jit(packed_gemm._packed_gemm.fn))
+    for name in ("_tile", "_packed_gemm"):
+        monkeypatch.setattr(packed_gemm, name, triton.jit(getattr(packed_gemm, name).fn))
     packed = [pack(weight, "row", False) for weight in (empty(16, 128, 256), empty(16, 256, 64))]
     experts.forward(empty(512, 256), empty(512, 4, dtype=torch.int64), empty(512, 4), *packed, ExecutionSpec())
     assert any(map(overwritten_operands, compiled))
