@@ -59,6 +59,8 @@ def test_doctor():
     done = subprocess.run([Path(sys.prefix, "bin", "nvfp4"), "doctor"], capture_output=True, text=True)
     print(done.stdout)
     assert "vllm seams" in done.stdout and done.stdout.count("self-check passed") == 4
-    # The packs hold Megatron Bridge without Transformer Engine, which it imports.
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
-    assert all("Megatron engine import" in line for line in failed) and done.returncode == bool(failed)
+    assert done.returncode == bool(failed)
+    # The packs leave out libraries that the other hosts import.
+    packed = Path(sys.prefix, "offline").exists()
+    assert [line for line in failed if not (packed and "raises ModuleNotFoundError" in line)] == []

@@ -1,10 +1,11 @@
 """The strict engine's CUDA graphs, as vLLM's own dispatcher chooses them."""
 
-import engines  # noqa: F401  sets the platform up
 import pytest
+from engines import engine, worker_of
+from learning import learner
 from tiny import tiny_config
 
-from nvfp4_plugins import record
+from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.samplers.vllm.seams import has_v1_runner
 
 pytestmark = pytest.mark.skipif(not has_v1_runner(), reason="this release has graphs for decoding only")
@@ -34,3 +35,11 @@ def test_decoding_and_mixed_batches_get_graphs_of_their_own(tmp_path):
 
     assert [chosen(tokens, True) for tokens in (1, 9, 20)] == [(1, True), (16, True), (20, True)]
     assert [chosen(tokens, False) for tokens in (2, 21, 1025, 2049)] == [(2, False), (128, False), (1152, False), None]
+
+
+def test_the_batch_that_a_graph_is_captured_with_stays_inside_the_block_table(tmp_path):
+    learner(tmp_path, ExecutionSpec())
+    with engine(tmp_path, max_model_len=64) as llm:
+        runner = worker_of(llm).model_runner
+        runner._dummy_run(96, force_attention=True)
+        assert runner.seq_lens.max() == 64

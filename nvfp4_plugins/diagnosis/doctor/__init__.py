@@ -39,13 +39,17 @@ def _silence() -> None:
 
 
 def _in_a_child(checks: list[tuple[str, Check]]) -> Iterator[Result]:
-    """A library that was built for another torch can crash its process. The remaining checks then get a new one."""
+    """A library that was built for another torch can crash its process, and a failed import leaves modules half
+    loaded. So the checks after a failure get a new process.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _silence) as child:
         for index, (subject, check) in enumerate(checks):
             try:
-                yield from child.submit(results_of, subject, check).result()
+                results = child.submit(results_of, subject, check).result()
             except BrokenProcessPool:
                 causes = "a compiled library may have been built for another torch or CUDA, or memory ran out"
-                yield Result("FAILED", subject, f"the process crashed during this check: {causes}")
+                results = [Result("FAILED", subject, f"the process crashed during this check: {causes}")]
+            yield from results
+            if any(result.status == "FAILED" for result in results):
                 yield from _in_a_child(checks[index + 1 :])
                 return

@@ -31,7 +31,10 @@ class Builder(AttentionMetadataBuilder):
         super().__init__(*arguments)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
-        step = common_attn_metadata
+        step, longest = common_attn_metadata, self.vllm_config.model_config.max_model_len
+        if step.max_query_len > longest:
+            # vLLM captures a graph with made-up sequences as long as the whole batch, which overrun its block table.
+            step.seq_lens.clamp_(max=longest)
         sequences = Sequences(step.query_start_loc, step.seq_lens, step.block_table_tensor, step.max_query_len)
         return Batch(sequences, step.slot_mapping[: step.num_actual_tokens])
 

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import torch
-from vllm.config import CompilationMode, VllmConfig, get_current_vllm_config
+from vllm.config import CompilationMode, VllmConfig, get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
@@ -53,7 +53,9 @@ class Nvfp4Config(QuantizationConfig):
         from .method import choose_method
         from .sync import take_over_loading
 
-        take_over_loading(get_current_vllm_config().load_config)
+        # There is none when vLLM asks again after a weight update.
+        if config := get_current_vllm_config_or_none():
+            take_over_loading(config.load_config)
         return choose_method(layer, prefix, self.spec, self.layers)
 
 
