@@ -35,6 +35,7 @@ def test_it_trains_with_no_gap(first):
     assert set(first.series("nvfp4/logprob_gap_max")) == {0} and "alignment  strict" in first.output
 
 
+@pytest.mark.extended
 def test_a_resumed_run_has_the_same_sampler_bytes_and_a_broken_sync_stops_it(first, tmp_path):
     resume = "trainer.resume_mode=resume_path", f"trainer.resume_from_path={first.folder}/checkpoints/global_step_3"
     run = train(tmp_path, *SGLANG, *resume, "trainer.total_training_steps=6", flipped_bits=3)

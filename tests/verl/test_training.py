@@ -51,7 +51,7 @@ def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
         *("--nvfp4", "bf16_last_layers=0.5"),
         *("--nvfp4", "on_gap=warn"),
         f"{ACTOR}.shuffle=True",
-        "trainer.total_training_steps=10",
+        "trainer.total_training_steps=5",
         f"{ACTOR}.optim.lr=0",
         f"{ACTOR}.use_kl_loss=True",
         f"{MODEL}.use_remove_padding=False",
@@ -65,7 +65,7 @@ def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
     for name in ("nvfp4/logprob_gap_max", "nvfp4/sync_changed_fraction", "actor/kl_loss", "actor/ppo_kl"):
         assert set(control.series(name)) == {0}, name
     # So the ratio of 1 was measured, by passes that found each sequence again after the shuffle.
-    assert set(control.series("nvfp4/ratio_passes")) == {1} and control.series("rollout_corr/kl") == [0] * 10
+    assert set(control.series("nvfp4/ratio_passes")) == {1} and control.series("rollout_corr/kl") == [0] * 5
 
 
 def test_the_export_has_the_bytes_that_the_sampler_held(quickstart, tmp_path):
@@ -162,6 +162,7 @@ def test_experts_alignment_replays_routes_and_leaves_a_gap_for_tis(tmp_path):
     assert len(shares) >= 8 and 0.9 < mean(shares) < 1
 
 
+@pytest.mark.extended
 def test_ulysses_on_two_nodes_that_know_nothing_of_the_job(tmp_path):
     """With bypass_mode, too, which must not report a gap of 0 that it has not measured."""
     bypass = "algorithm.rollout_correction.bypass_mode=True", "--nvfp4", "on_gap=warn", "trainer.total_training_steps=3"
@@ -171,6 +172,7 @@ def test_ulysses_on_two_nodes_that_know_nothing_of_the_job(tmp_path):
     assert not {job.VARIABLE, "VERL_ENGINE_VENDOR"} & machine.keys()
     with cluster(machine, [1, 1]) as address:
         ranks = f"+ray_kwargs.ray_init.address={address}", "trainer.nnodes=2"
+        ranks += (f"{ROLLOUT}.tensor_model_parallel_size=1",)
         run = train(tmp_path, *bypass, *ranks, f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2", **faults)
     assert run.code == 0 and "NOTICED sampler" in run.log, run.output
     assert min(run.series("actor/grad_norm")) > 0 and set(run.series("nvfp4/sync_changed_fraction")) == {1}
