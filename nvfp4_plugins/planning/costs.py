@@ -1,6 +1,6 @@
 """Seconds of each kind of work, from the model's shape and the card's ceilings.
 
-The constants are fitted to the tables in docs/performance.md, which tests/core/test_plan_costs.py repeats.
+The constants are fitted to benchmarks on an H200, whose figures tests/core/test_plan_costs.py holds.
 """
 
 import dataclasses
@@ -17,13 +17,14 @@ Numbers = Any
 
 # A kernel's time over the time at the ceiling.
 _SLOWER_READ = {"bf16": 0.97, "mxfp8": 1.43, "nvfp4": 1.43}
-_SLOWER_MULTIPLY, _SLOWER_ATTENTION, _SLOWER_CACHE = 1.41, 2.14, 1.1
+_SLOWER_MULTIPLY, _SLOWER_CACHE = 1.41, 1.05
+_SLOWER_STRICT_ATTENTION, _SLOWER_FLASH_ATTENTION = 1.85, 1.35
 # Trained routers repeat themselves: n tokens reach as many experts as n^0.83 uniformly routed ones.
 _SKEW = 0.83
 # The fixed time of a layer's small kernels, and of one collective.
-_EXPERT_LAUNCHES, _OTHER_LAUNCHES, _COLLECTIVE = 19e-6, 69e-6, 10e-6
+_EXPERT_LAUNCHES, _OTHER_LAUNCHES, _COLLECTIVE = 19e-6, 28e-6, 10e-6
 # Bytes moved outside the multiplications, per value of the activations that each part works on.
-_ROUTED_BYTES, _LAYER_BYTES, _SAMPLED_LOGIT_BYTES, _TRAINED_LOGIT_BYTES = 13, 11, 50, 10
+_ROUTED_BYTES, _LAYER_BYTES, _SAMPLED_LOGIT_BYTES, _TRAINED_LOGIT_BYTES = 11, 11, 45, 10
 # The same, for what the learner adds: in any layer, in the hosts' own layers, and in transformers' own experts.
 _TRAINED_BYTES, _UNFUSED_BYTES, _STOCK_ROUTED_BYTES = 83, 345, 145
 # Bytes moved per parameter: to quantize it, by FSDP in a pass (on every rank, and on its owner), and by AdamW.
@@ -72,14 +73,8 @@ class Costs:
 
     def _attention(self, pairs: float) -> float:
         """Of that many pairs of a query and a key."""
-        return (
-            _SLOWER_ATTENTION
-            * 4
-            * pairs
-            * self._shape.attention_width
-            * self._shape.attention_layers
-            / self._card.flops
-        )
+        slower = _SLOWER_STRICT_ATTENTION if self._setting.strict else _SLOWER_FLASH_ATTENTION
+        return slower * 4 * pairs * self._shape.attention_width * self._shape.attention_layers / self._card.flops
 
     def decode(self, batch: Numbers, cached: Numbers, ranks: int = 1) -> Numbers:
         """One iteration of one sampler, whose sequences have `cached` tokens together. Card and host overlap."""
