@@ -1,6 +1,6 @@
 """Seconds of each kind of work, from the model's shape and the card's ceilings.
 
-The constants are fitted to benchmarks on an H200, whose figures tests/core/test_plan_costs.py holds.
+The constants are fitted to the tables in docs/performance.md, which tests/core/test_plan_costs.py repeats.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ _EXPERT_LAUNCHES, _OTHER_LAUNCHES, _COLLECTIVE = 19e-6, 28e-6, 10e-6
 # Bytes moved outside the multiplications, per value of the activations that each part works on.
 _ROUTED_BYTES, _LAYER_BYTES, _SAMPLED_LOGIT_BYTES, _TRAINED_LOGIT_BYTES = 11, 11, 45, 10
 # The same, for what the learner adds: in any layer, in the hosts' own layers, and in transformers' own experts.
-_TRAINED_BYTES, _UNFUSED_BYTES, _STOCK_ROUTED_BYTES = 83, 345, 145
+_TRAINED_BYTES, _UNFUSED_BYTES, _STOCK_ROUTED_BYTES = 105, 345, 175
 # Bytes moved per parameter: to quantize it, by FSDP in a pass (on every rank, and on its owner), and by AdamW.
 _QUANTIZE_BYTES, _GATHERED_BYTES, _OWNED_BYTES, _OPTIMIZER_BYTES = 4, 24, 30, 92
 _SYNC_RATE = 40e9
