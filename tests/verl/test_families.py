@@ -12,7 +12,9 @@ from tiny import tiny_model
 @pytest.mark.parametrize("family", ["glm4_moe", "olmoe"])
 def test_a_family_trains_with_no_gap(tmp_path, family):
     tiny_model(family, vocab_size=32).save_pretrained(tmp_path / family)
-    runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")["write_tokenizer"](tmp_path / family)
+    task = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
+    task["TOKENS"].extend(["<|observation|>", "<|user|>"])  # verl looks for these in GLM's tokenizer
+    task["write_tokenizer"](tmp_path / family)
     settings = f"{MODEL}.path={tmp_path / family}", IN_ONE_PROCESS, "trainer.total_training_steps=3"
     # verl's default, which is not installed and which strict does not need.
     flash = f"+{MODEL}.override_config.attn_implementation=flash_attention_2"
