@@ -35,15 +35,18 @@ class Policy:
     def holding(self, routes):
         """Fills the dictionary `routes` with each router's choice, or repeats the choice that it holds."""
 
-        def hook(router, inputs, output):
-            logits, weights, own = output
-            held = routes.setdefault(router, own)
-            moved = router_weights(logits.float(), held, True).to(weights.dtype)
-            return logits, torch.where((held == own).all(1, keepdim=True), weights, moved), held
+        logits = []
+
+        def hold(experts, inputs):
+            x, own, weights = inputs
+            held = routes.setdefault(experts, own)
+            moved = router_weights(logits.pop().float(), held, True, None).to(weights.dtype)
+            return x, held, torch.where((held == own).all(1, keepdim=True), weights, moved)
 
         with contextlib.ExitStack() as hooks:
             for layer in self.model.base_model.layers:
-                hooks.enter_context(layer.mlp.gate.register_forward_hook(hook))
+                hooks.enter_context(layer.mlp.gate.register_forward_hook(lambda _, inputs, out: logits.append(out)))
+                hooks.enter_context(layer.mlp.experts.register_forward_pre_hook(hold))
             yield
 
 
