@@ -140,6 +140,7 @@ def test_the_smooth_ratio_clips_less_and_keeps_the_gap_at_0(tmp_path):
     assert smooth.series("actor/grad_norm") == pytest.approx(own.series("actor/grad_norm"), rel=0.5)
 
 
+@pytest.mark.extended
 def test_experts_alignment_replays_routes_and_leaves_a_gap_for_tis(tmp_path):
     options = "--nvfp4", "alignment=experts", "--nvfp4=preset=miles", "--nvfp4", "reference=bf16"
     options += ("--nvfp4=ratio=own",)
