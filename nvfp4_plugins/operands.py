@@ -25,3 +25,15 @@ class Rotation(NamedTuple):
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     eps: float = 0.0
+
+
+class KvCache(NamedTuple):
+    """One layer's paged cache. Keys and values are [pages, page size, heads, size] with equal strides.
+
+    They are BF16, or int8 with BF16 scales of [pages, page size, heads], as `reference.kv_cache` defines them.
+    """
+
+    keys: Tensor
+    values: Tensor
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None

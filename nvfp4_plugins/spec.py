@@ -25,6 +25,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "minite": {"bf16_last_layers": 0.0, "backward": "original"},
     "miles": {"weight_scale": "expert", "four_over_six": True},
     "w4a16": {"activation_scale": "none"},
+    "fast": {"activation_scale": "none", "four_over_six": True, "bf16_last_layers": 0.0, "kv_cache": "int8"},
 }
 
 
@@ -39,6 +40,7 @@ class ExecutionSpec:
     bf16_last_layers: float = 0.15
     swiglu_cast: Literal["before", "after"] = "before"
     router_weight: Literal["after_fc2", "before_fc2"] = "after_fc2"
+    kv_cache: Literal["bf16", "int8"] = "bf16"
     tensor_cores: Literal["auto", "16bit"] = "auto"
     alignment: Literal["auto", "strict", "experts", "quantizer"] = "auto"
 
@@ -96,6 +98,8 @@ class ExecutionSpec:
                 parts.append("four-over-six")
             share = self.bf16_last_layers
             parts.append(f"last {share * 100:g}% of layers in BF16" if share else "all layers")
+        if self.kv_cache == "int8":
+            parts.append("8-bit KV cache")
         default = ExecutionSpec()
         for name in ("backward", "swiglu_cast", "router_weight", "tensor_cores", "alignment"):
             if (value := getattr(self, name)) != getattr(default, name):
@@ -136,7 +140,11 @@ class ExecutionSpec:
         return ", ".join(f"{name}={ours} against {theirs}" for name, ours, theirs in pairs if ours != theirs)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        fields = dataclasses.asdict(self)
+        # A policy that the first release could express keeps its stored form and its fingerprint.
+        if self.kv_cache == "bf16":
+            del fields["kv_cache"]
+        return {"version": FORMAT_VERSION, **fields}
 
     @classmethod
     def from_dict(cls, data: object) -> "ExecutionSpec":

@@ -51,6 +51,8 @@ class Decoder(abc.ABC):
     """
 
     waves: Waves
+    int8_cache = False
+    """Whether `attend` must get its heads as an 8-bit KV cache would give them."""
 
     @abc.abstractmethod
     def linear(self, block: Linear, x: Tensor) -> Tensor: ...
@@ -96,7 +98,8 @@ class Decoder(abc.ABC):
 
     def rotate_and_attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = self.limit_heads(block, q, k, v)
-        return self.attend(block, ops.rope(q, *self.waves), ops.rope(k, *self.waves), v)
+        heads = ops.rope(q, *self.waves), ops.rope(k, *self.waves), v
+        return self.attend(block, *(ops.through_int8_cache(*heads) if self.int8_cache else heads))
 
     def limit_heads(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
         """The norms of queries and keys, and then the clip."""

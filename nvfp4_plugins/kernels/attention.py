@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..operands import KvCache
 from ..sequences import KEY_TILE, Sequences
 from . import launch
 from .overlap import wait_for_inputs
@@ -246,3 +247,7 @@ def attention(
     parts, sums = (q.new_empty(count, heads, most_parts, width, dtype=torch.float32) for width in (size, 2))
     _decode[(count, kv_heads, min(splits, most_parts))](*arguments, parts, sums, most_parts, lead, **settings)
     _merge_parts[(count, kv_heads)](parts, sums, out, *lengths, most_parts, lead, *shape, **common)
+
+
+def paged_attention(q: Tensor, cache: KvCache, sequences: Sequences, scale: float, out: Tensor) -> None:
+    attention(q, cache.keys, cache.values, sequences, scale, out)

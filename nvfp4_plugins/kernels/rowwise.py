@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import Rotation
+from ..operands import KvCache, Rotation
 from . import launch
+from .kv_cache import hadamard, store_codes
 from .overlap import wait_for_inputs
 from .sizes import next_power_of_2
 
@@ -111,9 +112,11 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @triton.jit
 def _rotate_into_cache(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Q_OUT: tl.tensor, K_CACHE: tl.tensor, V_CACHE: tl.tensor,
-    SLOTS: tl.tensor, COS: tl.tensor, SIN: tl.tensor, Q_NORM: tl.tensor, K_NORM: tl.tensor, eps: float,
+    K_SCALES: tl.tensor, V_SCALES: tl.tensor, SLOTS: tl.tensor,
+    COS: tl.tensor, SIN: tl.tensor, Q_NORM: tl.tensor, K_NORM: tl.tensor, eps: float,
     Q_STEP: tl.constexpr, K_STEP: tl.constexpr, V_STEP: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STEP: tl.constexpr, KEY_STEP: tl.constexpr, HEAD_STEP: tl.constexpr,
+    SCALE_PAGE_STEP: tl.constexpr, SCALE_KEY_STEP: tl.constexpr, SCALE_HEAD_STEP: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -126,25 +129,35 @@ def _rotate_into_cache(
         head = part * BH + tl.arange(0, BH)[:, None]
         live = (head < HEADS) & (d < D)
         q = _rotated(Q + token * Q_STEP, head, d, live, Q_NORM, eps, COS, SIN, token, D, HALF)
+        if K_SCALES is not None:
+            q = hadamard(q, D).to(tl.bfloat16)
         tl.store(Q_OUT + token * (HEADS * D) + head * D + d, q, live)
     else:
         kv_head = tl.arange(0, next_power_of_2(KV_HEADS))[:, None]
         present = (kv_head < KV_HEADS) & (d < D)
-        slot, v = tl.load(SLOTS + token).to(tl.int64), tl.load(V + token * V_STEP + kv_head * D + d, present)
+        slot, v = tl.load(SLOTS + token).to(tl.int64), tl.load(V + token * V_STEP + kv_head * D + d, present, 0.0)
         k = _rotated(K + token * K_STEP, kv_head, d, present, K_NORM, eps, COS, SIN, token, D, HALF)
-        target = slot // PAGE * PAGE_STEP + slot % PAGE * KEY_STEP + kv_head * HEAD_STEP + d
-        tl.store(K_CACHE + target, k, present & (slot >= 0))
-        tl.store(V_CACHE + target, v, present & (slot >= 0))
+        each, page, key = tl.arange(0, next_power_of_2(KV_HEADS)), slot // PAGE, slot % PAGE
+        target = page * PAGE_STEP + key * KEY_STEP + each * HEAD_STEP
+        if K_SCALES is None:
+            tl.store(K_CACHE + target[:, None] + d, k, present & (slot >= 0))
+            tl.store(V_CACHE + target[:, None] + d, v, present & (slot >= 0))
+        else:
+            scale = page * SCALE_PAGE_STEP + key * SCALE_KEY_STEP + each * SCALE_HEAD_STEP
+            written = (each < KV_HEADS) & (slot >= 0)
+            store_codes(K_CACHE + target, K_SCALES + scale, hadamard(k, D), written, D)
+            store_codes(V_CACHE + target, V_SCALES + scale, v.to(tl.float32), written, D)
 
 
 def rotate_into_cache(
-    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, rotation: Rotation | None
+    q: Tensor, k: Tensor, v: Tensor, cache: KvCache, slots: Tensor, rotation: Rotation | None
 ) -> Tensor:
     (_, heads, size), out = q.shape, q.new_empty(q.shape)
     settings = launch.heads(len(q), heads)
     _rotate_into_cache[(len(slots) * (triton.cdiv(heads, settings["BH"]) + 1),)](
-        q, k, v, out, k_cache, v_cache, slots, *(rotation or (None, None, None, None, 0.0)),
-        q.stride(0), k.stride(0), v.stride(0), k_cache.shape[1], *k_cache.stride()[:3],
+        q, k, v, out, *cache, slots, *(rotation or (None, None, None, None, 0.0)),
+        q.stride(0), k.stride(0), v.stride(0), cache.keys.shape[1], *cache.keys.stride()[:3],
+        *((0, 0, 0) if cache.key_scales is None else cache.key_scales.stride()),
         heads, k.shape[1], size, rotation.cos.shape[1] if rotation else 0,
         enable_fp_fusion=False, **settings, **launch.overlap(q.device),
     )  # fmt: skip

@@ -4,17 +4,20 @@ import torch
 from torch import Tensor
 
 from ..sequences import Sequences
-from .attention import attention
+from .attention import attention, paged_attention
 from .gemm import linear
+from .kv_cache import as_cached
 from .logprobs import log_softmax, score, score_backward
 from .router import top_k
 from .rowwise import rms_norm, rope, rotate_into_cache
 
 __all__ = [
+    "as_cached",
     "attention",
     "attention_backward",
     "linear",
     "log_softmax",
+    "paged_attention",
     "rms_norm",
     "rope",
     "rotate_into_cache",

@@ -55,7 +55,7 @@ def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
         module.nvfp4_spec = spec.for_layer(index, layer_count(config))
         module.config._experts_implementation = IMPLEMENTATION
     if spec.alignment == "strict":
-        strict.install(model, description)
+        strict.install(model, description, spec.kv_cache == "int8")
     setattr(config, record.KEY, record.make_record(spec))
     return model
 

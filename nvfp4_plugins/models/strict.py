@@ -33,8 +33,8 @@ from ..decoder.forward import Decoder, Stream, Waves
 from ..decoder.obstacles import described_modules
 from ..errors import SettingError
 from ..ops import strict as ops
-from ..sequences import Sequences
 from .batches import find_sequences
+from .recompute import KeptAttention
 
 Attend = Callable[[Attention, Tensor, Tensor, Tensor, Any], Tensor]
 """(block, q, k, v, transformers' cache) to attention's output. All tensors are [tokens, heads, head size]."""
@@ -119,7 +119,9 @@ def _moe(module: Any, x: Tensor) -> Tensor:
 
 def _attention(module: Any, x: Tensor, waves: Waves, attend: Attend, cache: Any) -> tuple[Tensor, None]:
     """As with transformers' fused attention, there are no attention weights to return."""
-    return Decoder.attention(_Children(module, waves, attend, cache), module.nvfp4_block, x), None
+    decoder = _Children(module, waves, attend, cache)
+    decoder.int8_cache = module.nvfp4_int8_cache
+    return Decoder.attention(decoder, module.nvfp4_block, x), None
 
 
 def _layer(module: Any, hidden_states: Tensor, *, position_embeddings: Waves, attend: Attend, **rest: Any) -> Tensor:
@@ -132,11 +134,11 @@ def _kv_cache(keywords: dict[str, Any]) -> Any:
     return keywords.get("cache", keywords.get("past_key_values"))
 
 
-def _attend(sequences: Sequences, batch: int, block: Attention, q: Tensor, k: Tensor, v: Tensor, cache: Any) -> Tensor:
+def _attend(run: KeptAttention, batch: int, block: Attention, q: Tensor, k: Tensor, v: Tensor, cache: Any) -> Tensor:
     if cache is not None:
         new = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in (k, v))
         k, v = (x.transpose(1, 2).flatten(0, 1) for x in cache.update(*new, block.layer))
-    return ops.attention(q, k, v, sequences, block.scale)
+    return run(block, q, k, v)
 
 
 def _body(
@@ -163,7 +165,7 @@ def _body(
         recomputes = module.gradient_checkpointing and module.training
         caches = cache is not None or ((module.config.use_cache if asked is None else asked) and not recomputes)
         sequences = find_sequences(tokens, attention_mask, position_ids, cache, caches)
-        attend = functools.partial(_attend, sequences, len(tokens))
+        attend = functools.partial(_attend, KeptAttention(module, sequences), len(tokens))
     for block in (module.nvfp4_block.embedding, module.nvfp4_block.rope, module.nvfp4_block.norm):
         _child(module, block)
     return type(module).forward(
@@ -207,11 +209,13 @@ def _check_head(model: Any, inputs: Any = ()) -> None:
     _child(model, model.nvfp4_description.head)
 
 
-def install(model: Any, description: Description) -> None:
+def install(model: Any, description: Description, int8_cache: bool = False) -> None:
     """Makes a model, or a base model, run the decoder. `obstacles.in_model` must have found nothing in it."""
     for path, block in described_modules(description, model).items():
         if type(block) in _FORWARDS:
             _bind(model.get_submodule(path), block)
+        if isinstance(block, Attention):
+            model.get_submodule(path).nvfp4_int8_cache = int8_cache
     if model.base_model is not model:
         model.nvfp4_description = description
         model.register_forward_pre_hook(_check_head)
@@ -226,6 +230,7 @@ def remove(model: Any) -> None:
     for module in model.modules():
         if vars(module).pop("nvfp4_block", None):
             del module.forward
+            vars(module).pop("nvfp4_int8_cache", None)
     vars(model).pop("nvfp4_description", None)
     for key in [key for key, hook in model._forward_pre_hooks.items() if hook is _check_head]:
         del model._forward_pre_hooks[key]

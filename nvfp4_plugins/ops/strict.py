@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..operands import Rotation, SigmoidScores
+from ..operands import KvCache, Rotation, SigmoidScores
 from ..reference.strict import router_weights
 from ..sequences import Sequences
 from .backend import backend, on_device
@@ -107,35 +107,67 @@ def top_k(logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | No
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-        out, lse = torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
-        _run("attention", q, k, v, sequences, scale, out, lse)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, known: Any
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = known or (torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32))
+        if known is None:
+            _run("attention", q, k, v, sequences, scale, out, lse)
+        ctx.mark_non_differentiable(lse)
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.arguments = sequences, scale
-        return out
+        return out, lse
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         if len(q) != len(k):
             raise NotImplementedError("strict attention has no gradient through cached keys: pass use_cache=False")
-        return *_run("attention_backward", grad.contiguous(), q, k, v, *ctx.arguments, out, lse), None, None
+        return *_run("attention_backward", grad.contiguous(), q, k, v, *ctx.arguments, out, lse), None, None, None
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
     """Causal attention over flat tensors of [tokens, heads, size]."""
-    return _Attention.apply(_bf16(q), _bf16(k), _bf16(v), sequences, scale)
+    return attention_and_lse(q, k, v, sequences, scale)[0]
+
+
+def attention_and_lse(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, known: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Also returns what the backward pass needs of the softmax. `known` is an earlier result for the same inputs."""
+    return _Attention.apply(_bf16(q), _bf16(k), _bf16(v), sequences, scale, known)
+
+
+class _AsCached(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rotate: bool, to_codes: bool) -> Tensor:
+        ctx.rotate = rotate
+        return _run("as_cached", x, rotate, to_codes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _run("as_cached", _bf16(grad), True, False) if ctx.rotate else grad, None, None
+
+
+def through_int8_cache(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The heads [tokens, heads, size] as `paged_attention` sees them with an 8-bit cache.
+
+    Gradients pass straight through the rounding.
+    """
+    run = _AsCached.apply
+    return run(_bf16(q), True, False), run(_bf16(k), True, True), run(_bf16(v), False, True)
 
 
 def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, caches: tuple[Tensor, Tensor], slots: Tensor, sequences: Sequences,
+    q: Tensor, k: Tensor, v: Tensor, cache: KvCache, slots: Tensor, sequences: Sequences,
     scale: float, out: Tensor, rotation: Rotation | None = None,
 ) -> None:  # fmt: skip
-    """Writes k and v to their slots in caches of [pages, page size, heads, size], then attends to those.
+    """Writes k and v to their slots in the cache, then attends to the cache.
 
     q, k and v are BF16, and may be column ranges of one matrix. Slot -1 marks padding.
     """
-    _run("attention", _run("rotate_into_cache", q, k, v, *caches, slots, rotation), *caches, sequences, scale, out)
+    _run("paged_attention", _run("rotate_into_cache", q, k, v, cache, slots, rotation), cache, sequences, scale, out)
 
 
 def log_softmax(logits: Tensor) -> Tensor:

@@ -9,8 +9,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..operands import Rotation, SigmoidScores
+from ..operands import KvCache, Rotation, SigmoidScores
 from ..sequences import Sequences
+from . import kv_cache
+from .kv_cache import as_cached as as_cached
 
 _CHUNK = 1 << 22  # FP64 elements at a time
 
@@ -88,11 +90,21 @@ def attention(
 ) -> None:
     out.zero_()
     for sequence, queries, count in _spans(sequences):
-        where = sequences.keys[sequence]
-        if sequences.paged:
-            keys, values = (x[where[: -(-count // k.shape[1])]].flatten(0, 1)[:count] for x in (k, v))
-        else:
-            keys, values = (x[int(where) : int(where) + count] for x in (k, v))
+        keys, values = (x.narrow(0, int(sequences.keys[sequence]), count) for x in (k, v))
+        out[queries] = _attend(q[queries].double(), keys.double(), values.double(), scale).float()
+
+
+def _read(x: Tensor, scales: Tensor | None, pages: Tensor, count: int) -> Tensor:
+    """A sequence's first `count` keys or values."""
+    pages = pages[: -(-count // x.shape[1])]
+    rows = x[pages] if scales is None else kv_cache.dequantize(kv_cache.unpack(x[pages]), scales[pages])
+    return rows.flatten(0, 1)[:count]
+
+
+def paged_attention(q: Tensor, cache: KvCache, sequences: Sequences, scale: float, out: Tensor) -> None:
+    out.zero_()
+    for sequence, queries, count in _spans(sequences):
+        keys, values = (_read(x, scales, sequences.keys[sequence], count) for x, scales in zip(cache[:2], cache[2:]))
         out[queries] = _attend(q[queries].double(), keys.double(), values.double(), scale).float()
 
 
@@ -111,7 +123,7 @@ def attention_backward(
 
 
 def rotate_into_cache(
-    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, rotation: Rotation | None
+    q: Tensor, k: Tensor, v: Tensor, cache: KvCache, slots: Tensor, rotation: Rotation | None
 ) -> Tensor:
     """Writes the rotated keys and the values to their slots, and returns the rotated queries. Slot -1 marks padding."""
     if rotation is not None:
@@ -119,10 +131,15 @@ def rotate_into_cache(
             rope(x if weight is None else rms_norm(x, weight, rotation.eps), rotation.cos, rotation.sin)
             for x, weight in ((q, rotation.q_norm), (k, rotation.k_norm))
         )
-    live, page = (slots >= 0).nonzero().flatten(), k_cache.shape[1]
-    k_cache[slots[live] // page, slots[live] % page] = k[live]
-    v_cache[slots[live] // page, slots[live] % page] = v[live]
-    return q
+    live, page = (slots >= 0).nonzero().flatten(), cache.keys.shape[1]
+    where = slots[live] // page, slots[live] % page
+    if cache.key_scales is None or cache.value_scales is None:
+        cache.keys[where], cache.values[where] = k[live], v[live]
+        return q
+    key_codes, cache.key_scales[where] = kv_cache.quantize(kv_cache.hadamard(k[live]))
+    value_codes, cache.value_scales[where] = kv_cache.quantize(v[live])
+    cache.keys[where], cache.values[where] = kv_cache.pack(key_codes), kv_cache.pack(value_codes)
+    return as_cached(q, rotate=True, to_codes=False)
 
 
 def _normalizer(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from sass import overwritten_operands
 from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.kernels import experts, fused, launch, packed_gemm, router, strict
 from nvfp4_plugins.kernels.quantize import pack
-from nvfp4_plugins.operands import Rotation, SigmoidScores
+from nvfp4_plugins.operands import KvCache, Rotation, SigmoidScores
 from nvfp4_plugins.sequences import Sequences
 
 # sm_86 and sm_89 have the least of the cards that take sm_80's tiles.
@@ -115,7 +115,7 @@ def test_strict_operations(monkeypatch, capability):
     q, k, cache = empty(9, 32, 128), empty(9, 4, 128), empty(99, 64, 4, 128)
     counts, table = empty(9, dtype=torch.int32), empty(9, 128, dtype=torch.int32)
     strict.rope(q, empty(9, 64), empty(9, 64))
-    strict.rotate_into_cache(q, k, k, cache, cache, labels, Rotation(*[empty(9, 64)] * 2, *[empty(128)] * 2, 1e-6))
+    strict.rotate_into_cache(q, k, k, KvCache(cache, cache), labels, Rotation(*[empty(9, 64)] * 2))
     strict.attention(q, k, k, Sequences(counts, counts, counts, 9), 0.1, q, empty(32, 9, dtype=torch.float32))
     for longest in (1, 9):
         strict.attention(q, cache, cache, Sequences(counts, counts, table, longest), 0.1, q)

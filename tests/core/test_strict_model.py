@@ -7,7 +7,8 @@ from tiny import STRICT_FAMILIES, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.models import strict
+from nvfp4_plugins.models import recompute, strict
+from nvfp4_plugins.reference import strict as reference
 
 STRICT = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
 each_family = pytest.mark.parametrize("family", STRICT_FAMILIES)
@@ -76,3 +77,24 @@ def test_converting_again_undoes_strict():
     want = convert(copy.deepcopy(model), spec)(ids).logits
     assert not same_bits(convert(model, STRICT)(ids).logits, want)
     assert same_bits(convert(model, spec)(ids).logits, want)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_runs_attention_once_where_there_is_room(monkeypatch, reentrant):
+    model, ids, runs = convert(tiny_model(num_hidden_layers=3), STRICT).train(), torch.randint(331, (2, 9)), []
+    monkeypatch.setattr(reference, "attention", lambda *a, run=reference.attention: runs.append(run(*a)))
+
+    def gradients():
+        model.zero_grad()
+        runs.clear()
+        # Two passes before one backward pass: each must find its own outputs.
+        sum(model(rows, use_cache=False).logits.float().square().sum() for rows in (ids, ids.flip(1))).backward()
+        return [parameter.grad for parameter in model.parameters()], len(runs)
+
+    want, _ = gradients()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    layer = ids.numel() * model.config.num_attention_heads * (2 * model.config.head_dim + 4)
+    for room, expected in ((3 * layer, 6), (3 * layer - 1, 8), (0, 12)):
+        monkeypatch.setattr(recompute, "_room", lambda device, room=room: room)
+        got, count = gradients()
+        assert count == expected and all(map(same_bits, got, want))

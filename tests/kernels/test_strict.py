@@ -5,7 +5,7 @@ import torch
 from helpers import DEVICE, GPU, needs_gpu, randn, relative_error, same_bits, share_equal
 
 from nvfp4_plugins.kernels import launch
-from nvfp4_plugins.operands import SigmoidScores
+from nvfp4_plugins.operands import KvCache, SigmoidScores
 from nvfp4_plugins.ops import strict
 from nvfp4_plugins.reference import strict as reference
 from nvfp4_plugins.sequences import Sequences
@@ -116,7 +116,7 @@ def test_attention_is_the_same_packed_chunked_and_decoded(heads, kv_heads, size)
     table = torch.randperm(len(lengths) * width, device=DEVICE).int().view(-1, width)
     caches = torch.full((table.numel(), kv_heads, 64, 2 * size), torch.nan, dtype=q.dtype, device=DEVICE)
     # As newer vLLM lays it out, or as SGLang does.
-    caches = caches.transpose(1, 2).chunk(2, -1) if size == 128 else caches.view(2, -1, 64, kv_heads, size).unbind()
+    caches = KvCache(*caches.transpose(1, 2).chunk(2, -1) if size == 128 else caches.view(2, -1, 64, kv_heads, size))
 
     def check(spans):
         """Each span is (sequence, first query, end)."""
@@ -143,7 +143,7 @@ def test_attention_is_the_same_packed_chunked_and_decoded(heads, kv_heads, size)
 def test_any_split_of_a_long_sequences_keys_gives_the_same_bits(monkeypatch, splits, lead):
     """Its keys reach past the short segments. The two last queries take the prefill kernel, which splits nothing."""
     monkeypatch.setattr(launch, "decode_splits", lambda programs: (splits, lead))
-    q, caches, table = randn(2, 2, 16) * 2, randn(2, 82, 64, 1, 16).unbind(), ints([list(range(82))])
+    q, caches, table = randn(2, 2, 16) * 2, KvCache(*randn(2, 82, 64, 1, 16)), ints([list(range(82))])
 
     def attend(q):
         out, nowhere = q * torch.nan, torch.full((len(q),), -1, device=DEVICE)

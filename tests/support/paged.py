@@ -5,6 +5,7 @@ from itertools import accumulate
 import torch
 
 from nvfp4_plugins import record
+from nvfp4_plugins.operands import KvCache
 from nvfp4_plugins.ops import strict
 from nvfp4_plugins.ranks import ALONE
 from nvfp4_plugins.samplers.strict import StrictModel
@@ -20,7 +21,17 @@ def sampler_of(learner, ranks=ALONE):
     updates = connect(model, ranks, model.load_dense)
     updates.load(Sender(learner, spec)(learner.state_dict(), learner.device, 1 << 30, 1))
     updates.finish()
+    model.kv_cache = spec.kv_cache
     return model
+
+
+def dirty_cache(pages, heads, size, kind, device, heads_first=True):
+    """Every value in it is NaN. vLLM keeps a head's keys of a page together, and SGLang a token's heads."""
+    shape = (2, pages, heads, 64) if heads_first else (2, pages, 64, heads)
+    parts = [torch.full((*shape, size), torch.nan, dtype=torch.bfloat16, device=device)]
+    if kind == "int8":
+        parts = [torch.full_like(parts[0], -1, dtype=torch.int8), parts[0][..., 0].clone()]
+    return KvCache(*(half.transpose(1, 2) if heads_first else half for part in parts for half in part))
 
 
 class Paged:
@@ -46,7 +57,7 @@ class Paged:
 
         def attention(block, q, k, v, rotation):
             if block.layer not in self.caches:
-                self.caches[block.layer] = k.new_full((2, self.table.numel(), 64, *k.shape[1:]), torch.nan).unbind()
+                self.caches[block.layer] = dirty_cache(self.table.numel(), *k.shape[1:], self.model.kv_cache, k.device)
             out = q.new_full(q.shape, torch.nan)
             strict.paged_attention(q, k, v, self.caches[block.layer], slots, sequences, block.scale, out, rotation)
             return out

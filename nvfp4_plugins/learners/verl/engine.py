@@ -42,7 +42,7 @@ def _strict_forward(
 ) -> Scores:
     labels = input_ids.roll(-1, -1) if shift_labels is None else shift_labels
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    attend = attend_across_ranks(position_ids) if attention_mask is None else None
+    attend = attend_across_ranks(model, position_ids) if attention_mask is None else None
     return Scores(*strict.score(model, labels, temperature or 1.0, limit, recompute=recompute, attend=attend, **inputs))
 
 

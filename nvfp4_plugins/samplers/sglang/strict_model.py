@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ... import record
 from ...decoder.blocks import Attention
-from ...operands import Rotation
+from ...operands import KvCache, Rotation
 from ...ops import strict as ops
 from ...ranks import Ranks
 from ...sequences import Sequences
@@ -67,7 +67,7 @@ class StrictForCausalLM(StrictModel):
             buffers = runner.token_to_kv_pool.get_kv_buffer(block.layer)
             keys, values = (buffer.unflatten(0, (-1, runner.page_size)) for buffer in buffers)
             out = q.new_empty(q.shape)
-            ops.paged_attention(q, k, v, (keys, values), slots, sequences, block.scale, out, rotation)
+            ops.paged_attention(q, k, v, KvCache(keys, values), slots, sequences, block.scale, out, rotation)
             return out
 
         hidden = self.decode(self.embed_input_ids(input_ids), positions, attend)

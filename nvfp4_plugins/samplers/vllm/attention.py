@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import (
 )
 
 from ...errors import SettingError
-from ...operands import Rotation
+from ...operands import KvCache, Rotation
 from ...ops import strict
 from ...sequences import KEY_TILE, Sequences
 
@@ -74,7 +74,8 @@ class Implementation(AttentionImpl):
             return output.zero_()
         # From 0.29 the engine lays the cache out itself, as [pages, heads, page size, key and value].
         keys, values = cache.unbind(1) if cache.dim() == 5 else cache.transpose(1, 2).chunk(2, -1)
-        strict.paged_attention(q, k, v, (keys, values), batch.slots, batch.sequences, self.scale, output, self.rotation)
+        pages = KvCache(keys, values)
+        strict.paged_attention(q, k, v, pages, batch.slots, batch.sequences, self.scale, output, self.rotation)
         return output
 
 

@@ -1,0 +1,74 @@
+"""The 8-bit KV cache, with the bits of `reference.kv_cache`. Heads are [rows, size], padded with zeros."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference import kv_cache as reference
+from .sizes import next_power_of_2
+
+_PER_CODE = tl.constexpr(1 / reference.LARGEST_CODE)
+_SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
+
+
+@triton.jit
+def hadamard(x: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """FP32 from BF16."""
+    BLOCK: tl.constexpr = D & -D
+    y, second = x.to(tl.float32), tl.arange(0, 2)[None, :, None] == 1
+    for bit in tl.static_range(8):
+        if (1 << bit) < BLOCK:
+            own = tl.reshape(y, (x.shape[0] * x.shape[1] // (2 << bit), 2, 1 << bit))
+            # A sum of integers wraps around, so it gives each value its partner's bits in any layout.
+            bits = own.to(tl.int32, bitcast=True)
+            other = (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
+            y = tl.reshape(other + tl.where(second, -own, own), x.shape)
+    return y * BLOCK**-0.5
+
+
+@triton.jit
+def _quantize(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """From FP32, each code with its sign in bit 15 and its magnitude in bits 0 to 6, and the BF16 scales."""
+    bits = x.to(tl.int32, bitcast=True)
+    scale = tl.max(bits & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True) * _PER_CODE
+    scale = tl.where(scale < _SMALLEST_SCALE, _SMALLEST_SCALE, scale).to(tl.bfloat16)
+    factor = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale.to(tl.float32))
+    magnitude = (tl.abs(x) * factor[:, None] + 8388608.0).to(tl.int32, bitcast=True) & 0x7F
+    return magnitude | (bits >> 16) & 0x8000, scale
+
+
+@triton.jit
+def store_codes(
+    CODES: tl.tensor, SCALES: tl.tensor, x: tl.tensor, live: tl.tensor, D: tl.constexpr
+) -> None:  # fmt: skip
+    """CODES and SCALES point at each row's place, and `live` says which rows to write."""
+    code, scale = _quantize(x)
+    d = tl.arange(0, x.shape[1])[None, :]
+    partner = tl.gather(code, tl.broadcast_to((d + D // 2) % D, x.shape), 1)
+    byte = (code & 0x7F | partner >> 15 << 7).to(tl.int8)
+    tl.store(CODES[:, None] + d % (D // 2) * 2 + d // (D // 2), byte, live[:, None] & (d < D))
+    tl.store(SCALES, scale, live)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _as_cached(
+    X: tl.tensor, Y: tl.tensor, count: int,
+    D: tl.constexpr, ROTATE: tl.constexpr, TO_CODES: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, d = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, next_power_of_2(D))
+    live = (row < count) & (d < D)[None, :]
+    x = tl.load(X + row * D + d[None, :], live, 0.0)
+    y = hadamard(x, D) if ROTATE else x.to(tl.float32)
+    if TO_CODES:
+        code, scale = _quantize(y)
+        y = (code & 0x7F).to(tl.float32) * scale.to(tl.float32)[:, None]
+        y = (y.to(tl.int32, bitcast=True) | code >> 15 << 31).to(tl.float32, bitcast=True)
+    tl.store(Y + row * D + d[None, :], y.to(tl.bfloat16), live)
+
+
+def as_cached(x: Tensor, rotate: bool, to_codes: bool) -> Tensor:
+    y, size = torch.empty_like(x), x.shape[-1]
+    count, rows = x.numel() // size, 4096 // next_power_of_2(size)
+    _as_cached[(triton.cdiv(count, rows),)](x, y, count, size, rotate, to_codes, rows, enable_fp_fusion=False)
+    return y

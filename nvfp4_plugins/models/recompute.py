@@ -1,0 +1,39 @@
+"""Keeps attention's outputs for the recomputation of a layer, where memory allows, so that attention runs once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..decoder.blocks import Attention
+from ..ops import strict as ops
+from ..sequences import Sequences
+
+SHARE_OF_SPARE_MEMORY = 1 / 4
+
+
+class KeptAttention:
+    """Attention for one forward pass of a model. The second call for a layer is its recomputation."""
+
+    def __init__(self, model: Any, sequences: Sequences) -> None:
+        recomputes = model.base_model.gradient_checkpointing and model.training and torch.is_grad_enabled()
+        self._sequences, self._room = sequences, _room(sequences.key_counts.device) if recomputes else 0
+        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        known = self._kept.pop(block.layer, None)
+        out, lse = ops.attention_and_lse(q, k, v, self._sequences, block.scale, known)
+        if known is not None:
+            self._room = 0
+        elif out.nbytes + lse.nbytes <= self._room:
+            self._room -= out.nbytes + lse.nbytes
+            self._kept[block.layer] = out.detach(), lse
+        return out
+
+
+def _room(device: torch.device) -> float:
+    """In bytes. Spare memory is what this process has not needed at its peak so far, and no other process holds."""
+    if device.type != "cuda":
+        return float("inf")
+    usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return SHARE_OF_SPARE_MEMORY * (usable - torch.cuda.max_memory_allocated(device))
