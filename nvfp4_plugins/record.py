@@ -52,6 +52,8 @@ def check_mark(mark: Mapping[str, Any], spec: ExecutionSpec) -> None:
     if mark.get("version") != EXPORT_VERSION:
         raise SettingError(f"the export has format version {mark.get('version')!r}: upgrade nvfp4-plugins")
     exported = ExecutionSpec.from_dict(mark.get("spec"))
+    # The packed weights do not depend on the cache, so an engine may be asked for the 8-bit one.
+    exported = exported.replace(kv_cache="int8") if spec.kv_cache == "int8" else exported
     if differences := exported.replace(alignment=spec.alignment, tensor_cores=spec.tensor_cores).differences(spec):
         raise SettingError(
             f"the export's spec is not the engine's ({differences}): keep the export's, or export again with --nvfp4"

@@ -13,10 +13,10 @@ import torch
 from ..checkpoints.files import read_weights
 from ..checkpoints.tensors import Located
 from ..errors import SettingError
-from ..models.alignment import resolve_alignment
 from ..models.layout import find_experts
 from ..models.loading import default_device, load_config, load_skeleton, load_tokenizer, read_config
 from ..ops.backend import describe
+from ..plugins.alignment import align
 from ..samplers import engine_features
 from ..samplers.frozen import FrozenSampler, Sample
 from ..spec import ExecutionSpec
@@ -79,6 +79,8 @@ def diagnose(request: Request) -> Report:
     if request.control and (learner_spec or sampler_spec):
         _free_memory()
         plain = {"model": request.model, "temperature": request.temperature, "spec": None, "prepare": None, "probes": 0}
+        if sampler_spec and sampler_spec.kv_cache == "int8":
+            plain["arguments"] = {key: value for key, value in sampling.arguments.items() if key != "kv_cache_dtype"}
         control = [_until_end(sample, ends) for sample in observe(dataclasses.replace(sampling, **plain)).samples]  # type: ignore[arg-type]
     _free_memory()
     samples, learner = [_until_end(sample, ends) for sample in seen.samples], Learner(request.model)
@@ -140,15 +142,13 @@ def _resolve(request: Request, config: Any) -> tuple[ExecutionSpec | None, Execu
     model = load_skeleton(config)
     find_experts(model, ExecutionSpec().unquantized())
     features = [] if request.engine == "transformers" else engine_features(request.engine, request.engine_arguments, {})
-    obstacles = [str(feature) for feature in features if feature.kind == "blocks_strict"]
-    specs, notes = [], []
+    specs, notes = [], list[str]()
     for spec in (request.learner_spec, request.sampler_spec):
         if spec is not None:
             find_experts(model, spec)
-            spec, line = resolve_alignment(spec, config, obstacles)
-            notes.append(line)
+            spec, notes = align(spec, config, features)
         specs.append(spec)
-    return specs[0], specs[1], notes[:1] if specs[0] == specs[1] else []
+    return specs[0], specs[1], notes if specs[0] == specs[1] else []
 
 
 def _check_checkpoints(request: Request, config: Any) -> None:

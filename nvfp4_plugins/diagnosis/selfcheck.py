@@ -1,17 +1,20 @@
 """Checks the kernels on this machine's card against the reference, and for batch invariance."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from ..operands import KvCache
 from ..ops import strict
 from ..ops.experts import experts, pack_experts
 from ..ops.quantize import quantize
+from ..pages import codes_and_scales, stored_head_size
 from ..reference import experts as reference
 from ..reference import strict as strict_reference
 from ..reference.quantize import quantize as reference_quantize
-from ..sequences import Sequences
+from ..sequences import KEY_TILE, Sequences
 from ..spec import ExecutionSpec
 from .layers import distance
 
@@ -38,8 +41,9 @@ def _quantizer(device: torch.device) -> str | None:
     return None
 
 
-def _experts(device: torch.device) -> str | None:
-    spec, matrices = ExecutionSpec(), (_noise(device, 8, 256, 256) / 16, _noise(device, 8, 256, 128) / 16)
+def _experts(preset: str, device: torch.device) -> str | None:
+    spec = ExecutionSpec.preset(preset)
+    matrices = _noise(device, 8, 256, 256) / 16, _noise(device, 8, 256, 128) / 16
     weights, index = _noise(device, 1024, 8).softmax(-1).topk(2)
     inputs, packed = (_noise(device, 1024, 256), index, weights), pack_experts(*matrices, spec)
     got = packed(*inputs)
@@ -77,9 +81,31 @@ def _attention(device: torch.device) -> str | None:
     return None if same else "decoding differs from a whole sequence"
 
 
+def _int8_cache(device: torch.device) -> str | None:
+    length, pages = 1100, 18
+    q, (k, v) = _noise(device, length, 8, 128), _noise(device, 2, length, 2, 128)
+    heads = strict.through_int8_cache(q, k, v)
+    if not all(torch.equal(a.cpu(), b) for a, b in zip(heads, strict.through_int8_cache(q.cpu(), k.cpu(), v.cpu()))):
+        return "its rounding differs from the reference's"
+
+    def ints(*values: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    want = strict.attention(*heads, Sequences(ints(0, length), ints(length), ints(0), length), 0.1)
+    codes, scales = codes_and_scales(q.new_zeros(2, pages, 2, KEY_TILE * stored_head_size(128)), 128)
+    cache, got = KvCache(*codes, *scales), torch.empty_like(q)
+    for first, end in ((0, length - 1), (length - 1, length)):  # prefill, and a decode step
+        sequences = Sequences(ints(0, end - first), ints(end), ints([*range(pages)]), end - first)
+        slots, part = torch.arange(first, end, device=device), slice(first, end)
+        strict.paged_attention(q[part], k[part], v[part], cache, slots, sequences, 0.1, got[part], None)
+    return None if torch.equal(got, want) else "learner and sampler differ"
+
+
 CHECKS: dict[str, Check] = {
     "quantizer": _quantizer,
-    "expert layer": _experts,
+    "expert layer": functools.partial(_experts, "default"),
+    "expert layer of preset fast": functools.partial(_experts, "fast"),
     "norm, linear and log-softmax": _dense,
     "attention": _attention,
+    "8-bit KV cache": _int8_cache,
 }

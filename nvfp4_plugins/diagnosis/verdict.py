@@ -26,7 +26,7 @@ def find_causes(report: Report) -> list[Finding]:
     findings = [*batch, *weights]
     if not findings:
         findings += _arithmetic(report)
-    findings += [*_clear_routes(report), *_temperature(report)]
+    findings += [*_caches(report), *_clear_routes(report), *_temperature(report)]
     findings += _drift(report, explained=findings)
     return findings or [Finding("clean", "none", None, "Learner and sampler agree bit for bit.", "Nothing to change.")]
 
@@ -98,6 +98,13 @@ def _arithmetic(report: Report) -> Iterator[Finding]:
             return
 
 
+def _caches(report: Report) -> Iterator[Finding]:
+    learner, sampler = (_spec(report, side).kv_cache for side in ("learner", "sampler"))
+    if learner != sampler:
+        text = f"Attention sees other keys and values: the learner has kv_cache={learner}, and the sampler {sampler}."
+        yield Finding("spec", "expert inputs", report["layers"][0]["layer"], text, "Give both sides one spec.")
+
+
 def _routing(layer: Report, share: float, how: str) -> Finding:
     text = f"On equal inputs the routers send {share:.1%} of the tokens to different experts, {how}."
     return Finding("routing", "routes", layer["layer"], text, "Share the router: use strict alignment.")
@@ -132,6 +139,8 @@ def _drift(report: Report, explained: list[Finding]) -> Iterator[Finding]:
     remedy = "Use alignment=strict on both sides, or keep truncated importance sampling on."
     for layer in report["layers"]:
         index, own = layer["layer"], layer["own_routes"]
+        if own["input"] and any(finding.boundary == "expert inputs" for finding in explained):
+            return
         if own["input"]:
             text = (
                 f"The experts' input differs by {own['input']:.2%}, and nothing before it does: the attention kernel, "

@@ -34,7 +34,7 @@ def _choose_spec(config: Any, options: list[str]) -> ExecutionSpec:
     spec = read_spec(options, recorded)
     if not spec.quantized:
         raise SettingError("weight_scale=none leaves nothing to pack: serve the checkpoint itself")
-    if spec.alignment == "strict":
+    if spec.alignment == "strict" or spec.kv_cache == "int8":
         resolve_alignment(spec, config)  # no engine would serve what this refuses
     if recorded is None:
         origin = f"{'from --nvfp4' if options else 'the default'}, as the checkpoint records no NVFP4 training"

@@ -40,6 +40,7 @@ def losses(spec: ExecutionSpec) -> list[str]:
         "Activations lose 4over6.": spec.activation_scale != "none" and spec.four_over_six,
         "Engines apply the router weight after FC2.": spec.router_weight != "after_fc2",
         "Each engine's kernel chooses where SwiGLU rounds.": spec.swiglu_cast != "before",
+        "The 8-bit KV cache is lost: engines use their own, and the change below omits that.": spec.kv_cache == "int8",
     }
     return [text for text, holds in found.items() if holds]
 

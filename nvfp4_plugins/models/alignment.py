@@ -22,12 +22,18 @@ def resolve_alignment(
     `obstacles` are the host's settings that rule strict out, each with its remedy in brackets. `vendors` says
     whether the host can run the kernels of `quantizer`.
     """
+    against = "" if spec.alignment == "quantizer" else "; ".join([*_obstacles(config, spec), *obstacles])
+    if spec.kv_cache == "int8" and (against or spec.alignment not in ("auto", "strict")):
+        reason = against or f"alignment={spec.alignment} is set"
+        raise SettingError(
+            f"kv_cache=int8, which preset=fast includes, needs strict alignment. That is ruled out, as {reason}. "
+            "Change that, or set kv_cache=bf16"
+        )
     if spec.alignment == "quantizer":
         if not vendors:
             raise SettingError(f"alignment=quantizer needs verl's Megatron learner: train with that, or {OWN_KERNELS}")
         check_spec(spec)
         return spec, "alignment quantizer: Transformer Engine and FlashInfer share only their quantizers' bytes"
-    against = "; ".join([*_obstacles(config, spec), *obstacles])
     if spec.alignment == "strict" and against:
         raise SettingError(f"alignment=strict cannot be met, as {against}. Change that, or use alignment=experts")
     if spec.alignment != "experts" and not against:

@@ -23,6 +23,8 @@ Kind = Literal[
     "sampler_parallel",
     "speculative_decoding",
     "blocks_strict",
+    "8bit_cache",
+    "blocks_8bit_cache",
     "modified_distribution",
     "stale_rollouts",
     "custom_loop",

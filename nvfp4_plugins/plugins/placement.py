@@ -4,24 +4,26 @@ from typing import Any
 
 from ..decoder.families.common import head_size
 from ..errors import SettingError
+from ..pages import stored_head_size
 from .launch import Launch
 
 _WORKSPACE = 0.1
 """The part of the sampler's memory that is left for activations and CUDA graphs."""
 
 
-def cache_bytes(config: Any, tokens: int) -> int:
-    """The BF16 KV cache of one request on one GPU. A sliding-window layer counts as a full one."""
+def cache_bytes(config: Any, tokens: int, kv_cache: str = "bf16") -> int:
+    """The KV cache of one request on one GPU. A sliding-window layer counts as a full one."""
     text = config.get_text_config()
     layers = text.num_hidden_layers - list(getattr(text, "layer_types", None) or ()).count("linear_attention")
     if latent := getattr(text, "kv_lora_rank", None):
         width = latent + text.qk_rope_head_dim
     else:
-        width = 2 * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads) * head_size(text)
+        size = stored_head_size(head_size(text)) if kv_cache == "int8" else head_size(text)
+        width = 2 * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads) * size
     return 2 * width * layers * tokens
 
 
-def place_sampler(launch: Launch, weight_bytes: int) -> tuple[bool, str | None]:
+def place_sampler(launch: Launch, weight_bytes: int, kv_cache: str) -> tuple[bool, str | None]:
     """Whether to set the sampler's tensor parallel size to 1, and if the host's default stays, a line that says why."""
     memory, ranks = launch.sampler_memory, launch.sampler_ranks
     if memory is not None and weight_bytes > memory * ranks:
@@ -32,7 +34,7 @@ def place_sampler(launch: Launch, weight_bytes: int) -> tuple[bool, str | None]:
     if launch.sampler_ranks_chosen or ranks == 1:
         return not launch.sampler_ranks_chosen, None
 
-    cache = cache_bytes(launch.model_config, launch.request_tokens)
+    cache = cache_bytes(launch.model_config, launch.request_tokens, kv_cache)
     if memory is None:
         reason = "the driver sees no GPU. Set it to 1 if that fits"
     elif weight_bytes + cache > (usable := int(memory * (1 - _WORKSPACE))):

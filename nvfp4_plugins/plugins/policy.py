@@ -1,15 +1,17 @@
 """Decides at start-up which policy a launch trains: its spec and its alignment."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from .. import record
 from ..errors import SettingError
-from ..models.alignment import resolve_alignment
 from ..models.layout import check_unquantized, find_experts, layer_count, sampler_bytes, skeleton
 from ..ranks import check_heads
 from ..spec import OPTIONS, ExecutionSpec, parse_switch
 from ..vendors.settings import check_job
+from ..yaml_text import read_yaml
+from .alignment import align
 from .launch import Launch
 from .placement import place_sampler
 from .resume import resume_conflict
@@ -31,9 +33,11 @@ def choose_policy(launch: Launch, options: Mapping[str, str]) -> tuple[Execution
     settings: dict[str, Any] = {}
     model = skeleton(launch.model_config, launch.trust_remote_code)
     size = sampler_bytes(model, spec)
-    settings["one_card"], placement = place_sampler(launch, size)
-    obstacles = map(str, launch.having("blocks_strict"))
-    spec, alignment = resolve_alignment(spec, launch.model_config, obstacles, vendors=launch.learner == "megatron")
+    asked = spec
+    spec, alignment = align(asked, launch.model_config, launch.features, vendors=launch.learner == "megatron")
+    if spec.kv_cache != asked.kv_cache:
+        _check_cache(launch, options)
+    settings["one_card"], placement = place_sampler(launch, size, spec.kv_cache)
     if not settings["one_card"]:
         check_heads(launch.model_config, launch.sampler_ranks)
     modules = find_experts(model, spec)
@@ -47,9 +51,17 @@ def choose_policy(launch: Launch, options: Mapping[str, str]) -> tuple[Execution
         f"spec {spec.fingerprint}: {sum(layer.quantized for layer in layers)} of {len(layers)} expert layers "
         f"in NVFP4, {size / 2**20:,.1f} MiB of weights in the sampler"
     )
-    for line in filter(None, (spec.describe(), origin, alignment, placement)):
+    for line in filter(None, (spec.describe(), origin, *alignment, placement)):
         say(line)
     return spec, settings
+
+
+def _check_cache(launch: Launch, options: Mapping[str, str]) -> None:
+    """An engine's setting has selected the 8-bit cache. It may overrule a default, but not what the user wrote."""
+    written = read_yaml(Path(options["spec"]).expanduser().read_bytes()) if "spec" in options else {}
+    if "kv_cache" in options or "kv_cache" in written:
+        setting = launch.having("8bit_cache")[0].setting
+        raise SettingError(f"{setting} selects kv_cache=int8, which contradicts kv_cache=bf16: remove one of them")
 
 
 def _check_origin(launch: Launch, recorded: ExecutionSpec | None, spec: ExecutionSpec, may_change: bool) -> str | None:

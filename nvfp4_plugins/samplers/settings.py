@@ -5,14 +5,16 @@ from typing import Any
 
 from .. import record
 from ..errors import SettingError
-from ..models.alignment import resolve_alignment
 from ..models.layout import check_unquantized, layer_index
+from ..plugins.alignment import align
 from ..plugins.launch import Feature, Kind
 from ..ranks import check_heads
 from ..spec import ExecutionSpec
 
 Rule = tuple[Kind, str, tuple[Any, ...], str]
 """A feature's kind, the argument, the values that leave the feature off, and the remedy."""
+# An allow-list of plugins has not hidden the method from an engine that runs it.
+_TOLERATED = ("blocks_strict", "8bit_cache", "blocks_8bit_cache", "modified_distribution", "hidden_method")
 
 
 def find_features(rules: Iterable[Rule], given: Mapping[str, Any], prefix: str) -> list[Feature]:
@@ -21,6 +23,17 @@ def find_features(rules: Iterable[Rule], given: Mapping[str, Any], prefix: str) 
         for kind, name, harmless, remedy in rules
         if given.get(name) is not None and given[name] not in harmless
     ]
+
+
+def cache_features(given: Mapping[str, Any], prefix: str) -> list[Feature]:
+    """Strict has an 8-bit cache of its own for an engine's 8-bit types, and nothing for the smaller ones."""
+    dtype = str(given.get("kv_cache_dtype") or "auto")
+    setting = f"{prefix}kv_cache_dtype={dtype}"
+    if "fp8" in dtype or dtype.startswith("int8"):
+        return [Feature("8bit_cache", setting, "remove it")]
+    if dtype not in ("auto", "bf16", "bfloat16"):
+        return [Feature("blocks_strict", setting, "remove it: strict has a BF16 cache and an 8-bit one")]
+    return []
 
 
 def hidden_plugin(variable: str, environment: Mapping[str, str], patched: bool) -> Iterator[Feature]:
@@ -37,11 +50,13 @@ def settle_spec(config: Any, features: Sequence[Feature], ranks: int) -> tuple[E
     check_unquantized(config)
     check_heads(config, ranks)
     for feature in features:
-        # An allow-list of plugins has not hidden the method from an engine that runs this.
-        if feature.kind not in ("blocks_strict", "modified_distribution", "hidden_method"):
+        if feature.kind not in _TOLERATED:
             raise SettingError(f"{feature.setting} is not supported with {record.METHOD}: {feature.remedy}")
-    obstacles = [str(feature) for feature in features if feature.kind == "blocks_strict"]
-    spec, line = resolve_alignment(record.recorded_spec(config) or ExecutionSpec(), config, obstacles, vendors=True)
+    recorded = record.recorded_spec(config)
+    spec, lines = align(recorded or ExecutionSpec(), config, features, vendors=True)
+    if recorded and recorded.kv_cache != spec.kv_cache:
+        lines.append(f"this changes the policy that the model records, which has kv_cache={recorded.kv_cache}")
+    line = "; ".join(lines)
     if changes := [str(feature) for feature in features if feature.kind == "modified_distribution"]:
         line += f"; the log-probabilities can differ from a learner's because of {', '.join(changes)}"
     return spec, f"nvfp4: spec {spec.fingerprint}, {line}"

@@ -7,7 +7,7 @@ from ... import record
 from ...patching import is_applied
 from ...plugins.launch import Feature
 from ...sequences import KEY_TILE
-from ..settings import Rule, find_features, hidden_plugin
+from ..settings import Rule, cache_features, find_features, hidden_plugin
 
 _OWN_ATTENTION = "remove it: strict has its own attention"
 RULES: list[Rule] = [
@@ -26,7 +26,6 @@ RULES: list[Rule] = [
         ("blocks_strict", f"{phase}attention_backend", (record.METHOD,), _OWN_ATTENTION)
         for phase in ("", "prefill_", "decode_")
     ),
-    ("blocks_strict", "kv_cache_dtype", ("auto", "bf16", "bfloat16"), "remove it: strict needs a BF16 cache"),
     ("blocks_strict", "page_size", tuple(range(KEY_TILE, 4097, KEY_TILE)), f"use a multiple of {KEY_TILE}"),
     ("blocks_strict", "model_impl", ("auto", "sglang"), "remove it: strict has its own model class"),
     ("blocks_strict", "enable_torch_compile", (False,), "remove it: strict runs CUDA graphs uncompiled"),
@@ -35,6 +34,9 @@ RULES: list[Rule] = [
     ("blocks_strict", "rl_on_policy_target", (), "remove it: strict matches the learner already"),
     ("blocks_strict", "enable_custom_logit_processor", (False,), "remove it: the learner would not apply one"),
     ("blocks_strict", "enable_return_routed_experts", (False,), "remove it: strict needs no replay"),
+    # These copy the cache token by token, but a page of the 8-bit cache is laid out by head.
+    ("blocks_8bit_cache", "enable_hierarchical_cache", (False,), "remove it"),
+    ("blocks_8bit_cache", "disaggregation_mode", ("null",), "remove it"),
     # These fill in penalties and truncation for every request, or change the model's activations.
     ("modified_distribution", "preferred_sampling_params", ({},), "remove it"),
     ("modified_distribution", "forward_hooks", ([],), "remove it"),
@@ -45,7 +47,8 @@ RULES: list[Rule] = [
 
 
 def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> list[Feature]:
-    features = find_features(RULES, {name.replace("-", "_"): value for name, value in arguments.items()}, prefix)
+    given = {name.replace("-", "_"): value for name, value in arguments.items()}
+    features = find_features(RULES, given, prefix) + cache_features(given, prefix)
     if environment.get(raw := "SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true", "yes", "y"):
         features.append(Feature("modified_distribution", f"{raw}={environment[raw]}", "unset it"))
     # To SGLang an empty list allows everything.

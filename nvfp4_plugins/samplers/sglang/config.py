@@ -101,7 +101,7 @@ def _configure(arguments: Any) -> None:
 
     overrides = json.loads(arguments.json_model_override_args or "{}")
     config = _overridden_config(arguments, overrides)
-    given = {name: getattr(arguments, name, None) for _, name, _, _ in RULES}
+    given = {name: getattr(arguments, name, None) for name in ("kv_cache_dtype", *(rule[1] for rule in RULES))}
     spec, line = settle_spec(record.as_trained(config), engine_features(given, os.environ), arguments.tp_size)
     if spec.reference_only and not arguments.disable_cuda_graph:
         raise SettingError(f"{spec.reference_only[0]} has no kernels for CUDA graphs: pass --disable-cuda-graph")
@@ -116,6 +116,8 @@ def _configure(arguments: Any) -> None:
     if spec.alignment == "strict":
         overrides["architectures"] = [record.STRICT_ARCHITECTURE]
         arguments.attention_backend, arguments.page_size = record.METHOD, arguments.page_size or KEY_TILE
+        # The spec chooses the cache. To SGLang the 8-bit one is a BF16 cache with narrower heads.
+        arguments.kv_cache_dtype = "auto"
     elif config.model_type == "mixtral":
         raise SettingError("SGLang's quantized Mixtral has no fused experts: use strict alignment, or vLLM")
     arguments.json_model_override_args = json.dumps(overrides)

@@ -14,6 +14,7 @@ from ... import record
 from ...decoder.blocks import Attention
 from ...operands import KvCache, Rotation
 from ...ops import strict as ops
+from ...pages import codes_and_scales, stored_head_size
 from ...ranks import Ranks
 from ...sequences import Sequences
 from ..strict import StrictModel
@@ -56,6 +57,19 @@ class StrictForCausalLM(StrictModel):
     def __init__(self, config: Any, quant_config: Any) -> None:
         super().__init__(config, record.read_record(getattr(config, record.KEY)), Ranks(get_tp_group()))
         self.logits_processor = _Logits(config, skip_all_gather=True)
+        self._head_size = self.description.body.layers[0].attention.head_size
+        self._has_codes = self.manifest.spec.kv_cache == "int8"
+        self.stored_head_size = stored_head_size(self._head_size) if self._has_codes else self._head_size
+
+    def _pages(self, buffers: tuple[Tensor, Tensor], page: int) -> KvCache:
+        """Each of SGLang's buffers is [slots, heads, stored head size]."""
+        if not self._has_codes:
+            return KvCache(*(buffer.unflatten(0, (-1, page)) for buffer in buffers))
+        (keys, key_scales), (values, value_scales) = (
+            codes_and_scales(buffer.view(-1, buffer.shape[1], page * self.stored_head_size), self._head_size)
+            for buffer in buffers
+        )
+        return KvCache(keys, values, key_scales, value_scales)
 
     @torch.no_grad()
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
@@ -64,10 +78,9 @@ class StrictForCausalLM(StrictModel):
         slots = forward_batch.out_cache_loc
 
         def attend(block: Attention, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
-            buffers = runner.token_to_kv_pool.get_kv_buffer(block.layer)
-            keys, values = (buffer.unflatten(0, (-1, runner.page_size)) for buffer in buffers)
+            cache = self._pages(runner.token_to_kv_pool.get_kv_buffer(block.layer), runner.page_size)
             out = q.new_empty(q.shape)
-            ops.paged_attention(q, k, v, KvCache(keys, values), slots, sequences, block.scale, out, rotation)
+            ops.paged_attention(q, k, v, cache, slots, sequences, block.scale, out, rotation)
             return out
 
         hidden = self.decode(self.embed_input_ids(input_ids), positions, attend)

@@ -7,7 +7,7 @@ from typing import Any
 from ...patching import is_applied
 from ...plugins.launch import Feature
 from ...sequences import KEY_TILE
-from ..settings import Rule, find_features, hidden_plugin
+from ..settings import Rule, cache_features, find_features, hidden_plugin
 
 _PARALLEL = ("pipeline", "data", "decode_context", "prefill_context")
 _RULES: list[Rule] = [
@@ -18,12 +18,12 @@ _RULES: list[Rule] = [
     ("not_bf16", "dtype", ("bfloat16", "auto"), "set it to bfloat16"),
     ("speculative_decoding", "speculative_config", (), "remove it"),
     ("blocks_strict", "attention_backend", ("auto",), "remove it: strict has its own attention"),
-    ("blocks_strict", "kv_cache_dtype", ("auto", "bfloat16"), "remove it: strict needs a BF16 cache"),
     ("blocks_strict", "compilation_config.mode", (0, "NONE"), "remove it: strict runs CUDA graphs uncompiled"),
     ("blocks_strict", "model_impl", ("auto", "vllm"), "remove it: strict has its own model class"),
     ("blocks_strict", "worker_cls", ("auto",), "remove it: strict has its own worker"),
     ("blocks_strict", "enable_return_routed_experts", (False,), "remove it: strict needs no replay"),
     ("blocks_strict", "block_size", tuple(range(KEY_TILE, 4097, KEY_TILE)), f"use a multiple of {KEY_TILE}"),
+    ("blocks_8bit_cache", "kv_cache_dtype_skip_layers", ([],), "remove it: every layer has the same cache"),
     ("modified_distribution", "logits_processors", ([],), "remove it"),
 ]
 
@@ -33,7 +33,7 @@ def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str]
     compilation = given.get("compilation_config") or {}
     compilation = json.loads(compilation) if isinstance(compilation, str) else compilation
     given["compilation_config.mode"] = compilation.get("mode")
-    features = find_features(_RULES, given, prefix)
+    features = find_features(_RULES, given, prefix) + cache_features(given, prefix)
     if environment.get(routing := "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"):
         features.append(Feature("modified_distribution", f"{routing}={environment[routing]}", "unset it"))
     return [*features, *hidden_plugin("VLLM_PLUGINS", environment, is_applied("vllm"))]

@@ -1,5 +1,6 @@
 """Strict attention as a vLLM backend, over vLLM's paged cache."""
 
+import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from vllm.v1.attention.backend import (
 from ...errors import SettingError
 from ...operands import KvCache, Rotation
 from ...ops import strict
+from ...pages import codes_and_scales, stored_head_size
 from ...sequences import KEY_TILE, Sequences
 
 
@@ -72,11 +74,23 @@ class Implementation(AttentionImpl):
     ) -> Tensor:
         if batch is None:  # vLLM is measuring memory
             return output.zero_()
-        # From 0.29 the engine lays the cache out itself, as [pages, heads, page size, key and value].
-        keys, values = cache.unbind(1) if cache.dim() == 5 else cache.transpose(1, 2).chunk(2, -1)
-        pages = KvCache(keys, values)
+        pages = self.pages(cache)
         strict.paged_attention(q, k, v, pages, batch.slots, batch.sequences, self.scale, output, self.rotation)
         return output
+
+    def pages(self, cache: Tensor) -> KvCache:
+        # From 0.29 the engine lays the cache out itself, as [pages, heads, page size, key and value].
+        return KvCache(*cache.unbind(1) if cache.dim() == 5 else cache.transpose(1, 2).chunk(2, -1))
+
+
+class Int8Implementation(Implementation):
+    def pages(self, cache: Tensor) -> KvCache:
+        if cache.dim() == 5:
+            stored = cache.transpose(2, 3).view(len(cache), 2, cache.shape[3], -1)
+        else:
+            stored = cache.view(*cache.shape[:2], 2, -1).transpose(1, 2)
+        codes, scales = codes_and_scales(stored, self.head_size)
+        return KvCache(*codes.unbind(1), *scales.unbind(1))
 
 
 class Backend(AttentionBackend):
@@ -110,3 +124,24 @@ class Backend(AttentionBackend):
         if include_num_layers_dimension:
             raise NotImplementedError  # vLLM then keeps one cache per layer
         return 0, 1, 3, 2, 4
+
+
+class Int8Backend(Backend):
+    @staticmethod
+    def get_impl_cls() -> type[Implementation]:
+        return Int8Implementation
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        """vLLM sizes its pages by this, and so the number of tokens that its memory holds."""
+        size = stored_head_size(spec.head_size)
+        if hasattr(spec, "state_content_bytes"):
+            return dataclasses.replace(spec, state_content_bytes=2 * size * spec.dtype.itemsize)
+        return dataclasses.replace(spec, head_size=size, head_size_v=size)
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        """From 0.29. One head's part of a page must be contiguous."""
+        from vllm.v1.kv_cache_layout import KVCacheLayout
+
+        return KVCacheLayout.LBHNC, KVCacheLayout.BLHNC

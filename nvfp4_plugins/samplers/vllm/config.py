@@ -129,6 +129,7 @@ def _arguments(config: Any) -> dict[str, Any]:
         "speculative_config": config.speculative_config and config.speculative_config.method,
         "attention_backend": config.attention_config.backend and config.attention_config.backend.name,
         "kv_cache_dtype": cache.cache_dtype,
+        "kv_cache_dtype_skip_layers": cache.kv_cache_dtype_skip_layers,
         "compilation_config": {"mode": _chosen(config.compilation_config.mode)},
         "model_impl": config.model_config.model_impl,
         "worker_cls": parallel.worker_cls,
@@ -149,4 +150,8 @@ def _pin_strict(config: Any) -> None:
     ]
     config.parallel_config.worker_cls = f"{__package__}.strict_worker.StrictWorker"
     config.compilation_config.mode = CompilationMode.NONE
+    # The spec chooses the cache. To vLLM the 8-bit one is a BF16 cache with smaller pages.
+    config.cache_config.cache_dtype = "auto"
+    if hasattr(config.cache_config, "calculate_kv_scales"):
+        config.cache_config.calculate_kv_scales = False
     graphs.configure(config)

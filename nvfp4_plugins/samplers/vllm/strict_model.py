@@ -6,27 +6,36 @@ from torch import Tensor, nn
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import AttentionBackend
 
 from ...decoder import blocks
 from ...operands import Rotation
 from ...ranks import Ranks
 from ..strict import StrictModel
-from .attention import Backend
+from .attention import Backend, Int8Backend
+
+
+class _Int8Attention(Attention):
+    def get_kv_cache_spec(self, vllm_config: Any) -> Any:
+        """From 0.29 vLLM asks the backend itself."""
+        spec = super().get_kv_cache_spec(vllm_config)
+        return spec if hasattr(AttentionBackend, "customize_spec") else Int8Backend.customize_spec(spec)
 
 
 class StrictForCausalLM(StrictModel):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        ranks = Ranks(get_tp_group())
-        super().__init__(vllm_config.model_config.hf_config, vllm_config.quant_config.spec, ranks)
+        ranks, spec = Ranks(get_tp_group()), vllm_config.quant_config.spec
+        super().__init__(vllm_config.model_config.hf_config, spec, ranks)
+        module, backend = (_Int8Attention, Int8Backend) if spec.kv_cache == "int8" else (Attention, Backend)
         self.attention = nn.ModuleList(
-            Attention(
+            module(
                 block.heads // ranks.size,
                 block.head_size,
                 block.scale,
                 max(1, block.kv_heads // ranks.size),
                 cache_config=vllm_config.cache_config,
                 prefix=f"layers.{block.layer}.attn",
-                attn_backend=Backend,
+                attn_backend=backend,
             )
             for block in (layer.attention for layer in self.description.body.layers)
         )

@@ -1,0 +1,24 @@
+"""Settles a spec's alignment and KV cache under the features that a launch switches on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..models.alignment import resolve_alignment
+from ..spec import ExecutionSpec
+from .launch import Feature
+
+
+def align(
+    spec: ExecutionSpec, config: Any, features: Sequence[Feature], *, vendors: bool = False
+) -> tuple[ExecutionSpec, list[str]]:
+    """The resolved spec, and the lines that announce it. Under strict, an engine's 8-bit cache type selects ours."""
+    asked = next((feature.setting for feature in features if feature.kind == "8bit_cache"), None)
+    kinds = ("blocks_strict", "blocks_8bit_cache") if asked or spec.kv_cache == "int8" else ("blocks_strict",)
+    obstacles = [str(feature) for feature in features if feature.kind in kinds]
+    spec, line = resolve_alignment(spec, config, obstacles, vendors=vendors)
+    if not asked:
+        return spec, [line]
+    if spec.alignment != "strict":
+        return spec, [line, f"{asked} stays the engine's own cache, whose rounding the learner does not share"]
+    selected = f"{asked} selects kv_cache=int8, an 8-bit cache whose rounding the learner shares"
+    return spec.replace(kv_cache="int8"), [line, selected]
