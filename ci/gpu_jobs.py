@@ -39,11 +39,13 @@ def training(path: str, selection: str = "", **sizes) -> Job:
 KERNELS = sorted(path.name for path in (ROOT / "tests" / "kernels").glob("test_*.py"))
 # A process compiles one kernel at a time, so the files that compile most are divided.
 DIVIDED = ("test_experts.py", "test_fused.py", "test_strict.py")
-STRICT_FAMILIES = ("qwen3_moe", "mixtral", "granitemoe", "qwen2_moe", "olmoe", "glm4_moe")
+# Qwen3-MoE runs in nearly every other job, and Mixtral has no operation that it lacks.
+STRICT_FAMILIES = ("granitemoe", "qwen2_moe", "olmoe", "glm4_moe")
 # One process can hold one engine that sleeps, and a closed engine keeps memory. So each of these gets its own.
 VLLM_ENGINE = [
     *(f"strict_gap and {family}" for family in STRICT_FAMILIES),
-    *(f"own_models_hold and {family}" for family in ("qwen3_moe", "mixtral", "qwen2_moe", "olmoe", "glm4_moe")),
+    *(f"own_models_hold and {family}" for family in ("qwen3_moe", "qwen2_moe", "glm4_moe")),
+    "half_the_bytes and glm4_moe",
     *(f"synced_engine and {alignment}" for alignment in ("strict", "experts")),
     "under_torch_compile",
 ]
@@ -52,7 +54,7 @@ VLLM_EXPORT = ["strict_serves", "own_model_gives", "samples_from_the_modelopt_fo
 VLLM_COMMANDS = ["test_serve", "doctor", *(f"diagnose and {case}" for case in ("strict", "planted", "bf16"))]
 SGLANG = [
     ("engine", "strict_gap_is"),
-    ("engine", "glm4_moe"),
+    ("engine", "half_the_bytes"),
     ("export", "strict_gap"),
     ("commands", "diagnose and strict"),
 ]
@@ -70,7 +72,7 @@ SUITES = {
     ],
     "gpu-vllm": [
         pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[strict]", seconds=220, ram=5, gpu=29),
-        pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[experts]", seconds=205, ram=5, gpu=21),
+        pytest("gpu/test_strict_at_scale.py", "8_bit_cache", seconds=180, ram=5, gpu=16),
         pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[glm]", seconds=230, ram=5, gpu=29),
         pytest("gpu/test_diagnose_at_scale.py", seconds=210, ram=11, gpu=15),
         *(pytest("vllm/test_engine.py", selection) for selection in VLLM_ENGINE),

@@ -17,7 +17,7 @@ def stored_head_size(head_size: int) -> int:
 
 
 def codes_and_scales(stored: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
-    """Views [..., heads, a page's BF16 values] as INT8 [..., tokens, heads, head size] and BF16 [..., tokens, heads]."""
+    """Views [..., heads, BF16 values] as INT8 [..., tokens, heads, head size] and BF16 [..., tokens, heads]."""
     tokens = stored.shape[-1] // stored_head_size(head_size)
     codes = stored[..., :-tokens].view(torch.int8).unflatten(-1, (tokens, -1))[..., :head_size]
     return codes.transpose(-3, -2), stored[..., -tokens:].mT

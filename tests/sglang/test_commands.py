@@ -35,7 +35,7 @@ def configured(folder, **arguments):
         ({"dp_size": 2}, "dp_size=2"),
         ({"moe_a2a_backend": "deepep"}, "moe_a2a_backend=deepep"),
         ({"speculative_algorithm": "NGRAM"}, "speculative_algorithm"),
-        ({"kv_cache_dtype": "fp8_e4m3"}, "strict cannot be met, as kv_cache_dtype"),
+        ({"kv_cache_dtype": "fp4_e2m1"}, "strict cannot be met, as kv_cache_dtype"),
         ({"attention_backend": "triton"}, "strict cannot be met, as attention_backend"),
         ({"page_size": 16}, "strict cannot be met, as page_size=16"),
     ],
@@ -53,6 +53,21 @@ def test_auto_gives_way_to_a_conflict_and_no_flag_changes_nothing(tmp_path):
         assert record.read_record(overrides[record.KEY]).alignment == alignment
     plain = configured(tmp_path)
     assert plain.json_model_override_args == "{}" and plain.attention_backend != record.METHOD
+
+
+def test_an_8_bit_cache_type_selects_ours_under_strict_and_stays_sglangs_otherwise(tmp_path, monkeypatch):
+    def caches(**arguments):
+        made = configured(tmp_path, quantization=record.METHOD, kv_cache_dtype="fp8_e5m2", **arguments)
+        return record.read_record(json.loads(made.json_model_override_args)[record.KEY]).kv_cache, made.kv_cache_dtype
+
+    learner(tmp_path, ExecutionSpec())
+    monkeypatch.setattr("nvfp4_plugins.samplers.sglang.config.logger.warning", (said := []).append)
+    assert caches() == ("int8", "auto")
+    assert "fp8_e5m2 selects kv_cache=int8" in said[0] and "changes the policy that the model" in said[0]
+    with pytest.raises(ValueError, match="strict cannot be met, as enable_hierarchical_cache"):
+        caches(enable_hierarchical_cache=True)
+    tiny_model().save_pretrained(tmp_path)
+    assert caches(attention_backend="torch_native") == ("bf16", "fp8_e5m2")
 
 
 def python(code, folder, environment=os.environ):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from helpers import DEVICE, GPU
-from learning import gaps, learner, optimizer_step, prompts, stream
+from learning import gaps, learner, optimizer_step, prompts, stream, with_bf16_cache
 from safetensors.torch import load_file
 from sglang_engines import SESSIONS, engine, reload, resolved, sample, update
 
@@ -71,7 +71,29 @@ def test_strict_gap_is_zero_from_a_checkpoint_and_after_every_kind_of_update(tmp
         assert gaps(model, sample(started, prompts())).max() == 0
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", pytest.param("olmoe", marks=pytest.mark.extended)])
+def test_the_8_bit_cache_has_the_learners_bits_in_about_half_the_bytes(tmp_path):
+    """With GLM, whose heads of 32 values take 64 bytes in BF16. The engine's own setting selects the cache."""
+    model = learner(tmp_path, STRICT.replace(kv_cache="int8"), "glm4_moe", num_hidden_layers=3, head_dim=32)
+    with engine(tmp_path, STRICT, kv_cache_dtype="fp8_e4m3", max_total_tokens=65536) as started:
+        (state,) = started.get_server_info()["internal_states"]
+        # In GiB, for three layers with two heads, each with a key and a value.
+        assert (
+            state["memory_usage"]["kvcache"] == round(65536 * 12 * 34 / 2**30, 2) != round(65536 * 12 * 64 / 2**30, 2)
+        )
+        assert gaps(model, sample(started, prompts(), 20)).max() == 0
+        optimizer_step(model)
+        assert gaps(model, sample(started, prompts())).mean() > 0.01
+        started.release_memory_occupation()
+        started.resume_memory_occupation()
+        assert update(started, stream(model)) is None
+        samples = sample(started, prompts())
+        samples += sample(started, [sequence for sequence, _ in samples])  # from the prefix cache
+    assert gaps(model, samples).max() == 0
+    assert gaps(with_bf16_cache(model), samples).median() > 0
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["glm4_moe", "olmoe"])
 def test_other_families_have_a_strict_gap_of_zero(tmp_path, family):
     model = learner(tmp_path, STRICT, family, num_hidden_layers=3)
     with engine(tmp_path) as started:
@@ -85,9 +107,9 @@ def test_other_families_have_a_strict_gap_of_zero(tmp_path, family):
 @on_cpu
 @pytest.mark.parametrize("ep_size", [1, 2], ids=["tp", "ep"])
 def test_two_ranks_give_the_bits_of_one(tmp_path, monkeypatch, ep_size):
-    """The learner has one rank's bits. One case asks for the log-probabilities before the temperature."""
+    """The learner has one rank's bits. One case has the 8-bit cache, and log-probabilities before the temperature."""
     monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", str(int(unscaled := ep_size == 2)))
-    model = learner(tmp_path, STRICT, **NARROW)
+    model = learner(tmp_path, STRICT.replace(kv_cache="int8" if unscaled else "bf16"), **NARROW)
     with engine(tmp_path, tp_size=2, ep_size=ep_size) as started:
         assert gaps(model, sample(started, [[5, 6]], 4, 0.5), 1.0 if unscaled else 0.5).max() == 0
         assert gaps(model, sample(started, prompts())).max() == 0

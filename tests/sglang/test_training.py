@@ -12,6 +12,7 @@ from nvfp4_plugins.standins.environment import SGLANG_ARGUMENTS
 
 ARGUMENTS = {
     "max_total_tokens": 16384,
+    "kv_cache_dtype": "fp8",
     **({**WITHOUT_LIBRARIES, "cuda_graph_bs": [8, 32]} if GPU else SGLANG_ARGUMENTS),
 }
 SGLANG = [
@@ -33,6 +34,7 @@ def first(tmp_path_factory):
 def test_it_trains_with_no_gap(first):
     first.assert_trained(3, sequences=32)
     assert set(first.series("nvfp4/logprob_gap_max")) == {0} and "alignment  strict" in first.output
+    assert "kv_cache_dtype=fp8 selects kv_cache=int8" in first.log
 
 
 @pytest.mark.extended

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+from unittest import mock
 
 import numpy
 import torch
@@ -47,6 +48,17 @@ def engine(folder, spec=None, **arguments):
 
 def worker_of(llm):
     return llm.collective_rpc(lambda worker: worker)[0]
+
+
+def cache_tokens(llm):
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    return scheduler.kv_cache_config.num_blocks * scheduler.block_size
+
+
+def counting_preemptions(llm):
+    """A context whose value has the number in `call_count`."""
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    return mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request)
 
 
 def sample(llm, prompts, tokens=8, temperature=1.0, cached=None):

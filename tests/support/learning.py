@@ -37,6 +37,11 @@ def gaps(model, samples, temperature=1.0):
     return torch.cat(differences)
 
 
+def with_bf16_cache(model):
+    """The control for the 8-bit cache: the same learner, changed in place, without its rounding."""
+    return convert(model, record.recorded_spec(model.config).replace(kv_cache="bf16"))
+
+
 def stream(model, version=1, max_bytes=1 << 30):
     return Sender(model, record.recorded_spec(model.config))(model.state_dict(), DEVICE, max_bytes, version)
 

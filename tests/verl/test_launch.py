@@ -220,11 +220,56 @@ def test_training_keeps_the_spec_of_the_starting_model_or_names_the_change(launc
     assert "it has backward=dequantized against original now" in capsys.readouterr().out
     assert spec("--nvfp4=preset=default") == ExecutionSpec(alignment="strict")
     assert "it has weight_scale=expert against row" in capsys.readouterr().out
-    assert spec(f"{ENGINE}.kv_cache_dtype=fp8") == miles.replace(alignment="experts")
+    assert spec(f"{ENGINE}.kv_cache_dtype=fp8") == miles.replace(kv_cache="int8")
+    assert "it has kv_cache=bf16 against int8 now" in capsys.readouterr().out
+    assert spec(f"{ENGINE}.block_size=16") == miles.replace(alignment="experts")
     assert "it has alignment=strict against experts now" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("setting", [f"{ENGINE}.kv_cache_dtype=fp8", f"{ROLLOUT}.enable_rollout_routing_replay=True"])
+FP8 = f"{ENGINE}.kv_cache_dtype=fp8"
+
+
+@pytest.mark.parametrize(
+    "arguments", [[FP8], [f"{ENGINE}.kv-cache-dtype=fp8_e5m2"], [ON_SGLANG, f"{SGLANG}.kv_cache_dtype=fp8_e4m3"]]
+)
+def test_an_fp8_cache_selects_the_8_bit_one_on_both_sides(launch, capsys, arguments):
+    config, want = launch(*arguments), ExecutionSpec(alignment="strict", kv_cache="int8")
+    engines, said = config.actor_rollout_ref.rollout.engine_kwargs, capsys.readouterr().out
+    sampler = (
+        json.loads(engines.sglang.json_model_override_args) if ON_SGLANG in arguments else engines.vllm.hf_overrides
+    )
+    assert ExecutionSpec.from_dict(settings(config)["spec"]) == record.read_record(sampler[record.KEY]) == want
+    assert "selects kv_cache=int8" in said and ANNOUNCEMENT in said
+
+
+def test_an_fp8_cache_overrules_neither_the_users_spec_nor_a_checkpoints(launch, tmp_path):
+    (tmp_path / "spec.yaml").write_text("kv_cache: bf16")
+    for option in ("kv_cache=bf16", f"spec={tmp_path}/spec.yaml"):
+        with pytest.raises(SettingError, match="contradicts kv_cache=bf16"):
+            launch(FP8, f"--nvfp4={option}")
+    saved = tmp_path / "global_step_3"
+    tiny_config(nvfp4=record.make_record(ExecutionSpec(alignment="strict"))).save_pretrained(
+        saved / "actor/huggingface"
+    )
+    with pytest.raises(SettingError, match=r"cannot resume .* kv_cache=bf16 against int8"):
+        launch(FP8, "trainer.resume_mode=resume_path", f"trainer.resume_from_path={saved}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "family"),
+    [(["--nvfp4=alignment=experts"], "qwen3_moe"), ([f"{ENGINE}.block_size=16"], "qwen3_moe"), ([], "deepseek_v3")],
+)
+def test_without_strict_an_fp8_cache_stays_the_engines_and_ours_is_refused(launch, capsys, arguments, family):
+    for options in ([], ["--nvfp4=preset=fast", "--nvfp4=kv_cache=bf16"]):
+        spec = ExecutionSpec.from_dict(settings(launch(FP8, *arguments, *options, family=family))["spec"])
+        assert (spec.alignment, spec.kv_cache) == ("experts", "bf16")
+        assert "kv_cache_dtype=fp8 stays the engine's own" in capsys.readouterr().out
+    for option in ("kv_cache=int8", "preset=fast"):
+        with pytest.raises(SettingError, match=r"needs strict alignment.* or set kv_cache=bf16"):
+            launch(*arguments, f"--nvfp4={option}", family=family)
+
+
+@pytest.mark.parametrize("setting", [f"{ENGINE}.kv_cache_dtype=nvfp4", f"{ROLLOUT}.enable_rollout_routing_replay=True"])
 def test_auto_gives_way_and_strict_does_not(launch, capsys, setting):
     assert settings(launch(setting))["spec"]["alignment"] == "experts"
     assert f"strict is ruled out, as {setting.lstrip('+')}" in capsys.readouterr().out
@@ -294,6 +339,7 @@ def test_bad_options_and_models(launch, arguments, model, message):
         ([f"{ROLLOUT}.max_model_len=1024"], 2_000_000, 1, ""),
         ([f"{ROLLOUT}.max_model_len=1024", f"{ENGINE}.max_model_len=4000"], 2_000_000, 2, "a request of 4,000 tokens"),
         ([ON_SGLANG], 2_000_000, 1, ""),
+        (["--nvfp4=kv_cache=int8"], 2_000_000, 1, ""),
         ([f"{ENGINE}.kv_cache_memory_bytes=1500000"], 3_000_000, 2, "the KV cache is limited"),
         ([], None, 2, "the driver sees no GPU"),
         (["trainer.n_gpus_per_node=1"], None, 1, ""),

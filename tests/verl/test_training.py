@@ -13,7 +13,7 @@ import torch.distributed.tensor
 from clusters import cluster, quickstart_environment
 from exports import export, loaded, tensors_in
 from helpers import DEVICE
-from runs import ACTOR, MODEL, ROLLOUT, UNCOMPILED, train, variables
+from runs import ACTOR, ENGINE, MODEL, ROLLOUT, UNCOMPILED, train, variables
 from samplers import sync_checksum
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -45,11 +45,12 @@ def test_the_quickstart_learns_with_no_gap(quickstart):
 
 
 def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
-    """Also the other paths: a scoring pass, padding, fused scoring, a temperature, a reference and verl's shuffle."""
+    """Also other paths: a scoring pass, padding, fused scoring, a temperature, a reference, a shuffle, 8-bit keys."""
     control = train(
         tmp_path,
         *("--nvfp4", "bf16_last_layers=0.5"),
         *("--nvfp4", "on_gap=warn"),
+        f"{ENGINE}.kv_cache_dtype=fp8",
         f"{ACTOR}.shuffle=True",
         "trainer.total_training_steps=5",
         f"{ACTOR}.optim.lr=0",
@@ -58,7 +59,7 @@ def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
         f"{MODEL}.use_fused_kernels=True",
         f"{ROLLOUT}.temperature=0.7",
     )
-    assert control.code == 0, control.output
+    assert control.code == 0 and "selects kv_cache=int8" in control.log, control.output
     assert mean(quickstart.series(REWARD)[-5:]) > max(control.series(REWARD)) + 0.3
     assert control.series("nvfp4/compared_tokens") == [round(128 * n) for n in control.series("response_length/mean")]
     assert min(control.series("actor/grad_norm")) > 0 and "NOTICED sampler" in control.log
@@ -165,8 +166,9 @@ def test_experts_alignment_replays_routes_and_leaves_a_gap_for_tis(tmp_path):
 
 @pytest.mark.extended
 def test_ulysses_on_two_nodes_that_know_nothing_of_the_job(tmp_path):
-    """With bypass_mode, too, which must not report a gap of 0 that it has not measured."""
+    """With preset fast, and with bypass_mode, which must not report a gap of 0 that it has not measured."""
     bypass = "algorithm.rollout_correction.bypass_mode=True", "--nvfp4", "on_gap=warn", "trainer.total_training_steps=3"
+    bypass += ("--nvfp4=preset=fast",)
     faults = {"corrupt_sampler": 1, "skip_sync": 2}
     with mock.patch.dict(os.environ, variables(tmp_path, **faults)):
         machine = quickstart_environment(tmp_path)
@@ -181,7 +183,9 @@ def test_ulysses_on_two_nodes_that_know_nothing_of_the_job(tmp_path):
     assert "step 2: alignment is strict, but" in run.output and "step 2: after the last sync" in run.output
     reports = re.findall(r"nvfp4: (\w+ rank \d) runs spec (\w+)", run.log)
     workers = ["actor rank 0", "actor rank 1", "sampler rank 0", "sampler rank 0"]
-    assert sorted(reports) == [(worker, ExecutionSpec(alignment="strict").fingerprint) for worker in workers]
+    assert sorted(reports) == [
+        (worker, ExecutionSpec.preset("fast", alignment="strict").fingerprint) for worker in workers
+    ]
 
 
 @pytest.mark.extended

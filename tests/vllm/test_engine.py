@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from engines import engine, sample, sync, worker_of
+from engines import cache_tokens, counting_preemptions, engine, sample, sync, worker_of
 from helpers import GPU, needs_gpu, routed, same_bits
-from learning import gaps, learner, optimizer_step, prompts, stream
+from learning import gaps, learner, optimizer_step, prompts, random_prompts, stream, with_bf16_cache
 from safetensors.torch import load_file, save_file
 from tiny import FAMILIES, STRICT_FAMILIES, tiny_model
 
@@ -40,6 +40,28 @@ def test_strict_gap_is_zero_from_a_checkpoint_and_after_a_sync(tmp_path, family)
         assert gaps(model, sample(llm, prompts())).mean() > 0.01
         sync(llm, model)
         assert gaps(model, sample(llm, prompts())).max() == 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"])
+def test_the_8_bit_cache_has_the_learners_bits_in_about_half_the_bytes(tmp_path, family):
+    """A key takes 64 bytes in BF16, or GLM's 48. Its 32 or 24 codes are padded to 32 bytes, and have a scale."""
+    spec = ExecutionSpec.preset("fast")
+    model = learner(tmp_path, spec, family)
+    # Two layers with two heads, each with a key and a value. The engine's own setting selects the cache.
+    small = {"kv_cache_memory_bytes": 640 * 8 * 34, "block_size": 64, "max_model_len": 256}
+    with engine(tmp_path, spec.replace(kv_cache="bf16"), kv_cache_dtype="fp8", enable_sleep_mode=GPU, **small) as llm:
+        assert cache_tokens(llm) == 640
+        if GPU:
+            llm.sleep(level=2)
+            llm.wake_up()
+        sync(llm, model)
+        cached = []
+        with counting_preemptions(llm) as preemptions:
+            samples = sample(llm, random_prompts([60, 120, 58, 125, 62]), 12, 0.7)
+        samples += sample(llm, prompts(), 12, 0.7, cached)
+        assert preemptions.call_count > 0 and max(cached) >= 128
+    assert gaps(model, samples, 0.7).max() == 0
+    assert gaps(with_bf16_cache(model), samples, 0.7).median() > 0
 
 
 @pytest.mark.parametrize(
@@ -174,7 +196,7 @@ def configured(folder, **arguments):
     [
         ({"dtype": "float16"}, "dtype=float16"),
         ({"enable_lora": True}, "enable_lora"),
-        ({"kv_cache_dtype": "fp8"}, "strict cannot be met, as kv_cache_dtype=fp8"),
+        ({"kv_cache_dtype": "nvfp4"}, "strict cannot be met, as kv_cache_dtype=nvfp4"),
         ({"attention_backend": "TRITON_ATTN"}, "strict cannot be met, as attention_backend"),
         ({"block_size": 32}, "strict cannot be met, as block_size=32"),
         ({"compilation_config": {"mode": 3}}, "strict cannot be met, as compilation_config.mode"),
@@ -195,6 +217,21 @@ def test_auto_gives_way_to_a_conflict_and_no_flag_changes_nothing(tmp_path):
     plain = configured(tmp_path)
     assert plain.quant_config is None and plain.model_config.architectures == ["Qwen3MoeForCausalLM"]
     assert "nvfp4" not in plain.parallel_config.worker_cls
+
+
+def test_an_8_bit_cache_type_selects_ours_under_strict_and_stays_vllms_otherwise(tmp_path):
+    def caches(spec, **arguments):
+        overrides = {record.KEY: record.make_record(spec)}
+        config = configured(tmp_path, quantization=record.METHOD, hf_overrides=overrides, **arguments)
+        return config.quant_config.spec.kv_cache, config.cache_config.cache_dtype
+
+    tiny_model().save_pretrained(tmp_path)
+    for dtype in ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_per_token_head", "int8_per_token_head"):
+        assert caches(ExecutionSpec(), kv_cache_dtype=dtype) == ("int8", "auto")
+    assert caches(ExecutionSpec(alignment="experts"), kv_cache_dtype="fp8") == ("bf16", "fp8")
+    assert caches(ExecutionSpec(), kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=["0"]) == ("bf16", "fp8")
+    with pytest.raises(ValueError, match=r"needs strict alignment.* block_size=32 .* or set kv_cache=bf16"):
+        caches(ExecutionSpec.preset("fast"), block_size=32)
 
 
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])

@@ -23,7 +23,8 @@ from nvfp4_plugins.standins.environment import python_path
 def test_two_ranks(tmp_path, monkeypatch, alignment, expert_parallel):
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
     monkeypatch.setenv("PYTHONPATH", python_path(ROOT / "tests" / "support"))
-    spec = ExecutionSpec(alignment=alignment, bf16_last_layers=0.5)
+    cache = "int8" if alignment == "strict" and not expert_parallel else "bf16"
+    spec = ExecutionSpec(alignment=alignment, bf16_last_layers=0.5, kv_cache=cache)
     model = learner(tmp_path, spec, vocab_size=332)
 
     def assert_aligned():
