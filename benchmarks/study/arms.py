@@ -58,6 +58,7 @@ GROUPS = {
         "strict": both(STRICT),
         "strict, no TIS": both(STRICT, tis=False),
         "w4a16": both(W4A16),
+        "fast": both(ExecutionSpec.preset("fast", alignment="strict")),
     },
     "Settings under strict": {
         "original backward": both(STRICT.replace(backward="original")),

@@ -20,7 +20,7 @@ class Policy:
             convert(self.model, spec)
 
     def logprobs(self, ids):
-        """Of each sequence's response, on the CPU: on a shared card, each number read back waits for its turn."""
+        """Of each sequence's response, on the CPU: on a shared GPU, each number read back waits for its turn."""
         if strict.is_installed(self.model):
             return strict.score(self.model, ids[:, 1:], 1.0, input_ids=ids[:, :-1])[0][:, -self._length :].cpu()
         logits = self.model(ids[:, :-1], use_cache=False).logits[:, -self._length :]

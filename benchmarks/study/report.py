@@ -75,7 +75,8 @@ def write_report(rows, folder):
     header = "Arm", "Seeds", "Start, %", "End, %", "Against BF16", "Greedy, %", "Gap", "Clipped, %", "Spikes"
     lines = []
     for title, group in GROUPS.items():
-        names = [name for name in group if by_arm[name]]
+        if not (names := [name for name in group if by_arm[name]]):
+            continue
         lines += _table(title, header, [_row(name, by_arm[name], by_arm[BASELINE]) for name in names])
         curves = {name: _curve(by_arm[name]) for name in (BASELINE, "strict", *names) if by_arm[name]}
         plot = line_plot(curves, "updates", "held-out accuracy (%), mean of the seeds", log_x=False, log_y=False)

@@ -1,8 +1,11 @@
-"""The parts of the learning study that need no host."""
+"""The parts of the learning study that need no engine."""
 
 import pytest
 import torch
 from helpers import ROOT
+from tiny import tiny_model
+
+from nvfp4_plugins.models.loading import default_device
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +26,18 @@ def test_solutions_are_right_and_held_out_problems_are_never_trained_on():
             value = {10: value + operand, 11: value - operand, 12: value * operand}[kind] % 31
             steps += divmod(value, 10)
         assert solution == steps
+
+
+def test_the_learner_of_the_fast_arm_rounds_its_keys_and_values(tmp_path):
+    """The study's gap of 0 then shows that the sampler does so too."""
+    from arms import ARMS
+    from policy import Policy
+
+    torch.manual_seed(0)
+    tiny_model().save_pretrained(tmp_path)
+    arm, ids = ARMS["fast"], torch.arange(12)[None].to(default_device())
+    specs = arm.learner, arm.learner.replace(kv_cache="bf16")
+    assert arm.sampler == arm.learner and not torch.equal(*(Policy(tmp_path, x, 8).logprobs(ids) for x in specs))
 
 
 def test_intervals_and_spikes():

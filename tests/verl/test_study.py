@@ -15,12 +15,13 @@ def test_one_command_runs_every_arm_and_goes_on_after_a_cut(tmp_path, monkeypatc
     monkeypatch.syspath_prepend(STUDY)
     from arms import ARMS
 
-    def study():
-        subprocess.run(
-            [sys.executable, STUDY / "main.py", "--rehearse", "--folder", tmp_path], check=True, timeout=1800
-        )
+    def study(*arguments):
+        command = [sys.executable, STUDY / "main.py", "--rehearse", "--folder", tmp_path, *arguments]
+        subprocess.run(command, check=True, timeout=1800)
         return (tmp_path / "runs.jsonl").read_text().splitlines(keepends=True)
 
+    (chosen,) = map(json.loads, study("--arms", "fast", "--seeds", "2"))
+    assert (chosen["arm"], chosen["seed"]) == ("fast", 2)
     kept = study()[:-1]
     (tmp_path / "runs.jsonl").write_text("".join(kept))
     lines = study()
