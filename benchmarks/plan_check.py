@@ -20,7 +20,7 @@ from results import save
 from side_by_side import VerlRun, describe_model, scratch_folder
 
 from nvfp4_plugins.planning.flags import verl_flags
-from nvfp4_plugins.planning.job import Host
+from nvfp4_plugins.planning.job import CpuTimes
 from nvfp4_plugins.planning.memory import placements
 
 ROLLOUT = "actor_rollout_ref.rollout"
@@ -92,7 +92,7 @@ class Started(VerlRun):
             "steps": self.steps,
             "weight bytes": {"predicted": placement.weight_bytes, **(self.read("weights") or {})},
             "predicted learner bytes": placement.learner_bytes,
-            "predicted without calibration": predict(self.job, Host(poll=POLL)),
+            "predicted without calibration": predict(self.job, CpuTimes(poll=POLL)),
             "log": None if self.steps else self.log()[-20000:],
         }
 
@@ -115,11 +115,11 @@ def report(runs):
     results = {"runs": {run.name: run.record() for run in runs}}
     save("plan_check", results)
     timed = {run.name: (run.job, measured(run.steps)) for run in runs if run.steps}
-    host = calibrate([timed[name] for name in CALIBRATION if name in timed])
-    results["host"] = dataclasses.asdict(host)
-    say(host)
+    cpu = calibrate([timed[name] for name in CALIBRATION if name in timed])
+    results["cpu"] = dataclasses.asdict(cpu)
+    say(cpu)
     for name, (job, times) in timed.items():
-        record, ours = results["runs"][name], predict(job, host)
+        record, ours = results["runs"][name], predict(job, cpu)
         record |= {"measured": times, "predicted": ours}
         stages = (f"{stage} {ours[stage]:.2f}/{times[stage]:.2f} s" for stage in times)
         role, weights = "held out" if name in HELD_OUT else "calibration", record["weight bytes"]

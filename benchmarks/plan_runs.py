@@ -8,8 +8,8 @@ from typing import NamedTuple
 from qwen3 import make_config
 
 from nvfp4_plugins import ExecutionSpec
-from nvfp4_plugins.planning.cards import Cluster
-from nvfp4_plugins.planning.job import Host, Job, Setting, Workload
+from nvfp4_plugins.planning.gpus import Cluster
+from nvfp4_plugins.planning.job import CpuTimes, Job, Setting, Workload
 from nvfp4_plugins.planning.memory import placements
 from nvfp4_plugins.planning.shape import Shape
 from nvfp4_plugins.planning.simulator import simulate
@@ -44,7 +44,7 @@ def _smaller(experts, vocabulary, **more):
 
 
 _NARROW = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_attention_heads": 16}
-# The hosts' times are fitted to these two, and nothing is fitted to the others.
+# The CPU times are fitted to these two, and nothing is fitted to the others.
 CALIBRATION = {
     "few-long": Run(4, _smaller(16, 16384), "default", batch=2, prompt=4, response=640, updates=2),
     "many-short": Run(1, _smaller(32, 16384), "default", batch=32, prompt=4, response=256, updates=2),
@@ -57,8 +57,8 @@ HELD_OUT = {
 }
 
 
-def predict(job, host):
-    outcome = simulate(dataclasses.replace(job, host=host), placements(job)[0])
+def predict(job, cpu):
+    outcome = simulate(dataclasses.replace(job, cpu=cpu), placements(job)[0])
     rollout = outcome.step - outcome.learning - outcome.syncing
     return {"step": outcome.step, "rollout": rollout, "learning": outcome.learning, "rest": outcome.syncing}
 
@@ -73,15 +73,15 @@ def measured(steps):
 
 
 def calibrate(runs):
-    """The hosts' times that best give these (job, measured stages). Each is moved in turn while that helps."""
+    """The CPU times that best give these (job, measured stages). Each is moved in turn while that helps."""
 
-    def error(host):
-        pairs = [(predict(job, host), times) for job, times in runs]
+    def error(cpu):
+        pairs = [(predict(job, cpu), times) for job, times in runs]
         return sum(math.log(ours[stage] / times[stage]) ** 2 for ours, times in pairs for stage in times)
 
-    host = Host(poll=POLL)
+    cpu = CpuTimes(poll=POLL)
     for factor in (2,) * 2 + (1.3,) * 5 + (1.1,) * 5 + (1.02,) * 5:
         for name in ("iteration", "token", "layer", "sequence", "step"):
-            values = (getattr(host, name) * change for change in (1, factor, 1 / factor))
-            host = min((dataclasses.replace(host, **{name: value}) for value in values), key=error)
-    return host
+            values = (getattr(cpu, name) * change for change in (1, factor, 1 / factor))
+            cpu = min((dataclasses.replace(cpu, **{name: value}) for value in values), key=error)
+    return cpu

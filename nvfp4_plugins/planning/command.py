@@ -10,18 +10,19 @@ from ..arguments import check_outputs, local_path, read_spec, spec_files, within
 from ..errors import SettingError
 from ..plugins.manager import parse_options
 from ..spec import ExecutionSpec
-from .cards import CARDS, MAX_CARDS, Cluster
+from .gpus import GPUS, MAX_GPUS, Cluster
 from .job import WEIGHT_BYTES, Job, Workload
 
 _LENGTH = within(int, 1, 2**20)
 
 
 def register(commands: Any) -> None:
+    """Adds `plan` to the subparsers of the `nvfp4` command."""
     parser = commands.add_parser("plan", help="simulate an RL job, and choose its settings", allow_abbrev=False)
     parser.set_defaults(run=_plan)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a BF16 checkpoint's folder or hub name; only its config is read")
-    add("--gpus", required=True, metavar="NxCARD", help=f"such as 8xH100; the cards are {', '.join(CARDS)}")
+    add("--gpus", required=True, metavar="NxGPU", help=f"such as 8xH100; the GPUs are {', '.join(GPUS)}")
     add("--nvfp4", action="append", default=[], metavar="KEY=VALUE", help="changes the model's spec, or sets ratio=own")
     add(
         "--report", action="extend", nargs="+", type=local_path, default=[], metavar="FILE", help="from diagnose --json"
@@ -30,18 +31,18 @@ def register(commands: Any) -> None:
     add("--html", type=local_path, metavar="FILE", help="write the plan and its plots as one page")
 
     work, defaults = parser.add_argument_group("the work of one step"), Workload()
-    text = f"prompts between two weight syncs (default: {defaults.batch}, rounded up to divide among the cards)"
+    text = f"prompts between two weight syncs (default: {defaults.batch}, rounded up to divide among the GPUs)"
     work.add_argument("--batch", type=within(int, 1, 4096), metavar="N", help=text)
     for flag, name, kind, text in (
         ("--samples", "samples", within(int, 1, 64), "responses per prompt"),
-        ("--prompt-length", "prompt", _LENGTH, "tokens"),
+        ("--prompt-length", "prompt", _LENGTH, "tokens of a prompt"),
         ("--horizon", "horizon", _LENGTH, "the most tokens of a response"),
         ("--spread", "spread", within(float, 0, 3), "the standard deviation of a response length's logarithm"),
-        ("--seed", "seed", within(int, 0, 2**31 - 1), "of the lengths"),
+        ("--seed", "seed", within(int, 0, 2**31 - 1), "seeds the random response lengths"),
     ):
         default = getattr(defaults, name)
         work.add_argument(flag, dest=name, type=kind, default=default, metavar="N", help=f"{text} (default: {default})")
-    work.add_argument("--median-length", type=_LENGTH, metavar="N", help="of a response (default: the horizon / 4)")
+    work.add_argument("--median-length", type=_LENGTH, metavar="N", help="in tokens (default: the horizon / 4)")
 
     knobs = parser.add_argument_group("knobs", "Each takes several values, and all combinations are simulated.")
 
@@ -50,8 +51,8 @@ def register(commands: Any) -> None:
 
     knob("--off-policy", "the most syncs that a token may lag (default: 0 1 2 4)", type=within(int, 0, 16), metavar="N")
     knob("--sync-interval", "updates between two weight syncs (default: 4)", type=within(int, 1, 64), metavar="N")
-    text = "cards that only sample, or 0 to share all (default: 0 and up to three splits)"
-    knob("--sampler-gpus", text, type=within(int, 0, MAX_CARDS), metavar="N")
+    text = "GPUs that only sample, or 0 to share all (default: 0 and up to three splits)"
+    knob("--sampler-gpus", text, type=within(int, 0, MAX_GPUS), metavar="N")
     knob(
         "--precision", "default: all, or nvfp4 if the model records a spec", type=str.lower, choices=list(WEIGHT_BYTES)
     )
@@ -75,7 +76,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     same_name = {name: getattr(arguments, name) for name in ("samples", "prompt", "horizon", "spread", "seed")}
     work = Workload(median=arguments.median_length or -(-arguments.horizon // 4), **same_name)
     intervals = arguments.sync_interval or [math.gcd(4, arguments.batch or 4)]
-    unit = work.batch_unit(cluster.cards, math.lcm(*intervals))
+    unit = work.batch_unit(cluster.gpus, math.lcm(*intervals))
     work = dataclasses.replace(work, batch=arguments.batch or -(-work.batch // unit) * unit)
 
     from ..models.loading import load_config, model_files

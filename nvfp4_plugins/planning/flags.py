@@ -1,23 +1,23 @@
 """A planned job as arguments of verl's `main_ppo`."""
 
 from .. import record
-from ..spec import ExecutionSpec
-from .cards import NODE
+from ..spec import FIELDS, ExecutionSpec
+from .gpus import NODE
 from .job import Job
 from .memory import MAX_SEQUENCES, Placement
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
 
-def _nodes(prefix: str, cards: int) -> dict[str, object]:
-    return {f"{prefix}.nnodes": -(-cards // NODE), f"{prefix}.n_gpus_per_node": min(cards, NODE)}
+def _nodes(prefix: str, gpus: int) -> dict[str, object]:
+    return {f"{prefix}.nnodes": -(-gpus // NODE), f"{prefix}.n_gpus_per_node": min(gpus, NODE)}
 
 
 def verl_flags(job: Job, placement: Placement) -> list[str]:
-    """The user adds the model, the data and the algorithm."""
+    """Returns the job's arguments. The user adds those for the model, the data and the algorithm."""
     work, setting = job.work, job.setting
     values: dict[str, object] = {
-        **_nodes("trainer", job.learner_cards),
+        **_nodes("trainer", job.learner_gpus),
         "trainer.v1.trainer_mode": setting.mode,
         "data.train_batch_size": work.batch,
         "data.max_prompt_length": work.prompt,
@@ -41,8 +41,8 @@ def verl_flags(job: Job, placement: Placement) -> list[str]:
         # verl counts the versions that a response may span.
         values["trainer.v1.sampler.max_off_policy_threshold"] = setting.off_policy + 1
         values["trainer.v1.sampler.max_off_policy_strategy"] = "wait"
-    if setting.sampler_cards:
-        values |= _nodes(_ROLLOUT, setting.sampler_cards)
+    if setting.sampler_gpus:
+        values |= _nodes(_ROLLOUT, setting.sampler_gpus)
         values["trainer.v1.separate_async.parameter_sync_step"] = setting.updates
         values[f"{_ROLLOUT}.checkpoint_engine.backend"] = "nccl"
     flags = [f"{key}={value}" for key, value in values.items()]
@@ -57,5 +57,11 @@ def _spec_options(job: Job, spec: ExecutionSpec) -> list[str]:
 
     The flags then also hold for a copy of the model without the record.
     """
-    bases = [base.to_dict() for base in (ExecutionSpec(), record.recorded_spec(job.shape.config)) if base]
-    return [f"{key}={value}" for key, value in spec.to_dict().items() if any(base[key] != value for base in bases)]
+    bases = [base for base in (ExecutionSpec(), record.recorded_spec(job.shape.config)) if base]
+    return changed_fields(spec, *bases)
+
+
+def changed_fields(spec: ExecutionSpec, *bases: ExecutionSpec) -> list[str]:
+    """`KEY=VALUE` for each field in which the spec differs from any of the bases."""
+    values = {name: getattr(spec, name) for name in FIELDS}
+    return [f"{name}={value}" for name, value in values.items() if any(getattr(base, name) != value for base in bases)]

@@ -5,7 +5,7 @@ import math
 from typing import TYPE_CHECKING
 
 from ..spec import ExecutionSpec
-from .cards import Cluster
+from .gpus import Cluster
 
 if TYPE_CHECKING:
     from .shape import Shape
@@ -15,6 +15,8 @@ WEIGHT_BYTES = {"bf16": 2.0, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Workload:
+    """The prompts and responses of one step. Lengths are in tokens, and `horizon` is the longest response."""
+
     batch: int = 512
     """Prompts per step. A step ends with a weight sync."""
     samples: int = 8
@@ -29,9 +31,9 @@ class Workload:
     def sequences(self) -> int:
         return self.batch * self.samples
 
-    def batch_unit(self, cards: int, updates: int) -> int:
-        """What the batch must be a multiple of: verl gives each learner card as many of an update's sequences."""
-        return updates * cards // math.gcd(cards, self.samples)
+    def batch_unit(self, gpus: int, updates: int) -> int:
+        """What the batch must be a multiple of: verl gives each learner GPU as many of an update's sequences."""
+        return updates * gpus // math.gcd(gpus, self.samples)
 
     @property
     def longest(self) -> int:
@@ -40,14 +42,16 @@ class Workload:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Setting:
+    """One choice of arithmetic and schedule."""
+
     precision: str = "bf16"
     spec: ExecutionSpec | None = None
     """None is BF16 without the plugin. For MXFP8 it gives the backward mode and the BF16 layers."""
     quantize_shared: bool = False
     off_policy: int = 0
     """The most steps by which a token's weights may lag. 0 is synchronous."""
-    sampler_cards: int = 0
-    """The cards that only sample. With 0, both sides take turns on all cards."""
+    sampler_gpus: int = 0
+    """The GPUs that only sample. With 0, both sides take turns on all GPUs."""
     updates: int = 4
     """Optimizer steps between two weight syncs."""
     ratio: str = "own"
@@ -55,7 +59,7 @@ class Setting:
 
     @property
     def mode(self) -> str:
-        return "separate_async" if self.sampler_cards else "colocate_async" if self.off_policy else "sync"
+        return "separate_async" if self.sampler_gpus else "colocate_async" if self.off_policy else "sync"
 
     @property
     def ahead(self) -> int:
@@ -67,10 +71,15 @@ class Setting:
         return self.spec is not None and self.spec.alignment == "strict"
 
     @property
+    def kv_cache(self) -> str:
+        """The format of the sampler's KV cache."""
+        return self.spec.kv_cache if self.spec else "bf16"
+
+    @property
     def can_smooth(self) -> bool:
         """Whether `ratio=auto` takes PPO's ratio from passes of its own, which the separate trainer does not have."""
         w4a4 = self.precision == "nvfp4" and self.spec is not None and self.spec.activation_scale != "none"
-        return w4a4 and self.updates > 1 and not self.sampler_cards
+        return w4a4 and self.updates > 1 and not self.sampler_gpus
 
     @property
     def runnable(self) -> bool:
@@ -79,7 +88,7 @@ class Setting:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Host:
+class CpuTimes:
     """Seconds that verl and vLLM spend on the CPU. All but the last are from `benchmarks/plan_check.py`."""
 
     iteration: float = 1.923e-3
@@ -98,28 +107,30 @@ class Host:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """A model, a cluster, a workload and the setting to run it with."""
+
     shape: "Shape"
     cluster: Cluster
     work: Workload
     setting: Setting
-    host: Host = dataclasses.field(default_factory=Host)
+    cpu: CpuTimes = dataclasses.field(default_factory=CpuTimes)
 
     @property
-    def sampler_cards(self) -> int:
-        return self.setting.sampler_cards or self.cluster.cards
+    def sampler_gpus(self) -> int:
+        return self.setting.sampler_gpus or self.cluster.gpus
 
     @property
-    def learner_cards(self) -> int:
-        return self.cluster.cards - self.setting.sampler_cards
+    def learner_gpus(self) -> int:
+        return self.cluster.gpus - self.setting.sampler_gpus
 
     @property
     def quantized_share(self) -> float:
-        """Of the expert layers."""
+        """The share of the expert layers that are quantized."""
         return self.shape.quantized_layers(self.setting.spec) / len(self.shape.expert_layers)
 
     @property
     def weight_bytes(self) -> float:
-        """What one sampler holds, on all of its ranks together."""
+        """The size of one sampler's weights, summed over its ranks."""
         shape, setting = self.shape, self.setting
         saved = (2 - WEIGHT_BYTES[setting.precision]) * self.quantized_share
         if setting.precision == "nvfp4" and setting.spec:

@@ -32,6 +32,7 @@ class Measurement(NamedTuple):
     bf16_noise: float
 
     def covers(self, setting: Setting) -> bool:
+        """Whether this was measured with the setting's forward pass."""
         return setting.runnable and _same_forward(self.spec, setting.spec)
 
     def expected(self, lag: np.ndarray) -> float:
@@ -45,7 +46,7 @@ class Measurement(NamedTuple):
 
 
 def read_report(path: Path, shape: Shape) -> list[Measurement]:
-    """Its run, and its BF16 control if it has one."""
+    """Reads the run in a diagnosis report, and its BF16 control if any. Raises `SettingError` for a bad file."""
     try:
         with path.open("rb") as file:
             text = file.read(MAX_FILE_BYTES + 1)

@@ -1,4 +1,4 @@
-"""A plan as text and as a page."""
+"""A plan as text and as an HTML report."""
 
 import shlex
 import textwrap
@@ -11,20 +11,22 @@ from ..diagnosis.page import document, html_table
 from ..diagnosis.plots import line_plot
 from ..diagnosis.tables import Table, text_table
 from ..spec import ExecutionSpec
-from .cards import GIB, MEASURED_CARD
-from .flags import verl_flags
+from .flags import changed_fields, verl_flags
+from .gpus import GIB, MEASURED_GPU
 from .job import Setting
 from .memory import misfit
 from .mismatch import Measurement
 from .search import Row
 
 _HEADER = [
-    *("\nsetting", "off-\npolicy", "sync\ninterval", "learner +\nsampler cards", "learner\nGiB", "weights\nGiB"),
+    *("\nsetting", "off-\npolicy", "sync\ninterval", "learner +\nsampler GPUs", "learner\nGiB", "weights\nGiB"),
     *("tokens\nper s", "step\ns", "learner\nbusy", "sampler\nbusy", "slots\nused", "% of tokens\nby age", "\nmismatch"),
 ]
 
 
 class Plan(NamedTuple):
+    """All simulated settings, the recommended one, and the reason for it or for having none."""
+
     model: str
     rows: Sequence[Row]
     measurements: Sequence[Measurement]
@@ -33,10 +35,7 @@ class Plan(NamedTuple):
 
 
 def _name(precision: str, spec: ExecutionSpec | None, base: ExecutionSpec) -> str:
-    changes = (
-        (f"{key}={value}" for key, value in spec.to_dict().items() if value != base.to_dict()[key]) if spec else ()
-    )
-    return " ".join([precision, *changes])
+    return " ".join([precision, *changed_fields(spec or base, base)])
 
 
 def _base(plan: Plan) -> ExecutionSpec:
@@ -48,19 +47,19 @@ def _label(plan: Plan, setting: Setting) -> str:
     return _name(setting.precision, setting.spec, _base(plan)) + marks
 
 
-def _cards(row: Row) -> str:
+def _gpus(row: Row) -> str:
     job = row.job
-    return f"{job.learner_cards} + {job.sampler_cards}" if job.setting.sampler_cards else f"{job.cluster.cards} shared"
+    return f"{job.learner_gpus} + {job.sampler_gpus}" if job.setting.sampler_gpus else f"{job.cluster.gpus} shared"
 
 
 def _headline(plan: Plan) -> list[str]:
     job = plan.rows[0].job
-    work, card = job.work, job.cluster.card
-    basis = "measured" if card.name == MEASURED_CARD else "modelled from the data sheet"
+    work, gpu = job.work, job.cluster.gpu
+    basis = "measured" if gpu.name == MEASURED_GPU else "modelled from the data sheet"
     lines = [
         f"Model: {plan.model}, {job.shape.parameters:,} parameters",
-        f"Cards: {job.cluster} of {card.memory / GIB:.0f} GiB, "
-        f"{card.bandwidth / 1e12:.3g} TB/s and {card.flops / 1e12:.0f} TFLOP/s ({basis})",
+        f"GPUs: {job.cluster} of {gpu.memory / GIB:.0f} GiB, "
+        f"{gpu.bandwidth / 1e12:.3g} TB/s and {gpu.flops / 1e12:.0f} TFLOP/s ({basis})",
         f"Step: {work.batch:,} prompts of {work.prompt:,} tokens x {work.samples} responses, "
         f"with a median of {work.median:,} tokens and at most {work.horizon:,}",
     ]
@@ -85,7 +84,7 @@ def _cells(plan: Plan, row: Row) -> list[str]:
     basis = "measured" if len(outcome.lag) == 1 else "modelled"
     return [
         ("> " if row is plan.choice else "  ") + _label(plan, setting),
-        *(str(setting.off_policy), str(setting.updates), _cards(row)),
+        *(str(setting.off_policy), str(setting.updates), _gpus(row)),
         f"{placement.learner_bytes / GIB:.1f}",
         f"{placement.ranks} x {placement.weight_bytes / GIB:.1f}",
         *(f"{row.speed:,.0f}", f"{outcome.step:,.1f}"),
@@ -98,29 +97,29 @@ def _cells(plan: Plan, row: Row) -> list[str]:
 
 def _obstacle(plan: Plan, row: Row) -> tuple[str, str]:
     job, placement = row.job, row.placement
-    part, cards, updates = misfit(job, placement), job.learner_cards, job.setting.updates
+    part, gpus, updates = misfit(job, placement), job.learner_gpus, job.setting.updates
     if part == "learner":
-        return f"a learner on {cards}", f"{placement.learner_bytes / GIB:,.1f} GiB on each card"
+        return f"a learner on {gpus}", f"{placement.learner_bytes / GIB:,.1f} GiB on each GPU"
     if part == "batch":
-        unit = job.work.batch_unit(cards, updates)
-        return f"a learner on {cards}, sync interval {updates}", f"a --batch that is a multiple of {unit}"
+        unit = job.work.batch_unit(gpus, updates)
+        return f"a learner on {gpus}, sync interval {updates}", f"a --batch that is a multiple of {unit}"
     need = f"room for one sequence beside {placement.ranks} x {placement.weight_bytes / GIB:,.1f} GiB of weights"
-    return f"the sampler of {_label(plan, job.setting)} on {_cards(row)}", need
+    return f"the sampler of {_label(plan, job.setting)} on {_gpus(row)}", need
 
 
 def _tables(plan: Plan) -> list[Table]:
     tables, rows = [], sorted((row for row in plan.rows if row.outcome), key=lambda row: -row.speed)
     if rows:
         caption = (
-            f"Every figure is modelled unless it says measured. The costs were fitted on one {MEASURED_CARD}. "
-            "Memory is per card, and weights are one sampler's. Age counts 0, 1, 2... weight syncs. Mismatch is the "
+            f"Every figure is modelled unless it says measured. The costs were fitted on one {MEASURED_GPU}. "
+            "Memory is per GPU, and weights are one sampler's. Age counts 0, 1, 2... weight syncs. Mismatch is the "
             "mean gap, in nats, between a token's log-probability when sampled and when trained on."
         )
         if any(row.mismatch is None for row in rows):
             caption += " It is unknown without a --report of that setting from `nvfp4 diagnose --json`."
         if not all(row.job.setting.runnable for row in rows):
             caption += " (*) is for comparison: neither verl nor the plugin can run it."
-        if rows[0].job.cluster.card.narrow_cores:
+        if rows[0].job.cluster.gpu.narrow_cores:
             caption += " No kernel has been timed on FP4 or FP8 tensor cores: their full rate is assumed."
         tables.append(Table("Settings", caption, [_HEADER, *(_cells(plan, row) for row in rows)]))
     if obstacles := dict(_obstacle(plan, row) for row in plan.rows if not row.outcome):
@@ -135,7 +134,7 @@ def _tables(plan: Plan) -> list[Table]:
 
 
 def _advice(plan: Plan) -> tuple[str, str]:
-    """A sentence, and the flags."""
+    """The recommendation as a sentence, and its flags."""
     if not plan.choice:
         return f"Nothing is recommended, as {plan.reason}.", ""
     flags = " \\\n".join(f"  {shlex.quote(flag)}" for flag in verl_flags(plan.choice.job, plan.choice.placement))
@@ -143,12 +142,14 @@ def _advice(plan: Plan) -> tuple[str, str]:
 
 
 def as_text(plan: Plan) -> str:
+    """The plan as the command prints it."""
     sentence, flags = _advice(plan)
     tables = (line for table in _tables(plan) for line in text_table(table))
     return "\n".join([*_headline(plan), *tables, "", *textwrap.wrap(sentence, 110), "", flags]).rstrip()
 
 
 def plots(plan: Plan) -> list[str]:
+    """SVG plots of speed against off-policy steps and, where it is known, against mismatch."""
     by_lag: dict[str, dict[float, float]] = {}
     by_mismatch: dict[str, list[tuple[float, float]]] = {}
     for row in sorted((row for row in plan.rows if row.outcome), key=lambda row: row.speed):
@@ -168,6 +169,7 @@ def plots(plan: Plan) -> list[str]:
 
 
 def as_html(plan: Plan) -> str:
+    """The plan and its plots as a self-contained HTML document."""
     sentence, flags = _advice(plan)
     notes = (f'<p class="note">{escape(line)}</p>' for line in _headline(plan))
     advice = f"<p>{escape(sentence)}</p><pre>{escape(flags)}</pre>"

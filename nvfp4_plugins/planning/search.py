@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..errors import SettingError
 from ..models.alignment import resolve_alignment
 from ..spec import ExecutionSpec
-from .cards import Cluster
+from .gpus import Cluster
 from .job import Job, Setting, Workload
 from .memory import Placement, misfit, placements
 from .mismatch import Measurement
@@ -32,6 +32,8 @@ class Knobs(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One setting with its simulated result."""
+
     job: Job
     placement: Placement
     outcome: Outcome | None
@@ -44,16 +46,17 @@ class Row(NamedTuple):
 
 
 def usual_splits(cluster: Cluster, work: Workload, updates: int) -> list[int]:
-    """No split, and about a quarter, half and three quarters of the cards for the samplers."""
-    splits = [n for n in cluster.splits() if work.batch % work.batch_unit(cluster.cards - n, updates) == 0]
-    return [0, *(min(splits, key=lambda n: abs(4 * n - part * cluster.cards)) for part in (1, 2, 3) if splits)]
+    """No split, and about a quarter, half and three quarters of the GPUs for the samplers."""
+    splits = [n for n in cluster.splits() if work.batch % work.batch_unit(cluster.gpus - n, updates) == 0]
+    return [0, *(min(splits, key=lambda n: abs(4 * n - part * cluster.gpus)) for part in (1, 2, 3) if splits)]
 
 
 def settings(shape: Shape, cluster: Cluster, work: Workload, knobs: Knobs) -> list[Setting]:
+    """Every combination of the knobs. Raises `SettingError` if they are too many, or do not suit the job."""
     _check(shape, cluster, work, knobs)
     schedules = [pair for pair in itertools.product(knobs.off_policy, knobs.sampler_gpus) if pair[0] or not pair[1]]
     if not schedules:
-        raise SettingError("samplers on cards of their own run ahead: give --off-policy 1 or more, or --sampler-gpus 0")
+        raise SettingError("samplers on GPUs of their own run ahead: give --off-policy 1 or more, or --sampler-gpus 0")
     arithmetic: list[tuple[str, ExecutionSpec | None, bool]] = [("bf16", None, False)] * ("bf16" in knobs.precision)
     quantized = [precision for precision in knobs.precision if precision != "bf16"]
     for precision, backward, last, shared in itertools.product(
@@ -74,11 +77,11 @@ def settings(shape: Shape, cluster: Cluster, work: Workload, knobs: Knobs) -> li
             spec=spec,
             quantize_shared=shared,
             off_policy=lag,
-            sampler_cards=cards,
+            sampler_gpus=gpus,
             updates=updates,
             ratio=knobs.ratio,
         )
-        for (kind, spec, shared), (lag, cards), updates in itertools.product(arithmetic, schedules, knobs.updates)
+        for (kind, spec, shared), (lag, gpus), updates in itertools.product(arithmetic, schedules, knobs.updates)
     ]
 
 
@@ -94,10 +97,10 @@ def _check(shape: Shape, cluster: Cluster, work: Workload, knobs: Knobs) -> None
     for updates in knobs.updates:
         if work.batch % updates:
             raise SettingError(f"--batch {work.batch} cannot be divided into --sync-interval {updates} equal updates")
-    for cards in knobs.sampler_gpus:
-        if cards and cards not in splits:
-            more = f", or a multiple of {splits.step} below {cluster.cards}" * bool(splits)
-            raise SettingError(f"--sampler-gpus {cards} is no split of {cluster}: give 0{more}")
+    for gpus in knobs.sampler_gpus:
+        if gpus and gpus not in splits:
+            more = f", or a multiple of {splits.step} below {cluster.gpus}" * bool(splits)
+            raise SettingError(f"--sampler-gpus {gpus} is no split of {cluster}: give 0{more}")
     if "quantized" in knobs.shared_experts and not shape.shared:
         raise SettingError("--shared-experts quantized: the model has no shared experts")
     if set(knobs.precision) == {"bf16"}:
@@ -112,7 +115,7 @@ def _check(shape: Shape, cluster: Cluster, work: Workload, knobs: Knobs) -> None
 
 
 def evaluate(job: Job, measurements: Sequence[Measurement]) -> Row:
-    """With the size of sampler that is fastest. The first measurement that covers the setting counts."""
+    """Simulates the job at its fastest tensor parallel size. The mismatch is from the first report that covers it."""
     options = placements(job)
     if not (fitting := [placement for placement in options if not misfit(job, placement)]):
         return Row(job, options[-1], None)
@@ -123,7 +126,7 @@ def evaluate(job: Job, measurements: Sequence[Measurement]) -> Row:
 
 
 def recommend(rows: Sequence[Row], budget: float | None) -> tuple[Row | None, str]:
-    """The choice, and what it is the best of or why there is none."""
+    """Returns the best row within the mismatch budget, or None, and the reason."""
     usable = [row for row in rows if row.outcome and row.job.setting.runnable]
     if not usable:
         fits = any(row.outcome for row in rows)

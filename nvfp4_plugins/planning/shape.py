@@ -59,14 +59,18 @@ class Shape:
             return False
         return True
 
-    def cache_bytes(self, ranks: int) -> int:
-        """Of one token on one rank. Where key heads are too few, several ranks hold each."""
-        return 2 * self.attention_layers * max(1, self._kv_heads // ranks) * self._kv_width
+    def cache_bytes(self, ranks: int, kv_cache: str = "bf16") -> int:
+        """The KV cache of one token on one rank. Where KV heads are too few, several ranks hold each."""
+        # An INT8 key and an INT8 value have one BF16 scale each.
+        per_head = {"bf16": 2 * self._kv_width, "int8": self._kv_width + 2 * 2}[kv_cache]
+        return self.attention_layers * max(1, self._kv_heads // ranks) * per_head
 
     def quantized_layers(self, spec: ExecutionSpec | None) -> int:
+        """How many expert layers the spec quantizes."""
         return sum(spec.for_layer(index, self.layers).quantized for index in self.expert_layers) if spec else 0
 
     def sampler_bytes(self, spec: ExecutionSpec) -> int:
+        """The size of a sampler's weights under the spec."""
         if spec not in self._sampler_bytes:
             self._sampler_bytes[spec] = sampler_bytes(self._model, spec)
         return self._sampler_bytes[spec]

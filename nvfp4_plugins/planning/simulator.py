@@ -39,18 +39,21 @@ class Outcome(NamedTuple):
 
 
 def draw_lengths(work: Workload, steps: int) -> np.ndarray:
-    """As [prompt, sample]. Half of the variance belongs to the prompt. Fewer steps draw the same first ones."""
+    """Response lengths of shape [steps x prompts, samples]. A prompt's samples share half of their variance.
+
+    With fewer steps, the result is a prefix of that with more.
+    """
     noise = np.random.default_rng(work.seed).standard_normal((steps * work.batch, 1 + work.samples))
     lengths = work.median * np.exp(work.spread * (noise[:, :1] + noise[:, 1:]) / math.sqrt(2))
     return lengths.round().clip(1, work.horizon)
 
 
 class _Samplers:
-    """All of them as one pool, evenly loaded."""
+    """All samplers as one evenly loaded pool."""
 
     def __init__(self, job: Job, placement: Placement, lengths: np.ndarray) -> None:
         self._costs, self._work, self._ranks = Costs(job), job.work, placement.ranks
-        self._count, self.lengths = job.sampler_cards // placement.ranks, lengths
+        self._count, self.lengths = job.sampler_gpus // placement.ranks, lengths
         first = lengths[: job.work.batch]
         # A long response stays longer, so the running ones are longer than the average.
         self._context = job.work.prompt + (first**2).sum() / (2 * first.sum())
@@ -94,7 +97,7 @@ class _Samplers:
         self._times = self.seconds + np.concatenate([[0], seconds.cumsum()])
 
     def run_until(self, iteration: float) -> float:
-        """Returns the seconds that this takes."""
+        """Advances to that decode iteration, and returns the seconds that it takes."""
         if iteration <= self.iteration:
             return 0.0
         before = self.seconds
@@ -102,7 +105,7 @@ class _Samplers:
         return self.seconds - before
 
     def run_for(self, seconds: float) -> None:
-        """They idle once nothing is left."""
+        """Advances by that time. The samplers idle once no sequence is left."""
         self.seconds = min(self.seconds + seconds, self._times[-1])
         self.iteration = max(self.iteration, float(np.interp(self.seconds, self._times, self._iterations)))
 
@@ -111,13 +114,14 @@ class _Samplers:
 
 
 def rollout_seconds(job: Job, placement: Placement, batches: int) -> float:
-    """For that many batches at once, with no learner."""
+    """The time to sample that many batches at once, with no learner."""
     samplers = _Samplers(job, placement, draw_lengths(job.work, batches))
     samplers.submit(batches * job.work.batch)
     return samplers.run_until(samplers.ends.max())
 
 
 def simulate(job: Job, placement: Placement) -> Outcome:
+    """Simulates the job's warm-up, and then enough steps to average over."""
     work, setting, costs = job.work, job.setting, Costs(job)
     # Batches that start together also end together, so the steps repeat with this period.
     period = setting.ahead + 1
@@ -125,7 +129,7 @@ def simulate(job: Job, placement: Placement) -> Outcome:
     samplers = _Samplers(job, placement, draw_lengths(work, warm_up + measured + setting.ahead))
     prompts = np.arange(len(samplers.lengths))
     submitted, waiting = (prompts // work.batch - setting.ahead).clip(0), np.ones(len(prompts), dtype=bool)
-    mini_batch, separate = work.batch // setting.updates, bool(setting.sampler_cards)
+    mini_batch, separate = work.batch // setting.updates, bool(setting.sampler_gpus)
     versions: list[float] = []  # the iteration at which each step's weights reached the samplers
 
     def take(count: int, step: int) -> tuple[np.ndarray, float]:
@@ -135,8 +139,8 @@ def simulate(job: Job, placement: Placement) -> Outcome:
         overdue = ends[step - submitted[candidates] >= setting.off_policy]
         seconds = samplers.run_until(max(np.partition(ends, count - 1)[count - 1], overdue.max(initial=0)))
         if seconds:  # the samplers go on until the trainer next looks
-            samplers.run_for(job.host.poll / 2)
-            seconds += job.host.poll / 2
+            samplers.run_for(job.cpu.poll / 2)
+            seconds += job.cpu.poll / 2
         taken = candidates[ends <= samplers.iteration][:count]
         waiting[taken] = False
         return taken, seconds

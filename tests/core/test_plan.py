@@ -8,12 +8,12 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
-from plans import STRICT, make_job, qwen3, qwen3_config
+from plans import FAST, STRICT, make_job, qwen3, qwen3_config
 from tiny import tiny_config, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.cli import main
-from nvfp4_plugins.planning.cards import CARDS, Cluster
+from nvfp4_plugins.planning.gpus import GPUS, Cluster
 from nvfp4_plugins.planning.memory import misfit, placements
 from nvfp4_plugins.planning.mismatch import Measurement
 from nvfp4_plugins.planning.search import evaluate, recommend
@@ -31,6 +31,7 @@ def folder(tmp_path_factory):
     tiny_config(nvfp4=record.make_record(ExecutionSpec.preset("miles", alignment="quantizer"))).save_pretrained(
         root / "miles"
     )
+    tiny_config(nvfp4=record.make_record(FAST)).save_pretrained(root / "fast")
     tiny_config("llama").save_pretrained(root / "dense")
     arguments = "--sampler=transformers", "--sequences=4", "--tokens=8", "--step-size=1e-4"
     assert main(["diagnose", str(root / "model"), *arguments, f"--json={root}/report.json"]) == 0
@@ -87,6 +88,14 @@ def test_the_spec_that_the_model_records_is_kept_or_the_change_is_named(plan):
     assert "trains in BF16, and so changes" in plan("--off-policy=0", "--precision=bf16", model="miles")[1]
 
 
+def test_the_flags_name_the_cache_where_the_default_or_the_recorded_spec_has_another(plan):
+    code, text = plan("--off-policy=0", "--precision=nvfp4", "--nvfp4=preset=fast", "--report=report.json")
+    assert code == 0 and "(preset fast)" in text and "--nvfp4=kv_cache=int8" in text
+    assert chosen(text)[-1] == "unknown"  # the report is of the default preset
+    assert "--nvfp4=kv_cache=bf16" in plan("--off-policy=0", "--nvfp4=preset=default", model="fast")[1]
+    assert "kv_cache" not in plan("--off-policy=0", "--precision=nvfp4")[1]
+
+
 def test_a_sampler_has_only_sizes_that_split_the_kv_heads():
     shape = qwen3(4, num_attention_heads=24, num_key_value_heads=6)
     assert [each.ranks for each in placements(make_job(shape, "8xH100"))] == [1, 2]
@@ -123,16 +132,16 @@ def test_the_rounding_is_drawn_afresh_only_once():
 @pytest.mark.parametrize("seed", range(20))
 def test_what_is_said_to_fit_leaves_each_part_its_room(seed):
     draw = random.Random(seed)
-    cluster = Cluster(draw.choice([1, 3, 6, 8, 24, 64]), draw.choice(list(CARDS.values())))
+    cluster = Cluster(draw.choice([1, 3, 6, 8, 24, 64]), draw.choice(list(GPUS.values())))
     split, shape = draw.choice([0, *cluster.splits()]), qwen3(draw.choice([4, 48]))
-    job = make_job(shape, str(cluster), draw.choice([None, STRICT]), off_policy=1, sampler_cards=split)
+    job = make_job(shape, str(cluster), draw.choice([None, STRICT, FAST]), off_policy=1, sampler_gpus=split)
     for each in placements(job):
         assert each.ranks * each.weight_bytes >= job.weight_bytes and each.pass_tokens >= job.work.longest
         if not misfit(job, each):
-            sampler = each.weight_bytes + each.cache_tokens * shape.cache_bytes(each.ranks)
-            resting = 0 if each.offload else 12 * shape.parameters / job.learner_cards
-            assert sampler < each.sampler_share * cluster.card.memory < cluster.card.memory - resting
-            assert 20 * shape.parameters / job.learner_cards < cluster.card.memory
+            sampler = each.weight_bytes + each.cache_tokens * shape.cache_bytes(each.ranks, job.setting.kv_cache)
+            resting = 0 if each.offload else 12 * shape.parameters / job.learner_gpus
+            assert sampler < each.sampler_share * cluster.gpu.memory < cluster.gpu.memory - resting
+            assert 20 * shape.parameters / job.learner_gpus < cluster.gpu.memory
 
 
 @pytest.mark.parametrize(
@@ -148,11 +157,11 @@ def test_nothing_is_recommended_that_cannot_run(plan, arguments, words):
     assert code == 1 and words in text and "Nothing is recommended" in text and "trainer." not in text
 
 
-@pytest.mark.parametrize("cards", [5, 7, 24, 40])
-def test_the_default_batch_divides_among_the_cards(folder, capsys, cards):
-    assert main(["plan", str(folder / "30b"), f"--gpus={cards}xB200", "--off-policy=0", "--precision=bf16"]) == 0
+@pytest.mark.parametrize("gpus", [5, 7, 24, 40])
+def test_the_default_batch_divides_among_the_gpus(folder, capsys, gpus):
+    assert main(["plan", str(folder / "30b"), f"--gpus={gpus}xB200", "--off-policy=0", "--precision=bf16"]) == 0
     mini_batch = int(re.search(r"ppo_mini_batch_size=(\d+)", capsys.readouterr().out)[1])
-    assert 8 * mini_batch % cards == 0 and 128 <= mini_batch < 128 + cards
+    assert 8 * mini_batch % gpus == 0 and 128 <= mini_batch < 128 + gpus
 
 
 def test_the_page_has_both_plots_and_keeps_text_as_text(plan, folder):
@@ -169,7 +178,7 @@ def test_the_page_has_both_plots_and_keeps_text_as_text(plan, folder):
     [
         ("model", "--gpus=H100", "such as 8xH100"),
         ("model", "--gpus=8xH10", "did you mean 'H100'"),
-        ("model", "--gpus=0xH100", "1 to 8 cards"),
+        ("model", "--gpus=0xH100", "1 to 8 GPUs"),
         ("model", "--gpus=12xH100", "whole nodes"),
         ("model", "--sampler-gpus=4", "multiple of 1 below 4"),
         ("model", "--sampler-gpus=2 --off-policy=0", "run ahead"),

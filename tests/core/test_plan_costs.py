@@ -5,13 +5,13 @@ import runpy
 import numpy as np
 import pytest
 from helpers import ROOT
-from plans import STRICT, make_job, qwen3
+from plans import FAST, STRICT, make_job, qwen3
 from tiny import FAMILIES, tiny_config, tiny_model
 
-from nvfp4_plugins.planning.cards import GIB
-from nvfp4_plugins.planning.costs import Costs
-from nvfp4_plugins.planning.job import Host
-from nvfp4_plugins.planning.memory import learner_bytes
+from nvfp4_plugins.planning.costs import _ATTENTION_BACKWARD, _SLOWER_CACHE, Costs
+from nvfp4_plugins.planning.gpus import GIB, GPUS
+from nvfp4_plugins.planning.job import CpuTimes
+from nvfp4_plugins.planning.memory import cache_tokens, kept_attention, learner_bytes, placements
 from nvfp4_plugins.planning.shape import Shape
 
 
@@ -45,7 +45,7 @@ def test_generation(monkeypatch, spec, gib, decode_ms, prefill_ms):
 @pytest.mark.parametrize(("spec", "seconds"), [(STRICT, 0.280), (None, 0.423)])
 def test_the_learner(spec, seconds):
     job = make_job(qwen3(8), spec=spec)
-    fused_adam = 16 * job.shape.parameters / job.cluster.card.bandwidth
+    fused_adam = 16 * job.shape.parameters / job.cluster.gpu.bandwidth
     assert Costs(job).learner_pass(8 * 2048, 8 * 2048**2 / 2) + fused_adam == pytest.approx(seconds, rel=0.05)
     # What PyTorch allocated under verl, and the contexts.
     assert learner_bytes(job, 16384) / GIB == pytest.approx(104.5 + 3, rel=0.01)
@@ -59,7 +59,7 @@ def test_the_verl_runs_that_nothing_was_fitted_to(monkeypatch, name, seconds, mi
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     runs = runpy.run_path(ROOT / "benchmarks" / "plan_runs.py")
     job = runs["HELD_OUT"][name].job("1xH200")
-    assert runs["predict"](job, Host(poll=runs["POLL"]))["step"] == pytest.approx(seconds, rel=0.25)
+    assert runs["predict"](job, CpuTimes(poll=runs["POLL"]))["step"] == pytest.approx(seconds, rel=0.25)
     assert job.weight_bytes / 2**20 == pytest.approx(mib, rel=0.005)
 
 
@@ -73,8 +73,57 @@ def test_the_smooth_ratio_costs_two_unquantized_passes_for_each_update_but_the_f
     for limit in (0, 1):
         assert step(ratio="auto", off_policy=limit) - step(off_policy=limit) == pytest.approx(6 * scoring_pass)
     w4a16 = STRICT.replace(activation_scale="none")
-    for unchanged in ({"updates": 1}, {"spec": w4a16}, {"spec": None}, {"off_policy": 1, "sampler_cards": 1}):
+    separate = {"off_policy": 1, "sampler_gpus": 1}
+    for unchanged in ({"updates": 1}, {"spec": w4a16}, {"spec": FAST}, {"spec": None}, separate):
         assert step(ratio="auto", **unchanged) == step(**unchanged)
+
+
+def test_the_8_bit_cache_is_read_in_proportion_to_its_bytes():
+    def reading(spec):
+        costs = Costs(make_job(qwen3(), spec=spec))
+        return costs.decode(32, 32 * 16384) - costs.decode(32, 32 * 8192)
+
+    assert qwen3().cache_bytes(1, "int8") == 4 * qwen3().cache_bytes(8, "int8") == 48 * 4 * 2 * (128 + 2)
+    slower = _SLOWER_CACHE["int8"] / _SLOWER_CACHE["bf16"]
+    assert reading(FAST) / reading(STRICT) == pytest.approx(slower * (128 + 2) / 256)
+
+
+@pytest.mark.parametrize(("gpus", "least", "most"), [("32xH200", 1, 1), ("5xH200", 0.01, 0.99), ("4xH100", 0, 0)])
+def test_a_strict_learner_keeps_attentions_output_where_memory_allows(gpus, least, most):
+    strict, experts = (make_job(qwen3(), gpus, STRICT.replace(alignment=x)) for x in ("strict", "experts"))
+    kept, outputs = kept_attention(strict, 16384), 16384 * 48 * 32 * 128 * 2
+    added = learner_bytes(strict, 16384) - learner_bytes(experts, 16384)
+    # On few GPUs the optimizer step sets the peak, which hides some of the kept outputs.
+    assert least <= kept <= most and (added == outputs if kept == 1 else 0 <= added <= kept * outputs)
+    assert (learner_bytes(strict, 16384) < strict.cluster.gpu.memory) == (gpus != "4xH100")
+
+    def forward_passes(job):
+        more = [Costs(job).learner_pass(16384, 1e8, x) - Costs(job).learner_pass(16384, 0, x) for x in (True, False)]
+        return more[0] / more[1] - _ATTENTION_BACKWARD
+
+    assert [forward_passes(strict), forward_passes(experts)] == pytest.approx([2 - kept, 2])
+
+
+def test_the_table_of_cache_sizes_in_the_docs():
+    shape, int8 = qwen3(), STRICT.replace(kv_cache="int8")
+    stock, *ours = (placements(make_job(shape, "8xH100", spec))[0] for spec in (None, STRICT, int8, FAST))
+    memory, bf16_cache = stock.sampler_share * GPUS["H100"].memory, shape.cache_bytes(1)
+    assert {each.sampler_share for each in (stock, *ours)} == {0.85} and stock.ranks == 1
+    fp8 = shape.parameters + shape.embeddings  # the embeddings and the LM head stay in BF16
+    rows = [
+        (stock.weight_bytes, bf16_cache, stock.cache_tokens),
+        *((fp8, size, cache_tokens(memory, fp8, size)) for size in (bf16_cache, bf16_cache // 2)),
+        *(
+            (each.weight_bytes, shape.cache_bytes(1, spec.kv_cache), each.cache_tokens)
+            for each, spec in zip(ours, (STRICT, int8, FAST))
+        ),
+    ]
+    names = "Stock BF16", "Stock FP8", "Stock FP8 with an FP8 cache", "`default`", "`default` with `kv_cache=int8`"
+    table = "\n".join(
+        f"| {name} | {weights / GIB:.1f} | {size / 1024:g} | {round(tokens, -3):,} | {tokens // 8704} |"
+        for name, (weights, size, tokens) in zip((*names, "`fast`"), rows, strict=True)
+    )
+    assert table in (ROOT / "docs" / "plan.md").read_text(encoding="utf-8"), f"docs/plan.md should have:\n{table}"
 
 
 def test_each_choice_of_arithmetic_has_its_price():
@@ -90,7 +139,7 @@ def test_each_choice_of_arithmetic_has_its_price():
     assert weights < costs(spec=STRICT.replace(bf16_last_layers=0.5))[0]
     original = costs(spec=STRICT.replace(backward="original"))
     assert original[:2] == (weights, prefill) and original[2] < learning
-    # Only W4A4 reaches the FP4 tensor cores, and only on a card that has them.
+    # Only W4A4 reaches the FP4 tensor cores, and only on a GPU that has them.
     w4a16 = STRICT.replace(activation_scale="none")
     assert costs(spec=w4a16)[1] == prefill and costs("1xB200")[1] < costs("1xB200", w4a16)[1] < prefill
 

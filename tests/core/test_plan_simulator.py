@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 from plans import STRICT, fixed_lengths, make_job, qwen3
 
-from nvfp4_plugins.planning.cards import CARDS
 from nvfp4_plugins.planning.costs import Costs
-from nvfp4_plugins.planning.job import Host
+from nvfp4_plugins.planning.gpus import GPUS
+from nvfp4_plugins.planning.job import CpuTimes
 from nvfp4_plugins.planning.memory import placements
 from nvfp4_plugins.planning.simulator import draw_lengths, simulate
 
 
 def random_job(seed):
     draw = random.Random(seed)
-    cards, off_policy, horizon = draw.choice([2, 4, 8, 16]), draw.choice([0, 1, 2, 3, 6]), draw.choice([1, 50, 9000])
+    gpus, off_policy, horizon = draw.choice([2, 4, 8, 16]), draw.choice([0, 1, 2, 3, 6]), draw.choice([1, 50, 9000])
     work = {"batch": draw.choice([4, 24, 96]), "samples": draw.choice([1, 8]), "prompt": draw.choice([1, 2000])}
     work |= {"horizon": horizon, "median": draw.randint(1, horizon), "spread": draw.choice([0, 0.5, 2]), "seed": seed}
     setting = {"off_policy": off_policy, "updates": draw.choice([1, 2, 4])}
-    setting["sampler_cards"] = draw.choice([0, cards // 2]) if off_policy else 0
-    job = make_job(qwen3(4), f"{cards}x{draw.choice(list(CARDS))}", draw.choice([None, STRICT]), work, **setting)
+    setting["sampler_gpus"] = draw.choice([0, gpus // 2]) if off_policy else 0
+    job = make_job(qwen3(4), f"{gpus}x{draw.choice(list(GPUS))}", draw.choice([None, STRICT]), work, **setting)
     return job, draw.choice(placements(job))
 
 
@@ -35,13 +35,13 @@ def test_what_holds_for_every_job(seed):
     if not job.work.spread:  # a token that was older than the limit would be missing here
         assert outcome.tokens == pytest.approx(job.work.sequences * job.work.median)
     assert 0 < outcome.slots_used <= 1 + 1e-9
-    busy = (max if setting.sampler_cards else sum)([outcome.sampling, outcome.learning])
+    busy = (max if setting.sampler_gpus else sum)([outcome.sampling, outcome.learning])
     assert 0 < busy + outcome.syncing <= outcome.step * (1 + 1e-9)
     if not setting.off_policy:
         assert outcome.staleness.tolist() == [1]
-        assert outcome.step == pytest.approx(busy + outcome.syncing + job.host.poll / 2)
-        card = job.cluster.card._replace(bandwidth=2 * job.cluster.card.bandwidth, flops=2 * job.cluster.card.flops)
-        faster = dataclasses.replace(job, cluster=job.cluster._replace(card=card))
+        assert outcome.step == pytest.approx(busy + outcome.syncing + job.cpu.poll / 2)
+        gpu = job.cluster.gpu._replace(bandwidth=2 * job.cluster.gpu.bandwidth, flops=2 * job.cluster.gpu.flops)
+        faster = dataclasses.replace(job, cluster=job.cluster._replace(gpu=gpu))
         assert outcome.step / 2 < simulate(faster, placement).step < outcome.step
 
 
@@ -73,7 +73,7 @@ def token_by_token(job, placement, slots, steps, measured):
             queue += [(prompt, sample) for sample in range(work.samples)]
         clock["samplers"] = clock["learner"]
         clock["samplers"] += sum(costs.request + costs.prefill(work.prompt + len(versions[p][s])) for p, s in running)
-        for count in [work.batch // setting.updates] * setting.updates if setting.sampler_cards else [work.batch]:
+        for count in [work.batch // setting.updates] * setting.updates if setting.sampler_gpus else [work.batch]:
             while sum(map(finished, waiting)) < count or any(
                 step - born[prompt] >= setting.off_policy and not finished(prompt) for prompt in waiting
             ):
@@ -84,7 +84,7 @@ def token_by_token(job, placement, slots, steps, measured):
             ages += [step - version for prompt in taken for tokens in versions[prompt] for version in tokens]
             for part in np.split(lengths[taken], count * setting.updates // work.batch):
                 clock["learner"] += costs.update(work.prompt + part.ravel(), placement.pass_tokens, placement.offload)
-            while setting.sampler_cards and (queue or running) and clock["samplers"] < clock["learner"]:
+            while setting.sampler_gpus and (queue or running) and clock["samplers"] < clock["learner"]:
                 iterate(step)
         clock["learner"] += costs.sync()
     return (clock["learner"] - start) / measured, np.bincount(ages, minlength=setting.off_policy + 1) / len(ages)
@@ -92,13 +92,13 @@ def token_by_token(job, placement, slots, steps, measured):
 
 @pytest.mark.parametrize("slots", [12, 256])
 @pytest.mark.parametrize(
-    ("off_policy", "sampler_cards", "steps", "measured"),
+    ("off_policy", "sampler_gpus", "steps", "measured"),
     [(0, 0, 4, 4), (1, 0, 13, 10), (3, 0, 18, 12), (1, 1, 13, 10), (4, 1, 19, 12)],
 )
-def test_it_agrees_with_playing_every_token(off_policy, sampler_cards, steps, measured, slots):
+def test_it_agrees_with_playing_every_token(off_policy, sampler_gpus, steps, measured, slots):
     work = {"batch": 4, "samples": 4, "prompt": 20000, "horizon": 250, "median": 50, "seed": off_policy}
-    gpus, host = f"{1 + 7 * sampler_cards}xH200", Host(poll=0, iteration=0.03, token=1e-3)
-    job = make_job(qwen3(1), gpus, STRICT, work, host, off_policy=off_policy, sampler_cards=sampler_cards, updates=2)
+    gpus, cpu = f"{1 + 7 * sampler_gpus}xH200", CpuTimes(poll=0, iteration=0.03, token=1e-3)
+    job = make_job(qwen3(1), gpus, STRICT, work, cpu, off_policy=off_policy, sampler_gpus=sampler_gpus, updates=2)
     placement = placements(job)[0]._replace(cache_tokens=slots * 20200)
     outcome = simulate(job, placement)
     seconds, staleness = token_by_token(job, placement, slots, steps, measured)

@@ -5,11 +5,12 @@ import functools
 from tiny import QWEN3_30B_WIDTHS, tiny_config
 
 from nvfp4_plugins import ExecutionSpec
-from nvfp4_plugins.planning.cards import Cluster
-from nvfp4_plugins.planning.job import Host, Job, Setting, Workload
+from nvfp4_plugins.planning.gpus import Cluster
+from nvfp4_plugins.planning.job import CpuTimes, Job, Setting, Workload
 from nvfp4_plugins.planning.shape import Shape
 
 STRICT = ExecutionSpec(alignment="strict")
+FAST = ExecutionSpec.preset("fast", alignment="strict")
 
 
 def qwen3_config(layers=48, **changes):
@@ -21,9 +22,9 @@ def qwen3(layers=48, **changes):
     return Shape(qwen3_config(layers, **changes))
 
 
-def make_job(shape, gpus="1xH200", spec=STRICT, work=None, host=None, **setting):
+def make_job(shape, gpus="1xH200", spec=STRICT, work=None, cpu=None, **setting):
     setting = Setting(**{"precision": "nvfp4" if spec else "bf16", "spec": spec, **setting})
-    return Job(shape, Cluster.parse(gpus), Workload(**work or {}), setting, host or Host())
+    return Job(shape, Cluster.parse(gpus), Workload(**work or {}), setting, cpu or CpuTimes())
 
 
 def fixed_lengths(batch, prompt, response):

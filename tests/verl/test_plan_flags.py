@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from hydra import compose, initialize_config_module
-from plans import qwen3_config
+from plans import FAST, qwen3_config
 from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
@@ -25,6 +25,7 @@ MILES = ExecutionSpec.preset("miles", backward="original", bf16_last_layers=0.25
     ("knobs", "mode", "learners", "samplers", "spec"),
     [
         ("--gpus 8xH100 --off-policy 0 --precision nvfp4", "sync", 8, 0, STRICT),
+        ("--gpus 8xH100 --off-policy 0 --precision nvfp4 --nvfp4 preset=fast", "sync", 8, 0, FAST),
         ("--gpus 8xH100 --off-policy 0 --nvfp4 ratio=own", "sync", 8, 0, RECORDED),
         ("--gpus 8xH100 --off-policy 2 --sampler-gpus 0 --nvfp4 preset=default", "colocate_async", 8, 0, STRICT),
         ("--gpus 8xH200 --off-policy 3 --sampler-gpus 0 --precision bf16", "colocate_async", 8, 0, None),
