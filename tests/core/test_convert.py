@@ -83,6 +83,15 @@ def test_other_layouts_are_refused_with_the_reason(family, changes, message):
         convert(skeleton(tiny_config(family, **changes)), SPEC)
 
 
+@pytest.mark.parametrize(
+    ("family", "alignment", "reason"),
+    [("deepseek_v3", "auto", "the model is deepseek_v3"), ("qwen3_moe", "experts", "alignment=experts is set")],
+)
+def test_the_8_bit_cache_is_refused_without_strict(family, alignment, reason):
+    with pytest.raises(SettingError, match=f"needs strict alignment.* {reason}.* or set kv_cache=bf16"):
+        convert(tiny_model(family), ExecutionSpec.preset("fast", alignment=alignment))
+
+
 def test_fp16_is_refused():
     with pytest.raises(SettingError, match="FP16"):
         convert(tiny_model(dtype=torch.float16))

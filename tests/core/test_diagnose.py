@@ -97,6 +97,13 @@ def test_different_specs_are_named(folder, learner, words):
     ]
 
 
+def test_preset_fast_is_clean_and_a_cache_of_another_kind_is_named(folder):
+    fast = ExecutionSpec.preset("fast")
+    assert causes(run(folder, fast)) == [("clean", None)]
+    report = run(folder, fast, sampler_spec=fast.replace(kv_cache="bf16"))
+    assert causes(report) == [("spec", 0)] and "learner has kv_cache=int8" in report["findings"][0]["text"]
+
+
 def test_a_shared_tensor_scale_fails_the_context_swap(folder):
     report = run(folder, EXPERTS.replace(activation_scale="tensor"))
     assert causes(report)[0] == ("activation_scale", 0) and report["controls"]["context_swap"] > 0.01

@@ -119,3 +119,10 @@ def test_the_self_check_rejects_wrong_kernels(monkeypatch):
     assert "differs from the reference" in check(cpu)
     monkeypatch.setattr(strict, "linear", lambda x, *rest: linear(x, *rest) * (1.01 if len(x) == 40 else 1))
     assert "depends on its batch" in check(cpu)
+
+
+def test_the_self_check_rejects_a_cache_that_is_not_the_learners(monkeypatch):
+    check, cpu = selfcheck.CHECKS["8-bit KV cache"], torch.device("cpu")
+    assert check(cpu) is None
+    monkeypatch.setattr(strict, "through_int8_cache", lambda *heads: heads)
+    assert check(cpu) == "learner and sampler differ"

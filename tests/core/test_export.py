@@ -121,6 +121,18 @@ def test_a_sampler_refuses_a_damaged_or_foreign_export(tmp_path):
         record.check_mark({**record.make_mark(SPEC), "version": 2}, SPEC)
 
 
+def test_an_engine_may_add_the_8_bit_cache_to_an_export_but_not_drop_it(tmp_path):
+    fast = ExecutionSpec.preset("fast", alignment="strict")
+    model, plain = learner(tmp_path / "in", fast), fast.replace(kv_cache="bf16")
+    out = export(tmp_path / "in", tmp_path / "out")
+    assert record.recorded_spec(transformers.AutoConfig.from_pretrained(out)) == fast
+    with pytest.raises((SettingError, SyncError), match="kv_cache=int8 against bf16"):
+        loaded(model, tensors_in(out), plain)
+    without = export(tmp_path / "in", tmp_path / "plain", "--nvfp4=kv_cache=bf16")
+    assert loaded(model, tensors_in(without), fast).holds(model)
+    assert main(["export", str(tmp_path / "in"), str(tmp_path / "no"), "--nvfp4=alignment=experts"]) == 2
+
+
 def tensors(change):
     return lambda folder, model: change_tensors(folder, change)
 

@@ -34,6 +34,12 @@ def test_the_miles_presets_bytes_carry_over(tmp_path, capsys):
     assert same_bits(got["model.layers.1.mlp.experts.3.down_proj.weight"], last.down_proj[3].bfloat16())
 
 
+def test_the_loss_of_the_8_bit_cache_is_named(tmp_path, capsys):
+    learner(tmp_path / "in", ExecutionSpec.preset("fast"))
+    report = report_of(export(tmp_path / "in", tmp_path / "out", MODELOPT, "--sequences=2", "--tokens=8"))
+    assert "8-bit KV cache is lost" in capsys.readouterr().out and "8-bit KV cache is lost" in report["losses"][-1]
+
+
 def test_requantizing_stays_nearer_to_the_trained_weights_than_quantizing_anew():
     weight = randn(64, 256, spread=0.5) * torch.logspace(-1, 1, 64, device=DEVICE)[:, None]
     weight[5] = 0

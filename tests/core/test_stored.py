@@ -14,12 +14,14 @@ from nvfp4_plugins.cli import main
 from nvfp4_plugins.diagnosis import page, tables
 from nvfp4_plugins.diagnosis.prompts import load_prompts
 from nvfp4_plugins.models.layout import expert_modules
+from nvfp4_plugins.ops.strict import through_int8_cache
 from nvfp4_plugins.ranks import ALONE
 from nvfp4_plugins.samplers.strict import StrictModel
 from nvfp4_plugins.samplers.weights import connect, expert_stores
 from nvfp4_plugins.sync.checkpoint import MARK
 
 V1 = ROOT / "tests/stored/v1"
+INT8 = ROOT / "tests/stored/v1-int8"
 SPEC = ExecutionSpec(weight_scale="expert", four_over_six=True, bf16_last_layers=0.5, alignment="strict")
 
 
@@ -36,6 +38,13 @@ def distances(layers):
 
 def test_the_spec_file():
     assert ExecutionSpec.load(V1 / "spec.yaml") == SPEC.replace(alignment="auto")
+
+
+def test_the_spec_file_with_the_8_bit_cache_gives_its_policy():
+    """Its fingerprint, and what attention sees of fixed heads."""
+    spec, then = ExecutionSpec.load(INT8 / "spec.yaml"), load_file(INT8 / "heads.safetensors")
+    assert spec == ExecutionSpec.preset("fast") and spec.fingerprint == (INT8 / "fingerprint").read_text()
+    assert all(map(same_bits, through_int8_cache(*then["given"]), then["seen"]))
 
 
 def test_the_checkpoints_record_gives_its_policy():

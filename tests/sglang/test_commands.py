@@ -56,8 +56,8 @@ def test_auto_gives_way_to_a_conflict_and_no_flag_changes_nothing(tmp_path):
 
 
 def test_an_8_bit_cache_type_selects_ours_under_strict_and_stays_sglangs_otherwise(tmp_path, monkeypatch):
-    def caches(**arguments):
-        made = configured(tmp_path, quantization=record.METHOD, kv_cache_dtype="fp8_e5m2", **arguments)
+    def caches(folder=tmp_path, **arguments):
+        made = configured(folder, quantization=record.METHOD, kv_cache_dtype="fp8_e5m2", **arguments)
         return record.read_record(json.loads(made.json_model_override_args)[record.KEY]).kv_cache, made.kv_cache_dtype
 
     learner(tmp_path, ExecutionSpec())
@@ -66,8 +66,8 @@ def test_an_8_bit_cache_type_selects_ours_under_strict_and_stays_sglangs_otherwi
     assert "fp8_e5m2 selects kv_cache=int8" in said[0] and "changes the policy that the model" in said[0]
     with pytest.raises(ValueError, match="strict cannot be met, as enable_hierarchical_cache"):
         caches(enable_hierarchical_cache=True)
-    tiny_model().save_pretrained(tmp_path)
-    assert caches(attention_backend="torch_native") == ("bf16", "fp8_e5m2")
+    tiny_model().save_pretrained(tmp_path / "plain")
+    assert caches(tmp_path / "plain", attention_backend="torch_native") == ("bf16", "fp8_e5m2")
 
 
 def python(code, folder, environment=os.environ):

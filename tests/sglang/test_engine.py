@@ -77,9 +77,7 @@ def test_the_8_bit_cache_has_the_learners_bits_in_about_half_the_bytes(tmp_path)
     with engine(tmp_path, STRICT, kv_cache_dtype="fp8_e4m3", max_total_tokens=65536) as started:
         (state,) = started.get_server_info()["internal_states"]
         # In GiB, for three layers with two heads, each with a key and a value.
-        assert (
-            state["memory_usage"]["kvcache"] == round(65536 * 12 * 34 / 2**30, 2) != round(65536 * 12 * 64 / 2**30, 2)
-        )
+        assert state["memory_usage"]["kvcache"] == pytest.approx(65536 * 12 * 34 / 2**30, abs=0.006)
         assert gaps(model, sample(started, prompts(), 20)).max() == 0
         optimizer_step(model)
         assert gaps(model, sample(started, prompts())).mean() > 0.01

@@ -1,0 +1,11 @@
+version: 1
+weight_scale: row
+activation_scale: none
+four_over_six: true
+backward: dequantized
+bf16_last_layers: 0.0
+swiglu_cast: before
+router_weight: after_fc2
+kv_cache: int8
+tensor_cores: auto
+alignment: auto
