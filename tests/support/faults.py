@@ -45,6 +45,11 @@ def corrupt_last(batch):
     store(batch, data)
 
 
+def report_loops(trainer, server):
+    engine = ray.get(server.__ray_call__.remote(lambda own: type(getattr(own, "engine", None)).__name__))
+    print(f"LOOPS {engine}, polled every {trainer.replay_buffer.poll_interval} s", flush=True)
+
+
 def plant(trainer_class):
     @wraps(trainer_class, "_compute_old_log_prob")
     def _(compute, trainer, batch, metrics):
@@ -55,7 +60,10 @@ def plant(trainer_class):
     sync = trainer_class._sync
 
     def faulty(trainer, manager, *update):
-        trainer.replay_buffer.poll_interval = 0.1  # verl would idle for up to 2 seconds in each step
+        if trainer.trainer_mode != "sync":
+            trainer.replay_buffer.poll_interval = 0.1  # verl would idle for up to 2 seconds in each step
+        if trainer.global_steps == 1:
+            report_loops(trainer, manager.replicas[0].servers[0])
         sync_by = functools.partial(sync, trainer, manager)
         if trainer.global_steps == FAULTS.get("skip_sync"):
             expect_noticed("learner", lambda: sync_by(lambda: None), SyncError)

@@ -44,6 +44,10 @@ def test_the_quickstart_learns_with_no_gap(quickstart):
     assert "gap        at most 0 nats" in quickstart.output and "alignment  strict" in quickstart.output
 
 
+def test_the_server_skips_to_whole_responses_and_the_trainer_polls_for_them_often(quickstart):
+    assert re.search(r"LOOPS WholeResponses, polled every [01]\.\d+ s", quickstart.log)
+
+
 def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
     """Also other paths: a scoring pass, padding, fused scoring, a temperature, a reference, a shuffle, 8-bit keys."""
     control = train(
@@ -218,6 +222,7 @@ def test_the_asynchronous_trainers(tmp_path, mode, settings):
     assert min(run.series("actor/grad_norm")) > 0 and min(run.series("nvfp4/sync_changed_fraction")) >= 1 / 3
     gaps = run.series("nvfp4/logprob_gap_max")
     assert len(gaps) == 4 and gaps[0] == 0 < max(gaps) and "the gap includes their age" in run.output
-    assert "exactly 0" not in run.output
+    assert "exactly 0" not in run.output and "LOOPS WholeResponses" in run.log
+    assert "Submission gate barrier timed out" not in run.log
     assert set(run.series("nvfp4/ratio_passes")) == ({1} if mode == "colocate_async" else set())
     assert ("ratio own" in run.output) == (mode == "separate_async")

@@ -8,6 +8,7 @@ _ENGINE = "verl.workers.engine.fsdp:FSDPEngineWithLMHead"
 _MEGATRON = "verl.workers.engine.megatron:MegatronEngineWithLMHead"
 _TRAINER = "verl.trainer.ppo.v1.trainer_base:PPOTrainer"
 _EXTENSION = "verl.workers.rollout.vllm_rollout.utils:vLLMColocateWorkerExtension"
+_VLLM = "verl.workers.rollout.vllm_rollout.vllm_async_server"
 _SGLANG = "verl.workers.rollout.sglang_rollout.async_sglang_server"
 
 DRIVER = (
@@ -32,6 +33,7 @@ DRIVER = (
     "verl.workers.rollout.replica:RolloutReplicaRegistry.register",
     # Wrapped on each instance.
     "verl.checkpoint_engine:CheckpointEngineManager.update_weights",
+    "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer._sync_metadata_from_transfer_queue",
     "verl.single_controller.base.worker:Worker.execute_func_rank_zero",
     # Called, to learn which rows a worker's first update gets.
     "verl.utils.tensordict_utils:make_iterator",
@@ -59,7 +61,13 @@ MEGATRON = (
     "verl.utils.megatron_utils:get_hf_model_checkpoint_path",
 )
 _SAMPLERS = {
-    "vllm": (f"{_EXTENSION}.update_weights_from_ipc", f"{_EXTENSION}._update_weights"),
+    "vllm": (
+        f"{_EXTENSION}.update_weights_from_ipc",
+        f"{_EXTENSION}._update_weights",
+        f"{_VLLM}:vLLMHttpServer.run_server",
+        f"{_VLLM}:vLLMHttpServer.generate",
+        f"{_VLLM}:vLLMReplica",
+    ),
     "sglang": (f"{_SGLANG}:SGLangHttpServer.launch_server", f"{_SGLANG}:SGLangReplica"),
 }
 

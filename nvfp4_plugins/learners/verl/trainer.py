@@ -18,6 +18,7 @@ from .batches import MiniBatches, fetch, names_custom_loop, score, shows_custom_
 from .hooked import COMPARED, FIELDS, read_scored, take_first_update, take_status
 from .job import current_job
 from .keys import ROLLOUT, SAMPLER_TP
+from .polling import poll_promptly
 from .ratio import score_before_updates
 
 
@@ -31,6 +32,7 @@ class Trainer(PPOTrainer):
         self._syncs: list[Step] = []
         self._exports, self._has_trained = 0, False
         self._custom_loop, self._compares_all = False, True
+        poll_promptly(self.replay_buffer)
 
     def on_init_end(self) -> None:
         # The separate trainer has a second manager, for the samplers on their own cards.
@@ -168,6 +170,10 @@ class _TaskRunner(TaskRunnerV1.__ray_actor_class__):
             from .sglang_server import Replica
 
             RolloutReplicaRegistry.register("sglang", lambda: Replica)
+        else:
+            from . import vllm_server
+
+            vllm_server.register()
         super().run(config)
 
 

@@ -1,0 +1,43 @@
+"""vLLM's asynchronous engine for a trainer, which reads whole responses.
+
+By default vLLM decodes each token to text, twice if it has a log-probability, builds an output for it, and wakes the
+request's task. All of that runs on one thread, which then sets the pace of a large batch.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from vllm.sampling_params import RequestOutputKind
+
+
+def without_text(settings: dict[str, Any]) -> dict[str, Any]:
+    """Arguments of `SamplingParams` for a caller that reads no text. Only stop strings then need it."""
+    return {"detokenize": bool(settings.get("stop")), **settings}
+
+
+class WholeResponses:
+    """Stands for an `AsyncLLM`. Of a request's cumulative outputs it yields the first ones and the last.
+
+    verl takes the first as the sign that the engine has the request. With `FINAL_ONLY` its aborts would wait a minute.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    async def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+        async with contextlib.aclosing(
+            self._engine.generate(prompt, sampling_params, request_id, **options)
+        ) as outputs:
+            async for output in outputs:
+                if sampling_params.output_kind == RequestOutputKind.CUMULATIVE and sampling_params.n == 1:
+                    self._skip_to_end(request_id)
+                yield output
+
+    def _skip_to_end(self, request_id: str) -> None:
+        processor = self._engine.output_processor
+        for own_id in processor.external_req_ids.get(request_id, ()):
+            processor.request_states[own_id].output_kind = RequestOutputKind.FINAL_ONLY
