@@ -7,14 +7,16 @@ import time
 import traceback
 import zlib
 
+import early_compile
 import torch
+from rollout import PROMPTS, SAMPLES, SEQUENCES
 
-from nvfp4_plugins import pack_experts
+from nvfp4_plugins import pack_experts, record
 from nvfp4_plugins.format import named_parts
 from nvfp4_plugins.samplers.weights import expert_stores
 
-SETTLING_STEPS, TIMED_STEPS, REPEATS = 8, 24, 2
-DECODE_STEPS = SETTLING_STEPS + TIMED_STEPS * REPEATS + 4
+SETTLING_STEPS, TIMED_STEPS, REPEATS = 6, 24, 2
+STRETCHES, STRETCH_STEPS = 24, 16
 FP8_RANGE = 64
 """The standard deviation of an FP8 weight before its scale."""
 
@@ -58,29 +60,29 @@ def fill(model, config):
     for name, buffer in model.named_buffers():
         if name.endswith(("_q_scale", "_k_scale", "_v_scale")):  # of the FP8 cache, which dummy loading left tiny
             buffer.fill_(1)
-    return sum(parameter.nbytes for parameter in model.parameters())
+    return sum({parameter.data_ptr(): parameter.nbytes for parameter in model.parameters()}.values())
 
 
 class Engine:
     def __init__(self, config, arguments):
         from vllm import LLM
 
-        self._config, self._prompts, self._prefills = config, {}, 0
+        self._config, self._random = config, torch.Generator().manual_seed(0)
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
             self._llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **arguments)
         self.weight_bytes, self._device = self._llm.apply_model(
             lambda model: (fill(model, config), next(model.parameters()).device)
         )[0]
+        self._engine, self._scheduler = self._llm.llm_engine, self._llm.llm_engine.engine_core.engine_core.scheduler
+        self._pool = self._scheduler.kv_cache_manager.block_pool
+        self._block_bytes = arguments["kv_cache_memory_bytes"] / len(self._pool.blocks)
         torch.cuda.empty_cache()
 
     def _requests(self, batch, length):
-        """A smaller case's prompts are prefixes of a larger one's, so that it can find them in the prefix cache."""
-        for row in range(batch):
-            if row not in self._prompts or len(self._prompts[row]) < length:
-                seeded = torch.Generator().manual_seed(self._prefills << 16 | row)
-                self._prompts[row] = torch.randint(self._config.vocab_size, (length,), generator=seeded).tolist()
-        return [{"prompt_token_ids": self._prompts[row][:length]} for row in range(batch)]
+        """New ones each time, so that no two share a block of the cache."""
+        prompts = torch.randint(self._config.vocab_size, (batch, length), generator=self._random)
+        return [{"prompt_token_ids": prompt} for prompt in prompts.tolist()]
 
     @staticmethod
     def _sampling(tokens):
@@ -88,14 +90,38 @@ class Engine:
         from vllm.sampling_params import RequestOutputKind
 
         options = {"ignore_eos": True, "detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
-        return SamplingParams(max_tokens=tokens, logprobs=0, **options)
+        return SamplingParams(max_tokens=tokens, logprobs=0, flat_logprobs=True, **options)
 
     def _generate(self, requests):
         return self._llm.generate(requests, self._sampling(1), use_tqdm=False)
 
-    def prefill_seconds(self, batch, context):
+    def _add(self, request, tokens):
+        """Returns the scheduler's record of it."""
+        name = self._engine.add_request(str(next(self._llm.request_counter)), request, self._sampling(tokens))
+        return self._scheduler.requests[name]
+
+    def _finish(self):
+        outputs = []
+        while self._engine.has_unfinished_requests():
+            outputs += self._engine.step()
+        return outputs
+
+    def abort(self):
+        self._engine.abort_request(list(self._scheduler.requests), internal=True)
+
+    def fill_cache(self, prompt):
+        """Every block gets a copy of real keys and values, so that decoding needs no prefill before it."""
         self._llm.reset_prefix_cache()
-        self._prompts, self._prefills = {}, self._prefills + 1  # new prompts
+        self._generate(self._requests(PROMPTS, prompt))
+        real = torch.tensor([block.block_id for block in self._pool.blocks if block.block_hash is not None])
+        sources = real[torch.arange(len(self._pool.blocks)) % len(real)].to(self._device)
+        for cache in self._llm.collective_rpc(lambda worker: worker.model_runner.kv_caches)[0]:
+            assert len(cache) == len(sources), f"a cache of {cache.shape} does not begin with its blocks"
+            with torch.inference_mode():
+                cache.copy_(cache[sources])
+        torch.cuda.empty_cache()
+
+    def prefill_seconds(self, batch, context):
         requests = self._requests(batch, context)
         start = time.perf_counter()
         outputs = self._generate(requests)
@@ -103,26 +129,52 @@ class Engine:
         assert not any(output.num_cached_tokens for output in outputs), "a prompt was in the prefix cache"
         return seconds
 
-    def decode_seconds(self, batch, context, around=contextlib.nullcontext):
+    def decode_seconds(self, batch, context, steps=TIMED_STEPS, repeats=REPEATS, around=contextlib.nullcontext):
         """One step of the whole engine: scheduling, the model, sampling and the outputs."""
-        self._generate(self._requests(batch, context))  # fills the prefix cache, so that all requests start together
-        engine, times = self._llm.llm_engine, []
-        for row, request in enumerate(self._requests(batch, context + 1)):
-            engine.add_request(f"decode-{row}", request, self._sampling(DECODE_STEPS))
+        times, tokens = [], SETTLING_STEPS + steps * repeats + 3
+        running = [self._add(request, tokens) for request in self._requests(batch, context + 1)]
+        for request in running:
+            # As after a transfer from another engine, the scheduler gives it blocks and takes them for filled.
+            request.num_computed_tokens = context
         for _ in range(SETTLING_STEPS):
-            engine.step()
+            self._engine.step()
         with around():
-            for _ in range(REPEATS):
+            for _ in range(repeats):
                 start = time.perf_counter()
-                for _ in range(TIMED_STEPS):
-                    engine.step()
-                times.append((time.perf_counter() - start) / TIMED_STEPS)
-        steps = SETTLING_STEPS + TIMED_STEPS * REPEATS
-        while engine.has_unfinished_requests():
-            engine.step()
-            steps += 1
-        assert steps < DECODE_STEPS + SETTLING_STEPS, f"{DECODE_STEPS} tokens took {steps} steps: the batch split"
+                for _ in range(steps):
+                    self._engine.step()
+                times.append((time.perf_counter() - start) / steps)
+        sampled = {request.num_output_tokens for request in running}
+        assert len(sampled) == 1 and min(sampled) >= tokens - 5, f"the batch split: {sampled} of {tokens} tokens"
+        held = self._scheduler.kv_cache_manager.get_block_ids
+        blocks = {block for request in running for block in held(request.request_id)[0]}
+        assert len(blocks) * self._scheduler.block_size >= batch * context, "sequences share blocks"
+        self._finish()
         return min(times)
+
+    def cache_tokens(self, memory):
+        """How many fit into that many bytes beside the weights."""
+        return int((memory - self.weight_bytes) / self._block_bytes) * self._scheduler.block_size
+
+    @contextlib.contextmanager
+    def within(self, memory):
+        """Withholds the cache beyond that memory. A cache that is smaller still holds the rollout at its peak."""
+        assert self.cache_tokens(memory) > 0, "the weights alone take more than --memory"
+        spare = self._pool.get_num_free_blocks() - self.cache_tokens(memory) // self._scheduler.block_size
+        withheld = self._pool.get_new_blocks(max(0, spare))
+        try:
+            yield
+        finally:
+            self._pool.free_blocks(withheld)
+
+    def rollout_seconds(self, prompt, lengths):
+        """Each sample is a request of its own, as in verl. Also returns the number of preemptions."""
+        prompts, start = self._requests(PROMPTS, prompt), time.perf_counter()
+        running = [self._add(prompts[row // SAMPLES], length) for row, length in enumerate(lengths)]
+        outputs = self._finish()
+        seconds = time.perf_counter() - start
+        assert sorted(len(output.outputs[0].logprobs) for output in outputs) == sorted(lengths)
+        return seconds, sum(request.num_preemptions for request in running)
 
     def routing(self):
         """The experts that 64 tokens' embeddings choose in the last layer, and how far the engine strays from them.
@@ -156,48 +208,68 @@ def _profiled(title, steps):
         print(f"{kernel.device_time_total / steps:9.0f} us {kernel.count / steps:4.0f} x {kernel.key[:48]}", flush=True)
 
 
-def _warm_up(engine, options):
+def _warm_up(engine, options, figures):
     """Compiles the kernels of a whole chunk of prefill at each context, and of sampling at each batch size."""
-    for batch, context in dict.fromkeys((min(b, max(1, 16384 // c)), c) for b, c in options.prefill):
+    prefills = [case for kind, case in figures if kind == "prefill ms"]
+    for batch, context in dict.fromkeys((min(b, max(1, 16384 // c)), c) for b, c in prefills):
         engine.prefill_seconds(batch, context)
-    batches = sorted(batch for batch, _ in options.decode)
-    for batch in dict.fromkeys(batches[:2]):
-        engine.decode_seconds(batch, 64)
+    engine.rollout_seconds(options.rollout.prompt, range(1, SEQUENCES + 1))
+    engine.fill_cache(options.rollout.prompt)
 
 
-def _measure(engine, options):
-    for batch, context in dict.fromkeys(
-        sorted([*options.decode, *options.prefill], key=lambda case: case[0] * case[1])
-    ):
-        case = f"{batch} x {context}"
-        if (batch, context) in options.prefill:
-            repeats = max(1, min(5, 131072 // (batch * context)))
-            yield "prefill ms", case, 1e3 * min(engine.prefill_seconds(batch, context) for _ in range(repeats))
-        if (batch, context) in options.decode:
-            yield "decode ms", case, 1e3 * engine.decode_seconds(batch, context)
+def _time_rollout(name, engine, rollout, case):
+    if case == "sampled":
+        stretches = rollout.stretches(STRETCHES)
+        decode = sum(steps * engine.decode_seconds(*shape, STRETCH_STEPS, 1) for steps, *shape in stretches)
+        return engine.prefill_seconds(PROMPTS, rollout.prompt) + decode
+    seconds, preemptions = engine.rollout_seconds(rollout.prompt, rollout.lengths())
+    print(f"{name}: the rollout had {preemptions} preemptions", flush=True)
+    return seconds
 
 
-def _serve(name, config, arguments, options, parent):
-    """Starts when the parent says so, and then waits again before it times anything."""
+def _measure(name, engine, options, kind, case):
+    if kind == "rollout s":
+        with engine.within(options.memory * 2**30):
+            return _time_rollout(name, engine, options.rollout, case)
+    batch, context = case
+    if kind == "decode ms":
+        return 1e3 * engine.decode_seconds(batch, context)
+    if kind == "prefill ms":
+        repeats = max(2, min(5, 65536 // (batch * context)))
+        return 1e3 * min(engine.prefill_seconds(batch, context) for _ in range(repeats))
+    title = f"{name}, {kind} at {batch} x {context}"
+    if kind == "profiled decode ms":
+        return 1e3 * engine.decode_seconds(batch, context, around=lambda: _profiled(title, TIMED_STEPS * REPEATS))
+    with _profiled(title, 1):
+        return 1e3 * engine.prefill_seconds(batch, context)
+
+
+def _serve(name, config, arguments, options, figures, parent):
+    """Waits for the parent before it uses the GPU, before it takes much memory, and before each figure."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM  # noqa: F401
 
-    parent.recv()
-    began, engine = time.monotonic(), Engine(config, arguments)
-    _warm_up(engine, options)
-    facts = {"weights GiB": engine.weight_bytes / 2**30, **engine.routing(), "start-up s": time.monotonic() - began}
-    parent.send(facts)
+    def wait():
+        parent.send("waiting")
+        parent.recv()
 
+    if arguments.get("quantization") == record.METHOD:
+        early_compile.wait_before_loading(wait)
+    else:
+        batches = arguments.get("compilation_config", {}).get("cudagraph_capture_sizes", ())
+        early_compile.wait_after_compiling(wait, config, batches)
     parent.recv()
-    for figure in _measure(engine, options):
-        parent.send(figure)
-    # Last, as the profiler slows every later launch.
-    for batch, context in options.profile:
-        title = f"{name}, a decode step at {batch} x {context}"
-        engine.decode_seconds(batch, context, lambda title=title: _profiled(title, TIMED_STEPS * REPEATS))
-    for context in options.profile_prefill:
-        with _profiled(f"{name}, a prefill of 1 x {context}", 1):
-            engine.prefill_seconds(1, context)
+    engine = Engine(config, arguments)
+    facts = {"weights GiB": engine.weight_bytes / 2**30, **engine.routing()}
+    _warm_up(engine, options, figures)
+    parent.send({**facts, "cache tokens in that memory": engine.cache_tokens(options.memory * 2**30)})
+    while figure := parent.recv():
+        try:
+            parent.send(_measure(name, engine, options, *figure))
+        except Exception as error:  # the other figures may still work
+            traceback.print_exc()
+            engine.abort()
+            parent.send(repr(error))
 
 
 def run(*arguments):

@@ -1,7 +1,9 @@
 """For `side_by_side.VerlRun`, through `model.external_lib`: a run reports each step, and then waits for its turn.
 
-It writes `waiting` before it touches the GPU, `weights` when it has started, and `step.N` after each step. It waits for
-`written` before it loads the model, and for `go.N` before each step. `park.N` makes it free memory after that step.
+It writes `waiting` before it touches the GPU, `started` when it has started, and `step.N` after each step. It waits for
+`written` before it loads the model, and for `go.N` before each step. With a file `warm-up`, which holds a number of
+tokens, it takes little memory until step 2: it waits with its sampler asleep, and step 1 is that short and changes no
+weight.
 """
 
 import functools
@@ -35,21 +37,47 @@ def _measure_weights(worker):
     _report("weights", {"loaded": loaded, "tensors": sum(storages.values())})
 
 
-def _drop_optimizer_state():
-    """Runs in the learner. The optimizer makes its state anew in the next update, within milliseconds."""
+def _skip_updates(skip):
+    """Runs in the learner. Without gradients the optimizer makes no state."""
     torch = sys.modules["torch"]
     for optimizer in (found for found in gc.get_objects() if issubclass(type(found), torch.optim.Optimizer)):
-        optimizer.state.clear()
+        if skip:
+            optimizer.skipping = optimizer.register_step_pre_hook(lambda own, *arguments: own.zero_grad())
+        else:
+            optimizer.skipping.remove()
     torch.cuda.empty_cache()
+
+
+def _set_warming_up(trainer, warming_up):
+    tokens = int((FOLDER / "warm-up").read_text()) if warming_up else trainer.config.data.max_response_length
+    server = trainer.checkpoint_manager.replicas[0].servers[0]
+    sys.modules["ray"].get(server.__ray_call__.remote(lambda own: vars(own.config).update(response_length=tokens)))
+    trainer.actor_rollout_wg.execute_func_rank_zero(functools.partial(_skip_updates, warming_up))
+
+
+def _wait_for_turn(trainer, number, name, report):
+    parked = number <= 2 and (FOLDER / "warm-up").exists()
+    if parked:
+        trainer.checkpoint_manager.sleep_replicas()
+        _set_warming_up(trainer, number == 1)
+    _report(name, report)
+    _wait_for(f"go.{number}")
+    if parked:
+        trainer.checkpoint_manager.update_weights(number - 1)
+    trainer.step_began = time.time()
 
 
 def _after_step(trainer, log, data, step, **options):
     log(data=data, step=step, **options)
-    if (FOLDER / f"park.{step}").exists():
-        trainer.actor_rollout_wg.execute_func_rank_zero(_drop_optimizer_state)
-    kept = ("timing_s/", "perf/total_num_tokens", "actor/perf/max_memory_allocated_gb", "nvfp4/")
-    _report(f"step.{step}", {name: round(float(value), 4) for name, value in data.items() if name.startswith(kept)})
-    _wait_for(f"go.{step + 1}")
+    kept = (
+        "timing_s/",
+        "perf/total_num_tokens",
+        "actor/perf/max_memory_allocated_gb",
+        "response_length/mean",
+        "nvfp4/",
+    )
+    report = {name: round(float(value), 4) for name, value in data.items() if name.startswith(kept)}
+    _wait_for_turn(trainer, step + 1, f"step.{step}", {**report, "began": trainer.step_began})
 
 
 def _begin(begin, trainer):
@@ -61,7 +89,9 @@ def _begin(begin, trainer):
         )
     except Exception as error:  # the steps can still be timed
         _report("weights", {"error": repr(error)[-2000:]})
-    _wait_for("go.1")
+    # They are still importing, which would take up the first step's turn.
+    sys.modules["ray"].get([worker.__ray_ready__.remote() for worker in trainer.agent_loop_manager.agent_loop_workers])
+    _wait_for_turn(trainer, 1, "started", True)
     begin(trainer)
 
 

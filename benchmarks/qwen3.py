@@ -3,6 +3,18 @@
 import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
+TOY = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "head_dim": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+}
+"""Widths at which a benchmark can be rehearsed on a CPU."""
+
 
 def make_config(layers, **changes):
     """The config's defaults are that model's widths."""
