@@ -38,7 +38,7 @@ def training(path: str, selection: str = "", **sizes) -> Job:
 
 KERNELS = sorted(path.name for path in (ROOT / "tests" / "kernels").glob("test_*.py"))
 # A process compiles one kernel at a time, so the files that compile most are divided.
-DIVIDED = ("test_experts.py", "test_fused.py", "test_strict.py")
+DIVIDED = ("test_attention.py", "test_experts.py", "test_fused.py")
 # Qwen3-MoE runs in nearly every other job, and Mixtral has no operation that it lacks.
 STRICT_FAMILIES = ("granitemoe", "qwen2_moe", "olmoe", "glm4_moe")
 # One process can hold one engine that sleeps, and a closed engine keeps memory. So each of these gets its own.
@@ -49,7 +49,7 @@ VLLM_ENGINE = [
     *(f"synced_engine and {alignment}" for alignment in ("strict", "experts")),
     "under_torch_compile",
 ]
-STRICT_KERNELS = ["attention or split", "not attention and not split"]
+ATTENTION = ["packed and bf16", "packed and int8", "not packed"]
 VLLM_EXPORT = ["strict_serves", "own_model_gives", "samples_from_the_modelopt_form"]
 VLLM_COMMANDS = ["test_serve", "doctor", *(f"diagnose and {case}" for case in ("strict", "planted", "bf16"))]
 SGLANG = [
@@ -64,7 +64,7 @@ SUITES = {
         *(pytest(f"kernels/{name}", seconds=110, gpu=3) for name in KERNELS if name not in DIVIDED),
         *(pytest("kernels/test_fused.py", f"wide and {name}", seconds=150, gpu=10) for name in ("qwen3", "glm4")),
         *(pytest("kernels/test_fused.py", selection, seconds=140) for selection in ("residual", "tiny")),
-        *(pytest("kernels/test_strict.py", selection, seconds=110, gpu=3) for selection in STRICT_KERNELS),
+        *(pytest("kernels/test_attention.py", selection, seconds=130, gpu=5) for selection in ATTENTION),
         pytest("kernels/test_experts.py", "not beyond and not gradients", seconds=150, gpu=4),
         pytest("kernels/test_experts.py", "gradients", seconds=110, gpu=4),
         pytest("kernels/test_experts.py", "beyond", seconds=90, gpu=22),

@@ -1,8 +1,12 @@
 """Where the sequences of a flat batch of tokens lie, and where their keys are."""
 
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
 
+Derived = TypeVar("Derived")
 KEY_TILE = 64
 """Attention reads this many keys at a time, so a paged cache's block size is a multiple of it."""
 
@@ -22,19 +26,31 @@ class Sequences:
         """int32 [sequences]: each one's first row in keys of [tokens, heads, size];
         or [sequences, pages]: its pages in a cache of [pages, page size, heads, size]."""
         self.longest_query = longest_query
-        self._tile_ends: dict[tuple[int, int], Tensor] = {}
+        self._derived: dict[Hashable, Any] = {}
 
     @property
     def paged(self) -> bool:
         return self.keys.dim() == 2
 
-    def tile_ends(self, size: int, fewest: int) -> Tensor:
-        """int32 [sequences]: the running count of tiles of `size` queries, in sequences of at least `fewest` queries.
+    def once(self, name: Hashable, compute: Callable[[], Derived]) -> Derived:
+        """Computes something on the device once for all layers. So a `Sequences` serves one forward pass only.
 
-        It is computed on the device, once for all layers. So a `Sequences` serves one forward pass only.
+        An engine may warm up with the batch that it then captures, and the CUDA graph must hold the computation too.
         """
-        if (size, fewest) not in self._tile_ends:
+        key = name, self.keys.is_cuda and torch.cuda.is_current_stream_capturing()
+        if key not in self._derived:
+            self._derived[key] = compute()
+        return self._derived[key]
+
+    def tile_ends(self, size: int, times: int = 1, together: int = 1) -> Tensor:
+        """int32 [sequences]: the running count of tiles of `size` queries. A paged sequence of one query has none.
+
+        Each tile may count several `times`, and then several may count `together`.
+        """
+
+        def count() -> Tensor:
             queries = self.query_starts.diff()
-            tiles = (queries + (size - 1)) // size * (queries >= fewest)
-            self._tile_ends[size, fewest] = tiles.cumsum(0, dtype=torch.int32)
-        return self._tile_ends[size, fewest]
+            tiles = ((queries + (size - 1)) // size * times + (together - 1)) // together
+            return (tiles * (queries > self.paged)).cumsum(0, dtype=torch.int32)
+
+        return self.once((size, times, together), count)

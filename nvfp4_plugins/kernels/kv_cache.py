@@ -51,6 +51,30 @@ def store_codes(
     tl.store(SCALES, scale, live)
 
 
+@triton.jit
+def code_of_pair(pairs: tl.tensor, scales: tl.tensor, SECOND: tl.constexpr) -> tl.tensor:
+    """BF16 from int16 pairs of codes and 64 times their scales. A masked code is a BF16 of 2^-133 times its value."""
+    SWAP: tl.constexpr = "prmt.b32 code, $1, 0, 0x2301;" if SECOND else "mov.b32 code, $1;"
+    ASM: tl.constexpr = (
+        "{.reg .b32 code, zero, large; mov.b32 zero, 0x80008000; mov.b32 large, 0x7F007F00;" + SWAP
+        + "and.b32 code, code, 0x807F807F; fma.rn.bf16x2 code, code, large, zero; fma.rn.bf16x2 $0, code, $2, zero;}"
+    )  # fmt: skip
+    return tl.inline_asm_elementwise(ASM, "=r,r,r", [pairs, scales], tl.bfloat16, is_pure=True, pack=2)
+
+
+@triton.jit
+def load_codes(
+    PAIRS: tl.tensor, SCALES: tl.tensor, count: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """BF16 [rows, WIDTH] from each row's place in the cache, with zeros from row `count` on."""
+    live = tl.arange(0, PAIRS.shape[0]) < count
+    scales = (tl.load(SCALES, live, 0.0).to(tl.float32) * 64).to(tl.bfloat16)[:, None]
+    # It reads each pair twice. After a `tl.join` Triton would permute a product's inner dimension, and change its bits.
+    d = tl.arange(0, WIDTH)[None, :]
+    pairs = tl.load(PAIRS[:, None] + d % (D // 2), live[:, None] if D == WIDTH else live[:, None] & (d < D), 0)
+    return tl.where(d < D // 2, code_of_pair(pairs, scales, False), code_of_pair(pairs, scales, True))
+
+
 @triton.jit(do_not_specialize=["count"])
 def _as_cached(
     X: tl.tensor, Y: tl.tensor, count: int,

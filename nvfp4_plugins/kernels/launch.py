@@ -110,32 +110,3 @@ def linear(rows: int, n: int, k: int, device: torch.device) -> Settings:
     tile = next(fitting, many)
     # Such programs wait for memory most of the time, so they ask for all their weights at once, if L2 has room.
     return _tiles(*tile) | {"PREFETCH": tile[0] == 16 and n * k <= 1 << 24}
-
-
-def _attention(rows: int, group: int, stages: int, warps: int = 4) -> Settings:
-    """BM counts (query, head) pairs of one key head."""
-    return {"BM": max(rows, next_power_of_2(group)), "num_warps": warps, "num_stages": stages}
-
-
-def prefill(group: int, head_size: int, paged: bool, device: torch.device) -> Settings:
-    if _is_hopper(device) and head_size <= 128:
-        return _attention(128, group, 5 if paged else 3, warps=8)  # looking a page up takes stages of its own
-    return _attention(64, group, 2 if head_size <= 128 else 1)
-
-
-def decode(programs: int, group: int, head_size: int, device: torch.device) -> Settings:
-    """`programs` counts (sequence, key head) pairs."""
-    if not _is_hopper(device) or head_size > 128:
-        return _attention(16, group, 2)
-    # The keys of a few programs need deep queues. Many programs do better with four of them on each SM.
-    if 128 < programs <= 2 * _HOPPER_SMS:
-        return _attention(16, group, 7)
-    return _attention(16, group, 5 if programs <= 64 else 3) | {"maxnreg": 128}
-
-
-def decode_splits(programs: int) -> tuple[int, int]:
-    """How many programs share a sequence's keys, and how many segments the first of them takes in one piece.
-
-    A large batch fills the GPU by itself, so only its long sequences are split.
-    """
-    return min(64, max(1, 2048 // programs)), 1 if programs <= 128 else 4 if programs <= 256 else 8

@@ -167,7 +167,7 @@ def paged_attention(
 
     q, k and v are BF16, and may be column ranges of one matrix. Slot -1 marks padding.
     """
-    _run("paged_attention", _run("rotate_into_cache", q, k, v, cache, slots, rotation), cache, sequences, scale, out)
+    _run("paged_attention", q, k, v, cache, slots, sequences, scale, out, rotation)
 
 
 def log_softmax(logits: Tensor) -> Tensor:

@@ -101,7 +101,11 @@ def _read(x: Tensor, scales: Tensor | None, pages: Tensor, count: int) -> Tensor
     return rows.flatten(0, 1)[:count]
 
 
-def paged_attention(q: Tensor, cache: KvCache, sequences: Sequences, scale: float, out: Tensor) -> None:
+def paged_attention(
+    q: Tensor, k: Tensor, v: Tensor, cache: KvCache, slots: Tensor, sequences: Sequences,
+    scale: float, out: Tensor, rotation: Rotation | None,
+) -> None:  # fmt: skip
+    q = rotate_into_cache(q, k, v, cache, slots, rotation)
     out.zero_()
     for sequence, queries, count in _spans(sequences):
         keys, values = (_read(x, scales, sequences.keys[sequence], count) for x, scales in zip(cache[:2], cache[2:]))

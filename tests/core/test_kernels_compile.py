@@ -111,12 +111,26 @@ def test_strict_operations(monkeypatch, capability):
     logits, labels = empty(9, 151936), empty(9, dtype=torch.int64)
     logprob, entropy, lse = strict.score(logits, labels, 0.7, 151669)
     strict.score_backward(logprob, logprob, logits, labels, entropy, lse, 0.7, 151669)
-
-    q, k, cache = empty(9, 32, 128), empty(9, 4, 128), empty(99, 64, 4, 128)
-    counts, table = empty(9, dtype=torch.int32), empty(9, 128, dtype=torch.int32)
-    strict.rope(q, empty(9, 64), empty(9, 64))
-    strict.rotate_into_cache(q, k, k, KvCache(cache, cache), labels, Rotation(*[empty(9, 64)] * 2))
-    strict.attention(q, k, k, Sequences(counts, counts, counts, 9), 0.1, q, empty(32, 9, dtype=torch.float32))
-    for longest in (1, 9):
-        strict.attention(q, cache, cache, Sequences(counts, counts, table, longest), 0.1, q)
+    strict.rope(empty(9, 32, 128), empty(9, 64), empty(9, 64))
     check(compiled, capability)
+
+
+@pytest.mark.parametrize(("capability", "size"), [*((capability, 128) for capability in SHARED_MEMORY), (90, 64)])
+def test_attention(monkeypatch, capability, size):
+    compiled = compile_only(monkeypatch, capability)
+    q, k, lse = empty(9, 32, size), empty(9, 4, size), empty(32, 9, dtype=torch.float32)
+    counts, table, slots = empty(9, dtype=torch.int32), empty(9, 128, dtype=torch.int32), empty(9, dtype=torch.int64)
+    flat, rotation = Sequences(counts, counts, counts, 9), Rotation(*[empty(9, 32)] * 2, *[empty(size)] * 2, 1e-6)
+    strict.attention(q, k, k, flat, 0.1, q, lse)
+    strict.as_cached(k, rotate=True, to_codes=True)
+    values, codes = empty(99, 64, 4, size), empty(99, 64, 4, size, dtype=torch.int8)
+    for cache in (KvCache(values, values), KvCache(codes, codes, empty(99, 64, 4), empty(99, 64, 4))):
+        strict.paged_attention(q, k, k, cache, slots, Sequences(counts, counts, table, 9), 0.1, q, rotation)
+    on_hopper = (capability, size) == (90, 128)
+    if on_hopper:
+        strict.attention_backward(q, q, k, k, flat, 0.1, q, lse)
+    check(compiled, capability)
+    # With wider operands the tensor cores would get a product's inner dimension in another order.
+    assert {width for kernel in compiled for width in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])} <= {"2"}
+    names = {kernel.name for kernel in compiled if "hopper" in kernel.name}
+    assert names == ({"_hopper_prefill", "_hopper_decode", "_hopper_backward"} if on_hopper else set())

@@ -1,14 +1,10 @@
-from itertools import accumulate
-
 import pytest
 import torch
-from helpers import DEVICE, GPU, needs_gpu, randn, relative_error, same_bits, share_equal
+from helpers import DEVICE, GPU, randn, relative_error, same_bits, share_equal
 
-from nvfp4_plugins.kernels import launch
-from nvfp4_plugins.operands import KvCache, SigmoidScores
+from nvfp4_plugins.operands import SigmoidScores
 from nvfp4_plugins.ops import strict
 from nvfp4_plugins.reference import strict as reference
-from nvfp4_plugins.sequences import Sequences
 
 COUNTS = [1, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 1024] if GPU else [1, 17]
 TOTAL = 4096 if GPU else 70
@@ -92,74 +88,3 @@ def test_the_learners_score_is_the_samplers_log_softmax(vocab, limit, temperatur
     assert all((a - b).abs().max() < 2e-5 for a, b in zip(got, want))
     grads = torch.randn(2, count, device=DEVICE).unbind()
     assert relative_error(*torch.autograd.grad(got, logits, grads), *torch.autograd.grad(want, wide, grads)) < 4e-3
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
-
-
-def packed(lengths):
-    starts = [0, *accumulate(lengths)]
-    return Sequences(ints(starts), ints(lengths), ints(starts[:-1]), max(lengths))
-
-
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 4, 128), (9, 3, 80), (4, 4, 32)] if GPU else [(3, 1, 24)])
-def test_attention_is_the_same_packed_chunked_and_decoded(heads, kv_heads, size):
-    lengths = [8192, 1, 1023, 1025, 2050, 64] if GPU else [1030, 1, 70]
-    q, k, v = (randn(sum(lengths), n, size) * 2 for n in (heads, kv_heads, kv_heads))
-    sequences, scale = packed(lengths), size**-0.5
-    whole, want = strict.attention(q, k, v, sequences, scale), torch.empty_like(q)
-    reference.attention(q, k, v, sequences, scale, want)
-    assert relative_error(whole, want) < 3e-3
-
-    width, starts = -(-max(lengths) // 64), sequences.keys.tolist()
-    table = torch.randperm(len(lengths) * width, device=DEVICE).int().view(-1, width)
-    caches = torch.full((table.numel(), kv_heads, 64, 2 * size), torch.nan, dtype=q.dtype, device=DEVICE)
-    # As newer vLLM lays it out, or as SGLang does.
-    caches = KvCache(*caches.transpose(1, 2).chunk(2, -1) if size == 128 else caches.view(2, -1, 64, kv_heads, size))
-
-    def check(spans):
-        """Each span is (sequence, first query, end)."""
-        which, ends = [s for s, _, _ in spans], [end for _, _, end in spans]
-        owner = torch.cat([torch.full((b - a,), s) for s, a, b in spans]).to(DEVICE)
-        position = torch.cat([torch.arange(a, b) for _, a, b in spans]).to(DEVICE)
-        rows, slots = ints(starts)[owner] + position, table[owner, position // 64].long() * 64 + position % 64
-        sizes = [b - a for _, a, b in spans]
-        batch, out = Sequences(ints([0, *accumulate(sizes)]), ints(ends), table[which], max(sizes)), q[rows] * torch.nan
-        strict.paged_attention(q[rows], k[rows], v[rows], caches, slots, batch, scale, out)
-        assert same_bits(out, whole[rows])
-
-    cuts = [length * 2 // 3 for length in lengths]
-    check([(s, 0, cut) for s, cut in enumerate(cuts)])
-    check([(s, cut, length) for s, (cut, length) in enumerate(zip(cuts, lengths))])
-    # Decoding beside more short prefills than the launch expects.
-    check([(0, 1024, 1025), *((0, first, first + 2) for first in range(0, 40, 2)), (2, 9, 10)])
-    for count in [1, 7, 64, 200, 600, 2500] if GPU else [4]:
-        spans = [(s, int(torch.randint(lengths[s], ()))) for s in torch.randint(len(lengths), (count,)).tolist()]
-        check([(s, position, position + 1) for s, position in [*spans, (0, lengths[0] - 1), (0, 1023), (0, 1024)]])
-
-
-@pytest.mark.parametrize(("splits", "lead"), [(64, 1), (3, 4), (2, 8), (1, 1)])
-def test_any_split_of_a_long_sequences_keys_gives_the_same_bits(monkeypatch, splits, lead):
-    """Its keys reach past the short segments. The two last queries take the prefill kernel, which splits nothing."""
-    monkeypatch.setattr(launch, "decode_splits", lambda programs: (splits, lead))
-    q, caches, table = randn(2, 2, 16) * 2, KvCache(*randn(2, 82, 64, 1, 16)), ints([list(range(82))])
-
-    def attend(q):
-        out, nowhere = q * torch.nan, torch.full((len(q),), -1, device=DEVICE)
-        batch = Sequences(ints([0, len(q)]), ints([5200]), table, len(q))
-        strict.paged_attention(q, q[:, :1], q[:, :1], caches, nowhere, batch, 0.25, out)
-        return out
-
-    assert same_bits(attend(q[1:]), attend(q)[1:])
-
-
-@needs_gpu
-@pytest.mark.parametrize("size", [128, 80])
-def test_attention_gradients(size):
-    lengths = [700, 1, 1300]
-    inputs = [randn(sum(lengths), n, size).requires_grad_() for n in (32, 4, 4)]
-    out = strict.attention(*inputs, packed(lengths), 0.1)
-    grad = randn(*out.shape)
-    want = reference.attention_backward(grad, *inputs, packed(lengths), 0.1, out, None)
-    assert all(relative_error(a, b) < 6e-3 for a, b in zip(torch.autograd.grad(out, inputs, grad), want))

@@ -36,17 +36,24 @@ def install():
     builder.get_bf16 = lambda self, value: handle(narrow([value]), tl.bfloat16)
     np.seterr(all="ignore")
 
-    from nvfp4_plugins.kernels import launch, packed_gemm, tensor_cores
+    from nvfp4_plugins.kernels import kv_cache, launch, packed_gemm, tensor_cores
     from nvfp4_plugins.ops import backend
 
     def multiply_pairs(a, b):
         x, y = (widen(np.ascontiguousarray(side.handle.data).view(np.uint16)) for side in (a, b))
         return tl.tensor(handle(narrow(x * y).view(np.int32), tl.int32), a.type)
 
+    def code_of_pair(pairs, scales, second):
+        bits = pairs.handle.data.view(np.uint16)
+        codes = widen((bits.byteswap() if second else bits) & 0x807F) * np.float32(2.0**127)
+        values = narrow(codes * widen(scales.handle.data))
+        return tl.tensor(handle(values, tl.bfloat16), tl.block_type(tl.bfloat16, list(values.shape)))
+
     def many_rows(count, width, rows=launch.rows):
         """The interpreter's time goes with the number of programs."""
         return (-(-count // 64),), {**rows(count, width)[1], "ROWS": 64}
 
+    kv_cache.code_of_pair = code_of_pair
     launch.rows = many_rows
     launch.top_k = lambda: {"ROWS": 64}
     packed_gemm._multiply_pairs = multiply_pairs

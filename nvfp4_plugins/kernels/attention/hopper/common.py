@@ -1,0 +1,14 @@
+"""What these kernels share."""
+
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+HEAD_SIZE = gl.constexpr(128)
+"""These kernels are written for this head size alone."""
+TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+"""Of a BF16 tile in shared memory."""
+
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
+
+# Short names for annotations.
+Shared, Source, Pending = gl.shared_memory_descriptor, hopper.tma.tensor_descriptor, hopper.warpgroup_mma_accumulator

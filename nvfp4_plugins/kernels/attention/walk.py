@@ -1,0 +1,109 @@
+"""A tile of queries against a range of keys, for any GPU, head size and kind of cache."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...operands import KvCache
+from ...sequences import Sequences
+from ..kv_cache import load_codes
+from .softmax import LN_2, NO_SCORE, TILE, first_key, merge, normalize, segments
+
+
+class Keys(NamedTuple):
+    """A kernel's argument that says where keys and values lie. PAGE is 0 for flat ones. Steps count elements."""
+
+    K: Any
+    V: Any
+    K_SCALES: Any
+    V_SCALES: Any
+    TABLE: Any
+    CODES: Any
+    PAGE: Any
+    PAGE_STEP: Any
+    KEY_STEP: Any
+    HEAD_STEP: Any
+    SCALE_PAGE_STEP: Any
+    SCALE_KEY_STEP: Any
+    SCALE_HEAD_STEP: Any
+
+
+def describe_keys(cache: KvCache, sequences: Sequences) -> Keys:
+    """Flat keys and values of [tokens, heads, size] pass as a cache too. Codes are read in pairs."""
+    k, v, k_scales, v_scales = cache
+    if codes := k_scales is not None:
+        k, v = k.view(torch.int16), v.view(torch.int16)
+    page, steps = k.shape[1] if sequences.paged else 0, (k.stride(0), k.stride(-3), k.stride(-2))
+    constants = codes, page, *steps, *((0, 0, 0) if k_scales is None else k_scales.stride())
+    # A kernel's tuple cannot hold None, so absent scales point at the keys.
+    return Keys(k, v, *((k_scales, v_scales) if codes else (k, k)), sequences.keys, *map(tl.constexpr, constants))
+
+
+@triton.jit
+def inside(live: tl.tensor, d: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    """The mask of some rows of heads, whose size is padded to a power of two."""
+    return live[:, None] if d.shape[0] == D else live[:, None] & (d < D)[None, :]
+
+
+@triton.jit
+def _tile(
+    X: tl.tensor, SCALES: tl.tensor, keys: Keys, base: tl.tensor, scale_base: tl.tensor, count: tl.tensor,
+    D: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """BF16 [TILE, WIDTH], with zeros from row `count` on."""
+    n, d = tl.arange(0, TILE), tl.arange(0, WIDTH)
+    if not keys.CODES:
+        return tl.load(X + base + (n[:, None] * keys.KEY_STEP + d[None, :]), inside(n < count, d, D), 0.0)
+    else:
+        return load_codes(X + base + n * keys.KEY_STEP, SCALES + scale_base + n * keys.SCALE_KEY_STEP, count, D, WIDTH)
+
+
+@triton.jit
+def walk(
+    q: tl.tensor, position: tl.tensor, first_position: tl.tensor, keys: Keys, row: tl.tensor, kv_head: tl.tensor,
+    first_segment: tl.tensor, end: tl.tensor, scale: float, D: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The merged softmax of one key head's segments, up to key `end`. `row` is the sequence's offset in the table.
+
+    Tiles that end before `first_position`, the earliest query's, need no causal mask.
+    """
+    BM: tl.constexpr = q.shape[0]
+    n, TABLE, head = tl.arange(0, TILE), keys.TABLE + row, kv_head.to(tl.int64)
+    if keys.PAGE == 0:
+        first_row = tl.load(TABLE).to(tl.int64)
+    top, total, acc = tl.full((BM,), NO_SCORE, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros(q.shape, tl.float32)
+    for segment in range(first_segment, segments(end)):
+        part_top = tl.full((BM,), NO_SCORE, tl.float32)
+        sums, part = tl.zeros((BM, 16), tl.float32), tl.zeros(q.shape, tl.float32)
+        for tile in range(first_key(segment) // TILE, tl.cdiv(tl.minimum(end, first_key(segment + 1)), TILE)):
+            key = tile * TILE
+            if keys.PAGE == 0:
+                page, within = 0, first_row + key
+            else:
+                page, within = tl.load(TABLE + key // keys.PAGE).to(tl.int64), key % keys.PAGE
+            base = page * keys.PAGE_STEP + within * keys.KEY_STEP + head * keys.HEAD_STEP
+            scale_base = page * keys.SCALE_PAGE_STEP + within * keys.SCALE_KEY_STEP + head * keys.SCALE_HEAD_STEP
+            scores = tl.dot(q, _tile(keys.K, keys.K_SCALES, keys, base, scale_base, end - key, D, q.shape[1]).T)
+            if first_position is None or key + TILE > first_position + 1:
+                scores = tl.where(n[None, :] <= (position - key)[:, None], scores, -float("inf"))
+            new_top = tl.maximum(part_top, tl.max(scores, 1) * scale)
+            p = tl.exp2(tl.fma(scores, scale, -new_top[:, None])).to(tl.bfloat16)
+            shrink, part_top = tl.exp2(part_top - new_top)[:, None], new_top
+            sums = tl.dot(p, tl.full((TILE, 16), 1, tl.bfloat16), sums * shrink)
+            values = _tile(keys.V, keys.V_SCALES, keys, base, scale_base, end - key, D, q.shape[1])
+            part = tl.dot(p, values, part * shrink)
+        top, total, acc = merge(top, total, acc, part_top, tl.max(sums, 1), part)
+    return top, total, acc
+
+
+@triton.jit
+def store_result(
+    OUT: tl.tensor, LSE: tl.tensor, top: tl.tensor, total: tl.tensor, acc: tl.tensor, token: tl.tensor,
+    head: tl.tensor, live: tl.tensor, tokens: int, HEADS: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    d, row = tl.arange(0, acc.shape[1]), token.to(tl.int64) * HEADS + head
+    tl.store(OUT + row[:, None] * D + d[None, :], normalize(total, acc), inside(live, d, D))
+    if LSE is not None:
+        tl.store(LSE + head.to(tl.int64) * tokens + token, (top + tl.log2(total)) * LN_2, live)
