@@ -7,6 +7,7 @@ from ..decoder.families.common import head_size
 from ..errors import SettingError
 from ..models.layout import find_experts, layer_count, sampler_bytes
 from ..models.loading import load_skeleton
+from ..pages import stored_head_size
 from ..ranks import check_heads
 from ..spec import ExecutionSpec
 
@@ -61,9 +62,8 @@ class Shape:
 
     def cache_bytes(self, ranks: int, kv_cache: str = "bf16") -> int:
         """The KV cache of one token on one rank. Where KV heads are too few, several ranks hold each."""
-        # An INT8 key and an INT8 value have one BF16 scale each.
-        per_head = {"bf16": 2 * self._kv_width, "int8": self._kv_width + 2 * 2}[kv_cache]
-        return self.attention_layers * max(1, self._kv_heads // ranks) * per_head
+        width = 2 * stored_head_size(self._kv_width // 2) if kv_cache == "int8" else self._kv_width
+        return 2 * self.attention_layers * max(1, self._kv_heads // ranks) * width
 
     def quantized_layers(self, spec: ExecutionSpec | None) -> int:
         """How many expert layers the spec quantizes."""

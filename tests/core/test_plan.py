@@ -188,6 +188,7 @@ def test_the_page_has_both_plots_and_keeps_text_as_text(plan, folder):
         ("model", "--shared-experts=quantized", "no shared experts"),
         ("model", "--bf16-last-layers=15", "write 0.15"),
         ("model", "--nvfp4=activation_scale=tensor", "not modelled"),
+        ("model", "--nvfp4=preset=fast --nvfp4=alignment=experts", "needs strict alignment"),
         ("model", "--nvfp4=presett=miles", "did you mean 'preset'"),
         ("model", "--nvfp4=ratio=none", "ratio=auto or ratio=own"),
         ("model", "--max-mismatch=0.1", "needs a --report"),
