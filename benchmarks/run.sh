@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Runs the benchmarks on one GPU and writes JSON and a plot to outputs/benchmarks.
-# Usage: benchmarks/run.sh [NAME [--OPTION VALUE...]]..., where NAME is expert_layer, learner_update, generation,
-# verl_step or plan_check. Each takes --help.
+# Usage: benchmarks/run.sh [NAME [--OPTION VALUE...]]..., where NAME is attention, expert_layer, learner_update,
+# generation, verl_step or plan_check. Each takes --help.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source ci/settings.sh
 use_shared_gpu
 export HF_HUB_OFFLINE=1 VLLM_LOGGING_LEVEL=${VLLM_LOGGING_LEVEL:-ERROR} PYTHONUNBUFFERED=1
-(($#)) || set -- expert_layer learner_update generation verl_step
+(($#)) || set -- attention expert_layer learner_update generation verl_step
 status=0
 while (($#)); do
   name=$1 options=()
