@@ -8,6 +8,7 @@ import peers
 import torch
 from results import FOLDER, save
 from timing import ceilings, graph_microseconds, microseconds
+from torch.utils.checkpoint import checkpoint
 
 from nvfp4_plugins import ExecutionSpec, experts, pack_experts
 from nvfp4_plugins.diagnosis.plots import line_plot
@@ -101,7 +102,9 @@ def learner(shape, card, rivals):
         def step(forward=forward):
             return torch.autograd.grad(forward(), leaves, grad)
 
+        recomputed = functools.partial(step, functools.partial(checkpoint, forward, use_reentrant=False))
         times = {"forward": microseconds(forward), "forward and backward": microseconds(step, 200)}
+        times["with recomputation"] = microseconds(recomputed, 200)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         step()
@@ -109,9 +112,10 @@ def learner(shape, card, rivals):
         print(f"{name:>14}", *(f"{key} {value:.0f}" for key, value in result[name].items()), sep="   ", flush=True)
 
     moved = sum(weight.nbytes for weight in weights) + pack_experts(*weights, SPEC).nbytes
-    time = graph_microseconds([lambda: [pack_weight(weight, SPEC) for weight in weights]])
-    result["weight quantization"] = {"microseconds": time, "share of copy": moved / time / card["bytes_per_us"]}
-    print(f"weight quantization: {time:.0f} us, {moved / time / card['bytes_per_us']:.0%} of the copy bandwidth")
+    for name, spec in (("weight quantization", SPEC), ("with 4over6", SPEC.replace(four_over_six=True))):
+        time = graph_microseconds([lambda spec=spec: [pack_weight(weight, spec) for weight in weights]])
+        result[name] = {"microseconds": time, "share of copy": moved / time / card["bytes_per_us"]}
+        print(f"{name}: {time:.0f} us, {result[name]['share of copy']:.0%} of the copy bandwidth")
     return result
 
 

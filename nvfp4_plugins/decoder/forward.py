@@ -117,7 +117,8 @@ class Decoder(abc.ABC):
         tokens, router = x.flatten(0, -2), block.router
         logits, bias = self.router(router, tokens)
         weights, index = ops.top_k(logits, router.top_k, router.renormalize, sigmoid_scores(router, bias))
-        routed, shared = self.experts(block.experts, tokens, index, weights), self.shared_expert(block, tokens)
+        # The routed experts come last, so that a recomputation can stop before their second linear.
+        shared, routed = self.shared_expert(block, tokens), self.experts(block.experts, tokens, index, weights)
         return (routed if shared is None else routed + shared).view(x.shape)
 
     def shared_expert(self, block: Moe, x: Tensor) -> Tensor | None:

@@ -5,13 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..format import PackedWeight, Weight, experts_and_rows
+from ..format import TILE_ROWS, PackedWeight, Weight, experts_and_rows
 from ..spec import ExecutionSpec
 from . import launch
-from .gemm import grouped_gemm, weight_gradient
+from .backward_gemm import input_gradient, weight_gradient
+from .gemm import grouped_gemm
 from .native_gemm import native_gemm
 from .packed_gemm import packed_gemm
-from .quantize import native_operand, operand, rounded
+from .quantize import native_operand, operand, rounded, unpack
+from .rounding import dequantized, swiglu
 from .routing import Routes, combine, route
 from .sizes import next_power_of_2
 from .tensor_cores import is_native
@@ -35,6 +37,17 @@ def gemm_for(spec: ExecutionSpec, device: torch.device) -> launch.Gemm:
     return launch.native_gemm if is_native(spec, device) else launch.packed_gemm
 
 
+def packed_linears(
+    x: tuple[Tensor, Tensor], routes: Routes, gate_up_proj: PackedWeight, down_proj: PackedWeight, spec: ExecutionSpec
+) -> Tensor:
+    """FC2's rows from FC1's operand. BF16 activations need no row's amax, so FC1 can write FC2's operand itself."""
+    gated = spec.activation_scale == "none" and experts_and_rows(gate_up_proj)[1] % TILE_ROWS == 0
+    first = packed_gemm(*x, routes, gate_up_proj, by_token=True, gated=gated)
+    if gated:
+        return packed_gemm(first, None, routes, down_proj, by_token=False)
+    return expert_linear(first, routes, down_proj, spec, second=True)
+
+
 def _linears(
     hidden: Tensor, index: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
 ) -> tuple[Routes, Tensor, Tensor]:
@@ -48,6 +61,19 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     routes, fc1, fc2 = _linears(hidden, index, gate_up_proj, down_proj, spec)
     return combine(fc2, routes.rows, routes.slots, weights), fc1, fc2
+
+
+def first_linear(hidden: Tensor, index: Tensor, gate_up_proj: Weight, spec: ExecutionSpec) -> Tensor:
+    routes = route(index, experts_and_rows(gate_up_proj)[0], gemm_for(spec, hidden.device))
+    return expert_linear(hidden, routes, gate_up_proj, spec, second=False)
+
+
+def second_linear(
+    fc1: Tensor, index: Tensor, weights: Tensor, down_proj: Weight, spec: ExecutionSpec
+) -> tuple[Tensor, Tensor]:
+    routes = route(index, experts_and_rows(down_proj)[0], gemm_for(spec, fc1.device))
+    fc2 = expert_linear(fc1, routes, down_proj, spec, second=True)
+    return combine(fc2, routes.rows, routes.slots, weights), fc2
 
 
 def by_slot(
@@ -64,29 +90,42 @@ def combine_slots(y: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec
     return combine(y.flatten(0, 1), rows.masked_fill_(ids < 0, -1), slots, weights)
 
 
-@triton.jit
-def _combine_backward(
-    G: tl.tensor, Y: tl.tensor, ROWS: tl.tensor, SLOT_OF: tl.tensor, WEIGHTS: tl.tensor,
-    DY: tl.tensor, D_WEIGHTS: tl.tensor, N: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
+@triton.jit(do_not_specialize=["count"])
+def _between_linears(
+    DH: tl.tensor, FC1: tl.tensor, G: tl.tensor, FC2: tl.tensor, ROW_OF: tl.tensor, SLOT_OF: tl.tensor,
+    WEIGHTS: tl.tensor, D_FC1: tl.tensor, D_WEIGHTS: tl.tensor, count: int, N: tl.constexpr, H: tl.constexpr,
+    TOP_K: tl.constexpr, QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    pair = tl.program_id(0).to(tl.int64)
-    token, n = pair // TOP_K, tl.arange(0, WIDTH)
-    row, slot = tl.load(ROWS + pair).to(tl.int64), token * TOP_K + tl.load(SLOT_OF + pair)
-    live = (n < N) & (row >= 0)
-    g = tl.load(G + token * N + n, live, 0.0).to(tl.float32)
-    tl.store(D_WEIGHTS + slot, tl.sum(g * tl.load(Y + row * N + n, live, 0.0).to(tl.float32)).to(tl.bfloat16))
-    tl.store(DY + row * N + n, (g * tl.load(WEIGHTS + slot).to(tl.float32)).to(tl.bfloat16), live)
+    """From the gradient of FC2's input, without the router's weight, to that of FC1's output and of that weight.
 
+    Overwrites DH with FC2's input times the router's weight, from which FC2's weight gradient follows.
+    """
+    pairs = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    rows, tokens = tl.load(ROW_OF + pairs, pairs < count, -1).to(tl.int64), pairs // TOP_K
+    slots = tokens * TOP_K + tl.load(SLOT_OF + pairs, pairs < count, 0)
+    p = tl.load(WEIGHTS + slots, rows >= 0, 0.0).to(tl.float32)[:, None]
+    n = tl.arange(0, WIDTH)[None, :]
+    at, live = rows[:, None] * N + n, (rows >= 0)[:, None] & (n < N)
+    gate_at = at + rows[:, None] * N
+    d_h = tl.load(DH + at, live, 0.0).to(tl.float32)
+    gate, up = tl.load(FC1 + gate_at, live, 0.0).to(tl.float32), tl.load(FC1 + gate_at + N, live, 0.0).to(tl.float32)
 
-@triton.jit
-def _swiglu_backward(DH: tl.tensor, FC1: tl.tensor, D_FC1: tl.tensor, N: tl.constexpr, BN: tl.constexpr) -> None:
-    row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
-    at = row * (2 * N) + n
-    d_h = tl.load(DH + row * N + n, n < N).to(tl.float32)
-    gate, up = tl.load(FC1 + at, n < N).to(tl.float32), tl.load(FC1 + at + N, n < N).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    tl.store(D_FC1 + at, (d_h * up * sigmoid * (1 + gate * (1 - sigmoid))).to(tl.bfloat16), n < N)
-    tl.store(D_FC1 + at + N, (d_h * gate * sigmoid).to(tl.bfloat16), n < N)
+    d_product, sigmoid = d_h * p * tl.sigmoid(gate), tl.sigmoid(gate)
+    tl.store(D_FC1 + gate_at, (d_product * up * (1 + gate * (1 - sigmoid))).to(tl.bfloat16), live)
+    tl.store(D_FC1 + gate_at + N, (d_product * gate).to(tl.bfloat16), live)
+
+    h = swiglu(gate, up)
+    if QUANTIZE:
+        h = tl.reshape(dequantized(tl.reshape(h, (ROWS, WIDTH // 16, 16)), None, rows, FOUR_OVER_SIX), h.shape)
+    tl.store(DH + at, (h * p).to(tl.bfloat16), live)
+    if FC2 is None:
+        d_p = tl.sum(d_h * h, 1)
+    else:
+        k = tl.arange(0, next_power_of_2(H))[None, :]
+        live = (rows >= 0)[:, None] & (k < H)
+        g = tl.load(G + tokens[:, None] * H + k, live, 0.0).to(tl.float32)
+        d_p = tl.sum(g * tl.load(FC2 + rows[:, None] * H + k, live, 0.0).to(tl.float32), 1)
+    tl.store(D_WEIGHTS + slots, d_p.to(tl.bfloat16), pairs < count)
 
 
 def backward(
@@ -94,32 +133,34 @@ def backward(
     hidden: Tensor,
     index: Tensor,
     weights: Tensor,
-    gate_up_proj: Tensor,
-    down_proj: Tensor,
+    gate_up_proj: Weight,
+    down_proj: Weight,
     fc1: Tensor,
-    fc2: Tensor,
+    fc2: Tensor | None,
     spec: ExecutionSpec,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    def prime(x: Tensor, scale: str, gated: bool = False) -> Tensor:
+    def prime(x: Weight, scale: str, k: int) -> Tensor:
+        if isinstance(x, PackedWeight):
+            return unpack(x, k)
         domain = None if spec.backward == "original" or scale == "none" else scale
-        return rounded(x, domain, gated=gated, four_over_six=spec.four_over_six)  # type: ignore[arg-type]
+        return rounded(x, domain, four_over_six=spec.four_over_six)  # type: ignore[arg-type]
 
+    # The router's weight is applied between the linears, where rows are shortest, so no copy of `grad` is made.
     # The order frees each large temporary before the next is made.
-    routes = route(index, len(down_proj), launch.grouped_gemm)
-    (rows, width), inner = fc2.shape, down_proj.shape[2]
-    d_y, d_weights = torch.empty_like(fc2), torch.empty_like(weights)
-    _combine_backward[(rows,)](
-        grad, fc2, routes.rows, routes.slots, weights, d_y, d_weights, width, index.shape[1],
-        next_power_of_2(width),
+    width, inner = hidden.shape[1], fc1.shape[1] // 2
+    routes = route(index, experts_and_rows(down_proj)[0], launch.grouped_gemm)
+    h = input_gradient(grad, routes, prime(down_proj, spec.weight_scale, inner), by_token=True)
+    d_fc1, d_weights = torch.empty_like(fc1), torch.empty_like(weights)
+    quantize = spec.activation_scale != "none" and spec.backward != "original"
+    grid, settings = launch.rows(len(h), inner)
+    _between_linears[grid](
+        h, fc1, grad, fc2, routes.rows, routes.slots, weights, d_fc1, d_weights, len(h), inner, width, index.shape[1],
+        quantize, spec.four_over_six, **settings,
     )  # fmt: skip
-    d_h = grouped_gemm(d_y, routes, prime(down_proj, spec.weight_scale).mT)
-    d_down_proj = weight_gradient(d_y, prime(fc1, spec.activation_scale, gated=True), routes.offsets)
-    del d_y
-    d_fc1 = torch.empty_like(fc1)
-    _swiglu_backward[(rows, triton.cdiv(inner, 1024))](d_h, fc1, d_fc1, inner, 1024)
-    del d_h
-    d_rows = grouped_gemm(d_fc1, routes, prime(gate_up_proj, spec.weight_scale).mT)
+    d_down_proj = weight_gradient(grad, h, routes, transpose=False)
+    del h
+    d_rows = input_gradient(d_fc1, routes, prime(gate_up_proj, spec.weight_scale, width), by_token=False)
     d_hidden = combine(d_rows, routes.rows, routes.slots, None)
     del d_rows
-    inputs = prime(hidden, spec.activation_scale).index_select(0, routes.tokens)
-    return d_hidden, d_weights, weight_gradient(d_fc1, inputs, routes.offsets), d_down_proj
+    d_gate_up_proj = weight_gradient(prime(hidden, spec.activation_scale, width), d_fc1, routes, transpose=True)
+    return d_hidden, d_weights, d_gate_up_proj, d_down_proj

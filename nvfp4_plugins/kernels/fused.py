@@ -11,9 +11,8 @@ from ..format import Weight
 from ..operands import SigmoidScores
 from ..spec import ExecutionSpec
 from . import launch
-from .experts import expert_linear, gemm_for
+from .experts import expert_linear, gemm_for, packed_linears
 from .overlap import wait_for_inputs
-from .packed_gemm import packed_gemm
 from .quantize import empty_operand, store_operand
 from .router import top_k_and_route
 from .routing import add_rows
@@ -81,11 +80,12 @@ def run_experts(
     x: Tensor, operand: tuple[Tensor, Tensor] | None, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec,
 ) -> ExpertRows:  # fmt: skip
     weights, routes = top_k_and_route(logits, k, renormalize, sigmoid, slots, gemm_for(spec, x.device))
-    if operand is None or isinstance(gate_up_proj, Tensor):
+    if operand is None or isinstance(gate_up_proj, Tensor) or isinstance(down_proj, Tensor):
         fc1 = expert_linear(x, routes, gate_up_proj, spec, second=False)
+        y = expert_linear(fc1, routes, down_proj, spec, second=True)
     else:
-        fc1 = packed_gemm(*operand, routes, gate_up_proj, by_token=True)
-    return ExpertRows(expert_linear(fc1, routes, down_proj, spec, second=True), routes.rows, routes.slots, weights)
+        y = packed_linears(operand, routes, gate_up_proj, down_proj, spec)
+    return ExpertRows(y, routes.rows, routes.slots, weights)
 
 
 def add_shared(routed: ExpertRows, shared: Tensor) -> ExpertRows:

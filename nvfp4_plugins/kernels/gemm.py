@@ -11,7 +11,7 @@ from .routing import Routes, read_tile
 
 
 @triton.jit
-def _columns(first: tl.tensor, N: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+def columns(first: tl.tensor, N: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
     """BN indices from `first`, wrapped at N so that loads need no mask."""
     return first + tl.arange(0, BN) if N % BN == 0 else (first + tl.arange(0, BN)) % N
 
@@ -48,7 +48,7 @@ def _linear(
         prefetch(W + j.to(tl.int64) * (BN * K), tl.where(i == 0, tl.minimum(BN, N - j * BN) * (2 * K), 0))
     wait_for_inputs(OVERLAP)
     rows, n = (i * BM + tl.arange(0, BM)).to(tl.int64), j * BN + tl.arange(0, BN)
-    w_rows = _columns(j * BN, N, BN).to(tl.int64)
+    w_rows = columns(j * BN, N, BN).to(tl.int64)
     acc = _product(X + rows * K, rows < count, W + w_rows * K, K, 1, BK)
     if BIAS is not None:
         acc += tl.load(BIAS + w_rows).to(tl.float32)[None, :]
@@ -79,7 +79,7 @@ def _grouped_gemm(
     rows = first + tl.arange(0, BM)
     sources = rows if SOURCES is None else tl.load(SOURCES + rows, rows < end, 0)
     column = tl.program_id(0) % COLUMN_TILES * BN
-    w_at = W + expert * (N * K) + _columns(column, N, BN) * N_STEP
+    w_at = W + expert * (N * K) + columns(column, N, BN) * N_STEP
     acc = _product(X + sources.to(tl.int64) * K, rows < end, w_at, K, K_STEP, BK)
     n = column + tl.arange(0, BN)
     live = (rows < end)[:, None] & (n < N)[None, :]
@@ -97,34 +97,3 @@ def grouped_gemm(x: Tensor, routes: Routes, weight: Tensor, *, by_token: bool = 
     settings = routes.settings | launch.overlap(x.device)
     _grouped_gemm[grid](x, sources, routes.tiles, weight, y, n, k, *weight.stride()[1:], **settings)
     return y
-
-
-@triton.jit
-def _weight_gradient(
-    G: tl.tensor, X: tl.tensor, OFFSETS: tl.tensor, DW: tl.tensor, M: tl.constexpr, N: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-) -> None:  # fmt: skip
-    expert = tl.program_id(2)
-    start, end = tl.load(OFFSETS + expert), tl.load(OFFSETS + expert + 1)
-    m, n, k = tl.program_id(1) * BM, tl.program_id(0) * BN, tl.arange(0, BK)
-    rows = start.to(tl.int64) + k
-    g_at = G + rows[:, None] * M + _columns(m, M, BM)[None, :]
-    x_at = X + rows[:, None] * N + _columns(n, N, BN)[None, :]
-    acc = tl.zeros((BM, BN), tl.float32)
-    for first in range(start, end, BK):
-        live = (k < end - first)[:, None]
-        acc = tl.dot(tl.load(g_at, live, 0.0).T, tl.load(x_at, live, 0.0), acc)
-        g_at += BK * M
-        x_at += BK * N
-    i, j = (m + tl.arange(0, BM))[:, None], (n + tl.arange(0, BN))[None, :]
-    tl.store(DW + expert.to(tl.int64) * (M * N) + i * N + j, acc.to(tl.bfloat16), (i < M) & (j < N))
-
-
-def weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    """grad.T @ x over each expert's rows. An expert without rows gets zeros."""
-    experts, m, n = len(offsets) - 1, grad.shape[1], x.shape[1]
-    result = x.new_empty(experts, m, n)
-    settings = launch.weight_gradient(x.device)
-    grid = (triton.cdiv(n, settings["BN"]), triton.cdiv(m, settings["BM"]), experts)
-    _weight_gradient[grid](grad, x, offsets, result, m, n, **settings)
-    return result

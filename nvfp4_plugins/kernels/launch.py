@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton
 
-from ..format import TILE_ROWS
+from ..format import TILE_ROWS, TILE_VALUES
 from .sizes import next_power_of_2
 
 Settings = dict[str, Any]
@@ -50,6 +50,17 @@ def rows(count: int, width: int) -> tuple[tuple[int], Settings]:
     warps = min(16, per_program * padded // per_warp)
     settings = {"ROWS": per_program, "WIDTH": padded, "num_warps": warps, "enable_fp_fusion": False}
     return (triton.cdiv(count, per_program),), settings
+
+
+def pack(width: int) -> Settings:
+    """A thread takes one block of a weight at each of at most four steps."""
+    tiles = max(1, next_power_of_2(width) // (4 * TILE_VALUES))
+    count = min(8, max(2, 32 // tiles), 128 // tiles)
+    return {"ROWS": count, "TILES": tiles, "num_warps": tiles * count // 8, "enable_fp_fusion": False}
+
+
+def unpack() -> Settings:
+    return {"ROWS": 16, "TILES": 4, "num_warps": 4}
 
 
 def heads(count: int, query_heads: int) -> Settings:
@@ -95,8 +106,13 @@ def grouped_gemm(rows: int, experts: int, device: torch.device) -> Settings:
     return _tiles(128, 256, 64, 8, 4)
 
 
+def uses_tma(device: torch.device) -> bool:
+    return _is_hopper(device)
+
+
 def weight_gradient(device: torch.device) -> Settings:
-    return _tiles(128, 256, 64, 8, 3) if _is_hopper(device) else _tiles(64, 128, 64, 4, 3)
+    """Looking a token up takes stages of its own: these keep three tiles in flight."""
+    return _tiles(128, 256, 64, 8, 5) if _is_hopper(device) else _tiles(64, 128, 64, 4, 5)
 
 
 def linear(rows: int, n: int, k: int, device: torch.device) -> Settings:

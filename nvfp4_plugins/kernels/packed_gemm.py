@@ -21,6 +21,8 @@ from torch import Tensor
 from ..format import PackedWeight
 from . import launch
 from .overlap import wait_for_inputs
+from .quantize import in_k_order
+from .rounding import swiglu
 from .routing import Routes, read_tile
 
 
@@ -76,45 +78,66 @@ def in_tiles(BN: tl.constexpr, COLUMNS: tl.constexpr, ACROSS: tl.constexpr) -> t
 
 
 @triton.jit
+def _scaled(
+    acc: tl.tensor, x_outer: tl.tensor, W_OUTER: tl.tensor, expert: tl.tensor, n: tl.tensor, N: tl.constexpr
+) -> tl.tensor:
+    """The sums of a weight's rows n with some rows of x, times both outer scales."""
+    return (acc * (x_outer[None, :] * tl.load(W_OUTER + expert * N + n, n < N, 0.0)[:, None])).to(tl.bfloat16)
+
+
+@triton.jit
 def store_scaled(
     Y: tl.tensor, acc: tl.tensor, x_outer: tl.tensor, W_OUTER: tl.tensor, expert: tl.tensor, band: tl.tensor,
     rows: tl.tensor, end: tl.tensor, N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The epilogue: the sums of one band of a weight's rows with some rows of x, times both outer scales."""
+    """The epilogue for one band of a weight's rows."""
     n = band * acc.shape[0] + tl.arange(0, acc.shape[0])
-    outer = x_outer[None, :] * tl.load(W_OUTER + expert * N + n, n < N, 0.0)[:, None]
     live = (rows < end)[None, :] & (n < N)[:, None]
-    tl.store(Y + rows.to(tl.int64)[None, :] * N + n[:, None], (acc * outer).to(tl.bfloat16), live)
+    tl.store(Y + rows.to(tl.int64)[None, :] * N + n[:, None], _scaled(acc, x_outer, W_OUTER, expert, n, N), live)
 
 
 @triton.jit
 def _tile(
     X: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor,
     Y: tl.tensor, expert: tl.tensor, first: tl.tensor, end: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     BANDS: tl.constexpr = (N + BN - 1) // BN
     band = tl.program_id(0) % BANDS
     rows = first + tl.arange(0, BM)
     live = rows < end
     sources = rows if SOURCES is None else tl.load(SOURCES + rows, live, 0)
-    x_outer = tl.load(X_OUTER + sources, live, 0.0)
+    x_outer = tl.full((BM,), 1.0, tl.float32) if X_OUTER is None else tl.load(X_OUTER + sources, live, 0.0)
 
     x_at = X + sources.to(tl.int64)[:, None] * K + tl.arange(0, BK)[None, :]
     words_at, scales_at = in_tiles(BN, BK // 8, 8), in_tiles(BN, BK // 16, 4)
+    own = expert * BANDS + band
+    if GATED:
+        # Half a band of gate's rows, and then the same rows of up.
+        side, i = tl.arange(0, BN) // (BN // 2), tl.arange(0, BN) % (BN // 2)
+        half = band + side * BANDS
+        own, n = expert * BANDS, half * (BN // 2) + i
+        skip = (half // 2 * (BN * K // 64) + (half % 2 - side) * (BN // 2))[:, None]
+        words_at, scales_at = words_at + skip * 8, scales_at + skip * 4
     acc = tl.zeros((BN, BM), tl.float32)
     for step in range(K // BK):
-        words = tl.load(WORDS + (expert * BANDS + band) * (BN * K // 8) + step * (BN * BK // 8) + words_at)
-        scales = tl.load(SCALES + (expert * BANDS + band) * (BN * K // 16) + step * (BN * BK // 16) + scales_at)
+        words = tl.load(WORDS + own * (BN * K // 8) + step * (BN * BK // 8) + words_at)
+        scales = tl.load(SCALES + own * (BN * K // 16) + step * (BN * BK // 16) + scales_at)
         acc = _finished(tl.dot(decode(words, scales), tl.load(x_at + step * BK, live[:, None], 0.0).T, acc))
-    store_scaled(Y, acc * 256.0, x_outer, W_OUTER, expert, band, rows, end, N)
+    if GATED:
+        y = _scaled(acc * 256.0, x_outer, W_OUTER, expert, n, N).T
+        gate, up = tl.split(tl.permute(tl.reshape(y, (BM, 2, BN // 2)), (0, 2, 1)))
+        at = Y + rows.to(tl.int64)[:, None] * (N // 2) + band * (BN // 2) + tl.arange(0, BN // 2)[None, :]
+        tl.store(at, in_k_order(swiglu(gate, up).to(tl.bfloat16)), live[:, None])
+    else:
+        store_scaled(Y, acc * 256.0, x_outer, W_OUTER, expert, band, rows, end, N)
 
 
 @triton.jit
 def _packed_gemm(
     X: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor,
-    WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, Y: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+    WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, Y: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+    GATED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """K is padded, and BN is the height of the weight's tiles."""
     wait_for_inputs(OVERLAP)
@@ -123,18 +146,23 @@ def _packed_gemm(
         return
     # The time of the tallest tile goes into multiplying, so an expert's last rows take half of one if they fit.
     if BM == 128 and end - first <= 64:
-        _tile(X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, Y, expert, first, end, N, K, 64, BN, BK)
+        _tile(X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, Y, expert, first, end, N, K, GATED, 64, BN, BK)
     else:
-        _tile(X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, Y, expert, first, end, N, K, BM, BN, BK)
+        _tile(X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, Y, expert, first, end, N, K, GATED, BM, BN, BK)
 
 
-def packed_gemm(x: Tensor, x_outer: Tensor, routes: Routes, weight: PackedWeight, *, by_token: bool) -> Tensor:
-    """Each row of x, or the row of its token, times the transposed weight of its expert."""
+def packed_gemm(
+    x: Tensor, x_outer: Tensor | None, routes: Routes, weight: PackedWeight, *, by_token: bool, gated: bool = False
+) -> Tensor:
+    """Each row of x, or the row of its token, times the transposed weight of its expert.
+
+    With `gated` it returns SwiGLU of that, in K order. The weight's tiles must then have no rows of padding.
+    """
     n, k = weight.outer_scale.shape[1], x.shape[1]
-    y, sources = x.new_empty(len(routes.tokens), n), routes.tokens if by_token else None
+    y, sources = x.new_empty(len(routes.tokens), n // 2 if gated else n), routes.tokens if by_token else None
     settings = {**routes.settings, "BK": math.gcd(k, routes.settings["BK"]), **launch.overlap(x.device)}
     _packed_gemm[(len(routes.tiles) * weight.codes.shape[1],)](
         x, x_outer, sources, routes.tiles, weight.codes.view(torch.int32), weight.block_scales, weight.outer_scale, y,
-        n, k, **settings,
+        n, k, gated, **settings,
     )  # fmt: skip
     return y

@@ -9,53 +9,137 @@ from ..format import TILE_ROWS, TILE_VALUES, Domain, PackedWeight, QuantizedTens
 from ..reference.quantize import domain_amax
 from . import launch
 from .overlap import wait_for_inputs
-from .rounding import encode, swiglu
+from .rounding import (
+    block_codes,
+    block_maxima,
+    block_values,
+    decoded,
+    dequantized,
+    load_amax,
+    round_blocks,
+    round_rows,
+    swiglu,
+)
 
 _TILE_ROWS, _TILE_VALUES = tl.constexpr(TILE_ROWS), tl.constexpr(TILE_VALUES)
 
 
 @triton.jit
-def _load_rows(
-    X: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's rows as FP32 [ROWS, WIDTH / 16, 16]. Past the end it repeats the last row, which needs no mask."""
-    rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1).to(tl.int64)
-    k = tl.arange(0, WIDTH)[None, :]
-    if GATED:
-        at = X + rows[:, None] * (2 * K) + k
-        x = swiglu(tl.load(at, k < K, 0.0), tl.load(at + K, k < K, 0.0))
-    else:
-        x = tl.load(X + rows[:, None] * K + k, k < K, 0.0).to(tl.bfloat16).to(tl.float32)
-    return tl.reshape(x, (ROWS, WIDTH // 16, 16)), rows
+def _interleave(first: tl.tensor, second: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """[ROWS, blocks, 16] from the blocks' halves. A thread loads 8 values at once, and so holds whole blocks."""
+    BLOCKS: tl.constexpr = first.numel // (8 * ROWS)
+    halves = tl.reshape(tl.join(first, second), (ROWS, BLOCKS, 8, 2))
+    return tl.reshape(tl.permute(halves, (0, 1, 3, 2)), (ROWS, BLOCKS, 16))
 
 
 @triton.jit
-def _offsets(rows: tl.tensor, columns: tl.tensor, N: tl.constexpr, K: tl.constexpr, VALUES: tl.constexpr) -> tl.tensor:
-    """Where items of VALUES values each go: row-major, or given N rows per expert, in `PackedWeight`'s tiles."""
-    if N is None:
-        return rows[:, None] * (K // VALUES) + columns
+def _load_values(at: tl.tensor, live: tl.tensor, UP: tl.constexpr) -> tl.tensor:
+    """BF16 values in FP32. Given the distance from gate to up, their SwiGLU."""
+    if UP is None:
+        return tl.load(at, live, 0.0).to(tl.bfloat16).to(tl.float32)
     else:
-        ACROSS: tl.constexpr = _TILE_VALUES // VALUES
-        expert, n = rows.to(tl.int32) // N, rows.to(tl.int32) % N
-        band = expert.to(tl.int64) * triton.cdiv(N, _TILE_ROWS) + n // _TILE_ROWS
-        first = (band * (triton.cdiv(K, _TILE_VALUES) * _TILE_ROWS) + n % _TILE_ROWS) * ACROSS
-        return first[:, None] + (columns // ACROSS * (_TILE_ROWS * ACROSS) + columns % ACROSS)
+        return swiglu(tl.load(at, live, 0.0), tl.load(at + UP, live, 0.0))
+
+
+@triton.jit
+def _load_rows(
+    X: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr, WHOLE_BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """This program's rows as FP32 [ROWS, WIDTH / 16, 16]. Past the end it repeats the last row, which needs no mask."""
+    rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1).to(tl.int64)
+    UP: tl.constexpr = K if GATED else None
+    at = X + rows[:, None] * (2 * K if GATED else K)
+    if WHOLE_BLOCKS:
+        half = tl.arange(0, WIDTH // 2)[None, :]
+        k, live = half // 8 * 16 + half % 8, half < K // 2
+        x = _interleave(_load_values(at + k, live, UP), _load_values(at + k + 8, live, UP), ROWS)
+    else:
+        k = tl.arange(0, WIDTH)[None, :]
+        x = tl.reshape(_load_values(at + k, k < K, UP), (ROWS, WIDTH // 16, 16))
+    return x, rows
 
 
 @triton.jit(do_not_specialize=["count"])
 def _pack(
-    X: tl.tensor, AMAX: tl.tensor, WORDS: tl.tensor, SCALES: tl.tensor, OUTER: tl.tensor, count: int,
-    N: tl.constexpr, K: tl.constexpr, PADDED: tl.constexpr, GATED: tl.constexpr, FOUR_OVER_SIX: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    X: tl.tensor, AMAX: tl.tensor, CODES: tl.tensor, SCALES: tl.tensor, OUTER: tl.tensor, count: int, K: tl.constexpr,
+    PADDED: tl.constexpr, GATED: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    x, rows = _load_rows(X, count, K, GATED, ROWS, WIDTH)
-    _, codes, scales, outer = encode(x, AMAX, rows, FOUR_OVER_SIX)
-    words = tl.sum(tl.reshape(codes, (ROWS, WIDTH // 8, 8)) << (4 * tl.arange(0, 8))[None, None, :], 2)
-    finite = (outer == outer)[:, None]
-    word, block = tl.arange(0, WIDTH // 8)[None, :], tl.arange(0, WIDTH // 16)[None, :]
-    tl.store(WORDS + _offsets(rows, word, N, PADDED, 8), tl.where(finite, words, 0), word < PADDED // 8)
-    tl.store(SCALES + _offsets(rows, block, N, PADDED, 16), tl.where(finite, scales, 0), block < PADDED // 16)
+    x, rows = _load_rows(X, count, K, GATED, True, ROWS, WIDTH)
+    value, _, scales, outer = round_rows(x, AMAX, rows, FOUR_OVER_SIX)
+    finite, block = (outer == outer)[:, None], tl.arange(0, WIDTH // 16)[None, :]
+    at, live = rows[:, None] * (PADDED // 16) + block, block < PADDED // 16
+    tl.store(CODES + at, tl.where(finite, block_codes(x, value), 0), live)
+    tl.store(SCALES + at, tl.where(finite, scales, 0), live)
     tl.store(OUTER + rows, outer)
+
+
+@triton.jit
+def _pack_tiles(
+    X: tl.tensor, AMAX: tl.tensor, CODES: tl.tensor, SCALES: tl.tensor, OUTER: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Packs ROWS rows of a weight, TILES tiles at a step. Threads take blocks in the order in which they are stored."""
+    GROUPS: tl.constexpr = triton.cdiv(N, ROWS)
+    ACROSS: tl.constexpr = triton.cdiv(K, _TILE_VALUES)
+    STEPS: tl.constexpr = triton.cdiv(ACROSS, TILES)
+    expert, first = (tl.program_id(0) // GROUPS).to(tl.int64), tl.program_id(0) % GROUPS * ROWS
+    n, block = first + tl.arange(0, ROWS), tl.arange(0, TILES * ROWS * 4)
+    tile, row = block // (4 * ROWS), block // 4 % ROWS
+    k = tile * _TILE_VALUES + block % 4 * 16
+    at = X + (expert * N + first) * K + (row * K + k)[:, None] + tl.arange(0, 8)[None, :]
+
+    parts, largest = (), tl.zeros((TILES * ROWS, 4), tl.int32)
+    for step in tl.static_range(STEPS):
+        live = ((N % ROWS == 0) | (first + row < N)) & (k < K - step * TILES * _TILE_VALUES)
+        x = _interleave(_load_values(at, live[:, None], None), _load_values(at + 8, live[:, None], None), TILES * ROWS)
+        parts += (x,)  # type: ignore[assignment]
+        largest = tl.maximum(largest, block_maxima(x))
+        at += TILES * _TILE_VALUES
+    if AMAX is None:
+        amax = tl.max(tl.reshape(tl.max(largest, 1), (TILES, ROWS)), 0)
+    else:
+        amax = load_amax(AMAX, expert * N + tl.minimum(n, N - 1))
+    amax = tl.reshape(tl.broadcast_to(amax[None, :], (TILES, ROWS)), (TILES * ROWS,))
+
+    band = expert * triton.cdiv(N, _TILE_ROWS) + first // _TILE_ROWS
+    to = (band * (ACROSS * _TILE_ROWS) + first % _TILE_ROWS) * 4 + (tile * (_TILE_ROWS * 4) + block % (4 * ROWS))
+    for step in tl.static_range(STEPS):
+        value, _, scales, outer = round_blocks(parts[step], amax, FOUR_OVER_SIX)
+        finite, live = (outer == outer)[:, None], tile < ACROSS - step * TILES
+        tl.store(CODES + to, tl.ravel(tl.where(finite, block_codes(parts[step], value), 0)), live)
+        tl.store(SCALES + to, tl.ravel(tl.where(finite, scales, 0)), live)
+        to += TILES * _TILE_ROWS * 4
+    outer = tl.ravel(tl.broadcast_to(outer[:, None], largest.shape))
+    tl.store(OUTER + expert * N + first + row, outer, (k == 0) & (first + row < N))
+
+
+@triton.jit
+def _unpack(
+    WORDS: tl.tensor, SCALES: tl.tensor, OUTER: tl.tensor, Y: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Threads take words in the order in which they are stored."""
+    GROUPS: tl.constexpr = triton.cdiv(N, ROWS)
+    ACROSS: tl.constexpr = triton.cdiv(K, _TILE_VALUES)
+    PARTS: tl.constexpr = triton.cdiv(ACROSS, TILES)
+    group, word = tl.program_id(0) // PARTS, tl.arange(0, TILES * ROWS * 8)[:, None]
+    expert, first = (group // GROUPS).to(tl.int64), group % GROUPS * ROWS
+    tile, n = tl.program_id(0) % PARTS * TILES + word // (8 * ROWS), first + word // 8 % ROWS
+    k = tile * _TILE_VALUES + word % 8 * 8
+    live = (n < N) & (k < K)
+    start = (expert * triton.cdiv(N, _TILE_ROWS) + first // _TILE_ROWS) * (ACROSS * _TILE_ROWS) + first % _TILE_ROWS
+    at = tile * (8 * _TILE_ROWS) + word % (8 * ROWS)
+    words, scales = tl.load(WORDS + start * 8 + at, live, 0), tl.load(SCALES + start * 4 + at // 2, live, 0)
+    values = decoded(words, scales, tl.load(OUTER + expert * N + n, live, 0.0))
+    tl.store(Y + expert * (N * K) + (n * K + k + tl.arange(0, 8)[None, :]), values.to(tl.bfloat16), live)
+
+
+@triton.jit
+def in_k_order(x: tl.tensor) -> tl.tensor:
+    """[rows, values] in the order of `packed_gemm`: [block, word, half, pair] becomes [word, pair, block, half]."""
+    groups = tl.reshape(x, (x.shape[0], x.shape[1] // 64, 4, 2, 2, 4))
+    return tl.reshape(tl.permute(groups, (0, 1, 3, 5, 2, 4)), x.shape)
 
 
 @triton.jit
@@ -69,10 +153,9 @@ def store_operand(
     PADDED: tl.constexpr = triton.cdiv(K, _TILE_VALUES) * _TILE_VALUES
     outer = tl.full((ROWS,), 1.0, tl.float32)
     if QUANTIZE:
-        x, _, _, outer = encode(x, AMAX, rows, FOUR_OVER_SIX)
-    # Into the K order of `packed_gemm`: [block, word, half, pair] becomes [word, pair, block, half].
-    groups = tl.reshape(x.to(tl.bfloat16), (ROWS, WIDTH // 64, 4, 2, 2, 4))
-    y = tl.reshape(tl.permute(groups, (0, 1, 3, 5, 2, 4)), (ROWS, WIDTH))
+        value, scale, _, outer = round_rows(x, AMAX, rows, FOUR_OVER_SIX)
+        x = block_values(x, value, scale)
+    y = in_k_order(tl.reshape(x.to(tl.bfloat16), (ROWS, WIDTH)))
     k = tl.arange(0, WIDTH)[None, :]
     tl.store(Y + rows[:, None] * PADDED + k, y, k < PADDED)
     tl.store(OUTER + rows, outer)
@@ -84,7 +167,7 @@ def _operand(
     QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(OVERLAP)
-    x, rows = _load_rows(X, count, K, GATED, ROWS, WIDTH)
+    x, rows = _load_rows(X, count, K, GATED, QUANTIZE and FOUR_OVER_SIX, ROWS, WIDTH)
     store_operand(x, AMAX, rows, Y, OUTER, K, QUANTIZE, FOUR_OVER_SIX)
 
 
@@ -94,10 +177,9 @@ def _rounded(
     QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(OVERLAP)
-    x, rows = _load_rows(X, count, K, GATED, ROWS, WIDTH)
+    x, rows = _load_rows(X, count, K, GATED, QUANTIZE and FOUR_OVER_SIX, ROWS, WIDTH)
     if QUANTIZE:
-        x, _, _, outer = encode(x, AMAX, rows, FOUR_OVER_SIX)
-        x *= outer[:, None, None]
+        x = dequantized(x, AMAX, rows, FOUR_OVER_SIX)
     k = tl.arange(0, WIDTH)[None, :]
     tl.store(Y + rows[:, None] * K + k, tl.reshape(x, (ROWS, WIDTH)).to(tl.bfloat16), k < K)
 
@@ -106,15 +188,12 @@ def _amax(x: Tensor, domain: Domain) -> Tensor | None:
     return None if domain == "row" else domain_amax(x, domain)
 
 
-def _fill(
-    result: QuantizedTensor | PackedWeight, x: Tensor, domain: Domain, four_over_six: bool, gated: bool = False
-) -> None:
-    count, k = result.outer_scale.numel(), x.shape[-1] // (2 if gated else 1)
-    n, padded = (x.shape[1], k) if isinstance(result, PackedWeight) else (None, 2 * result.codes.shape[-1])
-    words, scales = result.codes.view(torch.int32), result.block_scales.view(torch.uint8)
+def _fill(result: QuantizedTensor, x: Tensor, domain: Domain, four_over_six: bool, gated: bool = False) -> None:
+    count, k, padded = result.outer_scale.numel(), x.shape[-1] // (2 if gated else 1), 2 * result.codes.shape[-1]
+    codes, scales = result.codes.view(torch.int64), result.block_scales.view(torch.uint8)
     grid, settings = launch.rows(count, k)
     amax = _amax(x, domain)
-    _pack[grid](x, amax, words, scales, result.outer_scale, count, n, k, padded, gated, four_over_six, **settings)
+    _pack[grid](x, amax, codes, scales, result.outer_scale, count, k, padded, gated, four_over_six, **settings)
 
 
 def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
@@ -123,8 +202,21 @@ def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
 
 
 def pack(weight: Tensor, domain: Domain, four_over_six: bool) -> PackedWeight:
-    _fill(result := PackedWeight.empty(weight.shape, weight.device), weight, domain, four_over_six)
+    experts, n, k = weight.shape
+    result, settings = PackedWeight.empty(weight.shape, weight.device), launch.pack(k)
+    _pack_tiles[(experts * triton.cdiv(n, settings["ROWS"]),)](
+        weight, _amax(weight, domain), result.codes.view(torch.int64), *result[1:], n, k, four_over_six, **settings
+    )
     return result
+
+
+def unpack(weight: PackedWeight, k: int) -> Tensor:
+    """What `rounded` makes of the weight that was packed, from a quarter of the bytes."""
+    (experts, n), settings = weight.outer_scale.shape, launch.unpack()
+    y = weight.codes.new_empty(experts, n, k, dtype=torch.bfloat16)
+    grid = (experts * triton.cdiv(n, settings["ROWS"]) * triton.cdiv(k, settings["TILES"] * TILE_VALUES),)
+    _unpack[grid](weight.codes.view(torch.int32), *weight[1:], y, n, k, **settings)
+    return y
 
 
 def empty_operand(x: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -22,27 +22,37 @@ def _over(a: tl.constexpr, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round(size: tl.tensor, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Rounds a non-negative FP32 value to a small float. Returns its value and its encoding."""
-    exponent = tl.maximum(_bits(size) & 0x7F800000, (127 + MIN_EXPONENT) << 23)
-    # Adding this power of two leaves the small float's step as the last bit, so the addition does the rounding.
-    magic = _float(exponent + ((23 - MANTISSA) << 23))
+def _nearest_e4m3(size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Of a non-negative value. Returns the result and its encoding."""
+    size = tl.minimum(size, 448.0)
+    exponent = tl.maximum(_bits(size) & 0x7F800000, 121 << 23)
+    # Adding this power of two leaves E4M3's step as the last bit, so the addition does the rounding.
+    magic = _float(exponent + (20 << 23))
     total = size + magic
-    return total - magic, (_bits(total) & 0xFF) + (exponent >> (23 - MANTISSA)) - ((127 + MIN_EXPONENT) << MANTISSA)
+    return total - magic, (_bits(total) & 0xFF) + (exponent >> 20) - (121 << 3)
+
+
+@triton.jit
+def _nearest_e2m1(size: tl.tensor) -> tl.tensor:
+    """Of a non-negative value."""
+    size = tl.minimum(size, 6.0)
+    # The last bit of 2^22 times this is E2M1's step, and is even at a tie. The products are exact.
+    anchor = tl.maximum(size, 1.5)
+    return tl.fma(anchor, 4194304.0, tl.fma(anchor, -4194304.0, size))
 
 
 @triton.jit
 def _round_block(size: tl.tensor, target: tl.tensor, decode: tl.tensor) -> tuple[tl.tensor, ...]:
-    scale, scale_bits = _round(tl.minimum(target, 448.0), 3, -6)
+    scale, scale_bits = _nearest_e4m3(target)
     factor = tl.minimum(_over(1.0, scale * decode), FLT_MAX)
-    value, code = _round(tl.minimum(size * factor[:, :, None], 6.0), 1, 0)
-    return value * scale[:, :, None], code, scale_bits
+    return _nearest_e2m1(size * factor[:, :, None]), scale, scale_bits
 
 
 @triton.jit
 def _add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
     if terms.shape[2] == 1:
-        return total + tl.reshape(terms, total.shape)
+        term = tl.reshape(terms, (terms.shape[0], terms.shape[1]))
+        return term if total is None else total + term
     else:
         halves = tl.reshape(terms, (terms.shape[0], terms.shape[1], 2, terms.shape[2] // 2))
         first, second = tl.split(tl.permute(halves, (0, 1, 3, 2)))
@@ -50,39 +60,92 @@ def _add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _squared_error(size: tl.tensor, value: tl.tensor, amax: tl.tensor) -> tl.tensor:
-    error = tl.div_rn(value * amax[:, :, None], tl.full(size.shape, 1536.0, tl.float32)) - size
-    return _add_in_order(tl.zeros((size.shape[0], size.shape[1]), tl.float32), error * error)
+def _squared_error(size: tl.tensor, value: tl.tensor, scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
+    """The reference's sum, without its division of each `value * scale * amax` by 1536.
+
+    `scale * amax` has 12 bits, so two parts of 1 / 1536 give its rounded quotient. A value is 1 or 3 times a power
+    of two, and 3 times a rounded third rounds back to the whole. Where these underflow, so do the squares.
+    """
+    unit = tl.fma(scale, amax * (1365 / 4096 / 512), scale * (amax * (1 / 4096 / 1536)))
+    error = value * unit[:, :, None] - size
+    return _add_in_order(None, error * error)
 
 
 @triton.jit
-def encode(x: tl.tensor, AMAX: tl.tensor, rows: tl.tensor, FOUR_OVER_SIX: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Quantizes FP32 [rows, blocks, 16], by the amax at `AMAX + rows` or else by each row's own.
+def block_maxima(x: tl.tensor) -> tl.tensor:
+    """The bits of each block's largest magnitude. A float maximum would skip NaN."""
+    return tl.max(_bits(x) & 0x7FFFFFFF, 2)
 
-    Returns code times block scale, the codes, the block scales' bits and the outer scales.
+
+@triton.jit
+def load_amax(AMAX: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return _bits(tl.load(AMAX + rows)) & 0x7FFFFFFF
+
+
+@triton.jit
+def round_blocks(x: tl.tensor, amax_bits: tl.tensor, FOUR_OVER_SIX: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Quantizes [rows, blocks, 16] by each row's amax. Both are BF16 values in FP32.
+
+    Returns the magnitudes on E2M1's grid, the block scales, their bits and the outer scales.
     """
-    # Maxima are taken on the bits: a float maximum would skip NaN.
-    size_bits = _bits(x) & 0x7FFFFFFF
-    block_bits = tl.max(size_bits, 2)
-    amax_bits = tl.max(block_bits, 1) if AMAX is None else _bits(tl.load(AMAX + rows)) & 0x7FFFFFFF
-    finite = amax_bits < 0x7F800000
-    size, block_amax, amax = _float(size_bits), _float(block_bits), _float(amax_bits)[:, None]
+    size, block_amax, amax = _float(_bits(x) & 0x7FFFFFFF), _float(block_maxima(x)), _float(amax_bits)[:, None]
     gain = tl.minimum(_over(1536.0 if FOUR_OVER_SIX else 2688.0, amax), FLT_MAX)
     decode = _over(1.0, gain)
 
     if FOUR_OVER_SIX:
         target = tl.div_rn(block_amax, tl.full(block_amax.shape, 6.0, tl.float32)) * gain
-        value, code, scale = _round_block(size, target, decode)
-        value4, code4, scale4 = _round_block(size, target * 1.5, decode)
-        better = _squared_error(size, value4, amax) < _squared_error(size, value, amax)
-        value, code = tl.where(better[:, :, None], value4, value), tl.where(better[:, :, None], code4, code)
-        scale = tl.where(better, scale4, scale)
+        value, scale, bits = _round_block(size, target, decode)
+        value4, scale4, bits4 = _round_block(size, target * 1.5, decode)
+        better = _squared_error(size, value4, scale4, amax) < _squared_error(size, value, scale, amax)
+        better &= block_amax * 1536.0 <= FLT_MAX  # beyond that, the reference's errors are infinite
+        value = tl.where(better[:, :, None], value4, value)
+        scale, bits = tl.where(better, scale4, scale), tl.where(better, bits4, bits)
     else:
-        value, code, scale = _round_block(size, block_amax * (gain * (1.0 / 6.0)), decode)
+        value, scale, bits = _round_block(size, block_amax * (gain * (1.0 / 6.0)), decode)
+    return value, scale, bits, tl.where(amax_bits < 0x7F800000, tl.reshape(decode, amax_bits.shape), float("nan"))
 
-    sign = _bits(x) ^ size_bits
-    outer = tl.where(finite, tl.reshape(decode, finite.shape), float("nan"))
-    return _float(_bits(value) | sign), code | ((sign >> 28) & 8), scale, outer
+
+@triton.jit
+def round_rows(x: tl.tensor, AMAX: tl.tensor, rows: tl.tensor, FOUR_OVER_SIX: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """`round_blocks` by the amax at `AMAX + rows`, or else by each row's own."""
+    return round_blocks(x, tl.max(block_maxima(x), 1) if AMAX is None else load_amax(AMAX, rows), FOUR_OVER_SIX)
+
+
+@triton.jit
+def block_values(x: tl.tensor, value: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Code times block scale, from `round_blocks`."""
+    return _float(_bits(value * scale[:, :, None]) | (_bits(x) & -0x80000000))
+
+
+@triton.jit
+def dequantized(x: tl.tensor, AMAX: tl.tensor, rows: tl.tensor, FOUR_OVER_SIX: tl.constexpr) -> tl.tensor:
+    value, scale, _, outer = round_rows(x, AMAX, rows, FOUR_OVER_SIX)
+    return block_values(x, value, scale) * outer[:, None, None]
+
+
+@triton.jit
+def _pair_up(x: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    low, high = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))
+    return low + (high << SHIFT)
+
+
+@triton.jit
+def block_codes(x: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Each block's 16 codes in one integer, from `round_blocks`."""
+    # Times 2^-126, a value has its code in bits 22 to 24.
+    sizes = _pair_up(_bits(value * 2.0**-126).to(tl.uint32), 4) >> 22
+    signs = _pair_up(_bits(x).to(tl.uint32) >> 31, 4)
+    words = _pair_up(_pair_up(sizes + (signs << 3), 8), 16)
+    return tl.reshape(_pair_up(words.to(tl.int64), 32), (x.shape[0], x.shape[1]))
+
+
+@triton.jit
+def decoded(words: tl.tensor, scale_bits: tl.tensor, outer: tl.tensor) -> tl.tensor:
+    """Code times block scale times outer scale, [words, 8], from columns of each."""
+    top = words << (28 - 4 * tl.arange(0, 8))[None, :]
+    # Moved into an FP32, E2M1's bits are 2^-126 of their value and E4M3's 2^-120, subnormals too.
+    scale = _float(scale_bits.to(tl.int32) << 20) * 2.0**120 * 2.0**118
+    return _float((top >> 6) & (0x81C00000 - (1 << 32))) * scale * (outer * 256.0)
 
 
 @triton.jit

@@ -30,18 +30,21 @@ def pack_weight(weight: Tensor, spec: ExecutionSpec) -> Weight:
 _packed_weights = WeakIdKeyDictionary()
 
 
+def _among_ranks() -> bool:
+    return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+
+
 def _pack_or_reuse(weight: Tensor, spec: ExecutionSpec) -> Weight:
     """On the CPU a checksum costs a small part of quantizing. On a GPU both are one pass over the weight.
 
     The key is the content, as optimizers write through `.data`. Among several ranks the copy would stay unsharded.
     """
-    sharded = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-    if sharded or not (weight.is_cpu and spec.quantized):
+    if _among_ranks() or not (weight.is_cpu and spec.quantized):
         return pack_weight(weight, spec)
     key = spec.weight_scale, spec.four_over_six, weight.shape, int(checksum(weight))
     if weight not in _packed_weights or _packed_weights[weight][0] != key:
         _packed_weights[weight] = key, pack_weight(weight, spec)
-    return _packed_weights[weight][1]
+    return PackedWeight(*(part.clone() for part in _packed_weights[weight][1]))  # an operator's caller owns its outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +107,23 @@ def experts(
     check_shapes(gate_up_proj.shape, down_proj.shape)
     inputs = _inputs(hidden, top_k_index, top_k_weights, down_proj.shape[1])
     weights = gate_up_proj.bfloat16().contiguous(), down_proj.bfloat16().contiguous()
-    return _forward(*inputs, *weights, spec.key)[0].to(hidden.dtype)
+    in_halves = _may_recompute() and not _needs_fc2(spec)
+    out, fc1, _, packed = _forward(*inputs, *weights, spec.key, in_halves)
+    if in_halves:
+        # torch.utils.checkpoint ends a recomputation with the last tensor that is saved, so this half runs only once.
+        down = packed[len(packed) // 2 :] or [weights[1].detach()]
+        out = _second_half(out, fc1, inputs[1], inputs[2].detach(), down, spec.key)
+    return out.to(hidden.dtype)
+
+
+def _may_recompute() -> bool:
+    """Whether hooks such as torch.utils.checkpoint's take what is saved. They do in its first pass and its second."""
+    return not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def _needs_fc2(spec: ExecutionSpec) -> bool:
+    """Whether the backward pass may have other operands than the forward pass had."""
+    return spec.backward == "original" or bool(spec.reference_only)
 
 
 def check_shapes(gate_up: torch.Size, down: torch.Size) -> None:
@@ -129,7 +148,7 @@ def _implementation(hidden: Tensor, spec: ExecutionSpec) -> ModuleType:
     return reference if spec.reference_only or not len(hidden) else backend("experts", hidden.device)
 
 
-def _call(name: str, key: str, first: Tensor, *rest: Weight) -> Any:
+def _call(name: str, key: str, first: Tensor, *rest: Weight | None) -> Any:
     spec = ExecutionSpec.from_key(key)
     with on_device(first):
         return getattr(_implementation(first, spec), name)(first, *rest, spec)
@@ -149,37 +168,75 @@ def _(hidden: Tensor, *unused: Any) -> Tensor:
 
 @torch.library.custom_op("nvfp4_plugins::experts", mutates_args=())
 def _forward(
-    hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, spec: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    packed = (_pack_or_reuse(weight, ExecutionSpec.from_key(spec)) for weight in (gate_up, down))
-    return _call("forward", spec, hidden, index, weights, *packed)
+    hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, spec: str, half: bool
+) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    """The output, FC1's, FC2's and the packed weights' parts. With `half`, the output is left to `_second_half`."""
+    packed = [_pack_or_reuse(weight, ExecutionSpec.from_key(spec)) for weight in (gate_up, down)]
+    parts = [part for weight in packed if isinstance(weight, PackedWeight) for part in weight]
+    if half:
+        return torch.empty_like(hidden), _call("first_linear", spec, hidden, index, packed[0]), down.new_empty(0), parts
+    out, fc1, fc2 = _call("forward", spec, hidden, index, weights, *packed)
+    return out, fc1, fc2, parts
 
 
 @_forward.register_fake
-def _(hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, spec: str) -> tuple[Tensor, ...]:
-    return torch.empty_like(hidden), *(hidden.new_empty(index.numel(), w.shape[1]) for w in (gate_up, down))
+def _(
+    hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, spec: str, half: bool
+) -> tuple[Any, ...]:
+    fc1, fc2 = (hidden.new_empty(index.numel(), w.shape[1]) for w in (gate_up, down))
+    packed = [PackedWeight.empty(w.shape, w.device) for w in (gate_up, down) if ExecutionSpec.from_key(spec).quantized]
+    return torch.empty_like(hidden), fc1, down.new_empty(0) if half else fc2, [part for w in packed for part in w]
+
+
+@torch.library.custom_op("nvfp4_plugins::experts_second_half", mutates_args=())
+def _second_half(unset: Tensor, fc1: Tensor, index: Tensor, weights: Tensor, down: list[Tensor], spec: str) -> Tensor:
+    """Saves nothing, and hands its gradient to the first half's unset output."""
+    return _call("second_linear", spec, fc1, index, weights, weight_from_parts(down))[0]
+
+
+@_second_half.register_fake
+def _(unset: Tensor, *unused: Any) -> Tensor:
+    return torch.empty_like(unset)
 
 
 @torch.library.custom_op("nvfp4_plugins::experts_backward", mutates_args=())
-def _backward(grad: Tensor, saved: list[Tensor], spec: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _call("backward", spec, grad, *saved)
+def _backward(
+    grad: Tensor, hidden: Tensor, index: Tensor, weights: Tensor, fc1: Tensor, fc2: Tensor | None, parts: list[Tensor],
+    spec: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    gate_up, down = weight_from_parts(parts[: len(parts) // 2]), weight_from_parts(parts[len(parts) // 2 :])
+    return _call("backward", spec, grad, hidden, index, weights, gate_up, down, fc1, fc2)
 
 
 @_backward.register_fake
-def _(grad: Tensor, saved: list[Tensor], spec: str) -> tuple[Tensor, ...]:
-    return tuple(torch.empty_like(saved[i]) for i in (0, 2, 3, 4))
+def _(
+    grad: Tensor, hidden: Tensor, index: Tensor, weights: Tensor, fc1: Tensor, fc2: Tensor | None, parts: list[Tensor],
+    spec: str,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    experts, width, inner = len(parts[0]), hidden.shape[1], fc1.shape[1] // 2
+    d_gate_up, d_down = grad.new_empty(experts, 2 * inner, width), grad.new_empty(experts, width, inner)
+    return torch.empty_like(hidden), torch.empty_like(weights), d_gate_up, d_down
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    # The parameters themselves, which FSDP frees and gathers again. A packed copy would stay unsharded.
-    ctx.save_for_backward(*inputs[:-1], *output[1:])
-    ctx.spec = inputs[-1]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    (hidden, index, weights, *parameters, ctx.spec, half), (_, fc1, fc2, packed) = inputs, output
+    needs_fc2 = _needs_fc2(ExecutionSpec.from_key(ctx.spec))
+    # FSDP frees the parameters and gathers them again. Packed copies stay unsharded, unless they are recomputed.
+    reuse = packed and not needs_fc2 and (half or not _among_ranks())
+    ctx.save_for_backward(hidden, index, weights, fc1, fc2 if needs_fc2 else None, *(packed if reuse else parameters))
+    ctx.mark_non_differentiable(fc1, fc2, *packed)
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-    d_hidden, d_weights, d_gate_up, d_down = _backward(grad.contiguous(), list(ctx.saved_tensors), ctx.spec)
-    return d_hidden, None, d_weights, d_gate_up, d_down, None
+def _differentiate(ctx: Any, grad: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    d_hidden, d_weights, d_gate_up, d_down = _backward(grad.contiguous(), *saved[:5], list(saved[5:]), ctx.spec)
+    return d_hidden, None, d_weights, d_gate_up, d_down, None, None
+
+
+def _hand_on(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    return grad, None, None, None, [None] * len(ctx.needs_input_grad[4]), None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+_second_half.register_autograd(_hand_on)

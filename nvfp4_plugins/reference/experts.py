@@ -53,7 +53,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def fc2_input(gate_up: Tensor, p: Tensor, spec: ExecutionSpec) -> Tensor:
-    """From FC1's FP32 output and the rows' router weights."""
+    """From FC1's output and the rows' router weights."""
     h = swiglu(gate_up.bfloat16() if spec.swiglu_cast == "before" else gate_up)
     return (h.float() * p if spec.router_weight == "before_fc2" else h).bfloat16()
 
@@ -62,19 +62,36 @@ def _select(weight: Weight, expert: int, k: int) -> Matrix:
     return weight.expert(expert, k) if isinstance(weight, PackedWeight) else weight[expert]
 
 
+def first_linear(hidden: Tensor, index: Tensor, gate_up_proj: Weight, spec: ExecutionSpec) -> Tensor:
+    """FC1's output by row, as SwiGLU takes it."""
+    experts, width = experts_and_rows(gate_up_proj)
+    fc1 = hidden.new_zeros(index.numel(), width, dtype=None if spec.swiglu_cast == "before" else torch.float32)
+    for expert, rows, tokens, _ in route(index, experts):
+        fc1[rows] = linear(operand(hidden[tokens], spec), _select(gate_up_proj, expert, hidden.shape[1]))
+    return fc1
+
+
+def second_linear(
+    fc1: Tensor, index: Tensor, weights: Tensor, down_proj: Weight, spec: ExecutionSpec
+) -> tuple[Tensor, Tensor]:
+    """The layer's output, and FC2's by row."""
+    experts, width = experts_and_rows(down_proj)
+    out = fc1.new_zeros(len(index), width, dtype=torch.float32)
+    fc2 = fc1.new_zeros(len(fc1), width, dtype=torch.bfloat16)
+    for expert, rows, tokens, slots in route(index, experts):
+        p = weights[tokens, slots, None].float()
+        fc2[rows] = linear(operand(fc2_input(fc1[rows], p, spec), spec), _select(down_proj, expert, fc1.shape[1] // 2))
+        out.index_add_(0, tokens, fc2[rows].float() * (p if spec.router_weight == "after_fc2" else 1.0))
+    return out.bfloat16(), fc2
+
+
 def forward(
     hidden: Tensor, index: Tensor, weights: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the layer's output, and FC1's and FC2's by row."""
-    experts, width = experts_and_rows(gate_up_proj)
-    out = torch.zeros_like(hidden, dtype=torch.float32)
-    fc1, fc2 = hidden.new_zeros(index.numel(), width), hidden.new_zeros(index.numel(), hidden.shape[1])
-    for expert, rows, tokens, slots in route(index, experts):
-        p = weights[tokens, slots, None].float()
-        fc1[rows] = gate_up = linear(operand(hidden[tokens], spec), _select(gate_up_proj, expert, hidden.shape[1]))
-        fc2[rows] = linear(operand(fc2_input(gate_up, p, spec), spec), _select(down_proj, expert, width // 2))
-        out.index_add_(0, tokens, fc2[rows].float() * (p if spec.router_weight == "after_fc2" else 1.0))
-    return out.bfloat16(), fc1, fc2
+    fc1 = first_linear(hidden, index, gate_up_proj, spec)
+    out, fc2 = second_linear(fc1, index, weights, down_proj, spec)
+    return out, fc1.bfloat16(), fc2
 
 
 def by_slot(
@@ -101,34 +118,39 @@ def backward(
     hidden: Tensor,
     index: Tensor,
     weights: Tensor,
-    gate_up_proj: Tensor,
-    down_proj: Tensor,
+    gate_up_proj: Weight,
+    down_proj: Weight,
     fc1: Tensor,
-    fc2: Tensor,
+    fc2: Tensor | None,
     spec: ExecutionSpec,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gradients of hidden, weights, gate_up_proj and down_proj. Casts and quantizers have derivative 1."""
+    """Gradients of hidden, weights, gate_up_proj and down_proj. Casts and quantizers have derivative 1.
 
-    def prime(x: Tensor, domain: Domain | str) -> Tensor:
-        if spec.backward == "original" or domain == "none":
-            return x.float()
-        return quantize(x, domain, spec.four_over_six).dequantize(torch.bfloat16).float()  # type: ignore[arg-type]
+    With dequantized operands the weights may be packed, and FC2's output may be left out: its product with
+    the gradient is that of FC2's input with its own gradient.
+    """
 
+    def prime(x: Matrix, domain: Domain | str) -> Tensor:
+        if isinstance(x, Tensor) and spec.backward != "original" and domain != "none":
+            x = quantize(x, domain, spec.four_over_six)  # type: ignore[arg-type]
+        return (x if isinstance(x, Tensor) else x.dequantize(torch.bfloat16)).float()
+
+    (experts, width), inner = experts_and_rows(down_proj), fc1.shape[1] // 2
     d_hidden, d_weights = torch.zeros_like(hidden, dtype=torch.float32), torch.zeros_like(weights)
-    d_gate_up_proj, d_down_proj = torch.zeros_like(gate_up_proj), torch.zeros_like(down_proj)
-    for expert, rows, tokens, slots in route(index, len(gate_up_proj)):
+    d_gate_up_proj, d_down_proj = hidden.new_zeros(experts, 2 * inner, width), hidden.new_zeros(experts, width, inner)
+    after = spec.router_weight == "after_fc2"
+    for expert, rows, tokens, slots in route(index, experts):
         g, p = grad[tokens].float(), weights[tokens, slots, None].float()
-        after = spec.router_weight == "after_fc2"
-        d_y = g * p if after else g
-        d_h = d_y @ prime(down_proj[expert], spec.weight_scale)
-        d_down_proj[expert] = d_y.T @ prime(fc2_input(fc1[rows].float(), p, spec), spec.activation_scale)
-        d_p = g * fc2[rows] if after else d_h * swiglu(fc1[rows])
+        d_h = g @ prime(_select(down_proj, expert, inner), spec.weight_scale)
+        h = prime(fc2_input(fc1[rows].float(), p, spec), spec.activation_scale)
+        d_down_proj[expert] = g.T @ (h * p if after else h)
+        d_p = d_h * swiglu(fc1[rows]) if not after else d_h * h if fc2 is None else g * fc2[rows]
         d_weights[tokens, slots] = d_p.sum(-1).to(weights.dtype)
 
-        d_h = d_h if after else d_h * p
+        d_h *= p
         gate, up = fc1[rows].float().chunk(2, -1)
         sigmoid = gate.sigmoid()
         d_fc1 = torch.cat([d_h * up * sigmoid * (1 + gate * (1 - sigmoid)), d_h * gate * sigmoid], -1)
         d_gate_up_proj[expert] = d_fc1.T @ prime(hidden[tokens], spec.activation_scale)
-        d_hidden.index_add_(0, tokens, d_fc1 @ prime(gate_up_proj[expert], spec.weight_scale))
+        d_hidden.index_add_(0, tokens, d_fc1 @ prime(_select(gate_up_proj, expert, width), spec.weight_scale))
     return d_hidden.bfloat16(), d_weights, d_gate_up_proj, d_down_proj

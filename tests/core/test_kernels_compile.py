@@ -10,7 +10,7 @@ from sass import overwritten_operands
 
 from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.kernels import experts, fused, launch, packed_gemm, router, strict
-from nvfp4_plugins.kernels.quantize import pack
+from nvfp4_plugins.kernels.quantize import empty_operand, pack
 from nvfp4_plugins.operands import KvCache, Rotation, SigmoidScores
 from nvfp4_plugins.sequences import Sequences
 
@@ -28,8 +28,8 @@ def check(compiled, capability):
     assert compiled
     for kernel in compiled:
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
-        if kernel.name in ("_pack", "_operand", "_rounded", "_add_and_norm"):
-            assert "fma.rn.f32" not in kernel.asm["ptx"] and "div.rn.ftz" not in kernel.asm["ptx"], kernel.name
+        if kernel.name in ("_pack", "_pack_tiles", "_operand", "_rounded", "_add_and_norm", "_between_linears"):
+            assert not kernel.metadata.enable_fp_fusion and "div.rn.ftz" not in kernel.asm["ptx"], kernel.name
         native = set(re.findall(r"(tcgen05\.mma|mma\.sync)\S*kind::mxf4nvf4\.block_scale", kernel.asm["ptx"]))
         assert native == ({FP4_INSTRUCTION[capability]} if kernel.name == "_native_gemm" else set()), kernel.name
         # A kernel that may start early and did not wait would read inputs that are not yet written.
@@ -47,7 +47,8 @@ def test_experts(monkeypatch, capability):
             inputs = empty(count, 2048), empty(count, 8, dtype=torch.int64), empty(count, 8)
             experts.forward(*inputs, *weights, spec.unquantized())
             out, fc1, fc2 = experts.forward(*inputs, *packed, spec)
-        experts.backward(out, *inputs, *weights, fc1, fc2, spec)
+        # Both ways for the backward pass to get its operands.
+        experts.backward(out, *inputs, *((*weights, fc1, fc2) if spec.four_over_six else (*packed, fc1, None)), spec)
     check(compiled, capability)
     assert ("_native_gemm" in {kernel.name for kernel in compiled}) == (capability in FP4_INSTRUCTION)
 
@@ -60,6 +61,13 @@ def test_fused_steps(monkeypatch, capability):
     rows = fused.run_experts(empty(1, 128), 8, True, None, empty(1, dtype=torch.int64), x, operand, *packed, spec)
     fused.add_and_norm(x, rows, 1.0, x[0], 1e-6, None)
     check(compiled, capability)
+
+    compiled.clear()
+    for x in (empty(1, 2048), empty(4096, 2048)):
+        operand, fast = empty_operand(x, 2048), ExecutionSpec.preset("fast")
+        fused.run_experts(x[:, :128], 8, True, None, None, x, operand, *packed, fast)
+    check(compiled, capability)
+    assert "_operand" not in {kernel.name for kernel in compiled}
 
 
 @pytest.mark.parametrize("count", [1, 8])

@@ -12,10 +12,12 @@ from helpers import (
     same_bits,
     vector_files,
 )
+from torch.utils.checkpoint import checkpoint
 
 from nvfp4_plugins import ExecutionSpec, experts, pack_experts, quantize
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.format import E2M1_VALUES, PackedWeight
+from nvfp4_plugins.reference import experts as reference
 from nvfp4_plugins.reference import quantize as reference_quantize
 from nvfp4_plugins.spec import PRESETS
 
@@ -115,7 +117,7 @@ def test_gradients_follow_the_design(spec):
     moved = torch.autograd.grad(
         experts(leaves[0], index, *leaves[1:], spec.replace(router_weight="before_fc2")), leaves, grad
     )
-    assert max(map(relative_error, moved, want)) < 0.3 and not same_bits(moved[1], got[1])
+    assert max(map(relative_error, moved, want)) < 0.3 and not same_bits(moved[3], got[3])
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
@@ -133,7 +135,7 @@ def test_non_finite_values(bad):
 def test_operators_pass_torchs_checks_and_take_no_tokens():
     (hidden, index, weights), matrices = routed(4, 32, 3, 2), layer_weights(3, 32, 16)
     assert experts(hidden[:0], index[:0], weights[:0], *matrices, DEFAULT).shape == (0, 32)
-    arguments = hidden.requires_grad_(), index, weights, *matrices, DEFAULT.key
+    arguments = hidden.requires_grad_(), index, weights, *matrices, DEFAULT.key, False
     assert set(torch.library.opcheck(torch.ops.nvfp4_plugins.experts, arguments).values()) == {"SUCCESS"}
 
 
@@ -173,3 +175,23 @@ def test_unchanged_weights_are_quantized_once_and_the_cache_cannot_go_stale(monk
     matrices[1].data[0, 0, 0] += 100  # which no version counter sees
     assert packings() == 1
     assert packings(ExecutionSpec.preset("miles")) == 2
+
+
+@each_preset
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_what_a_recomputation_repeats_and_what_waits_for_the_backward_pass(monkeypatch, spec, ranks):
+    (hidden, index, weights), matrices, grad = routed(9, 64, 3, 2), layer_weights(3, 64, 32), randn(9, 64)
+    leaves, calls, second = [t.requires_grad_() for t in (hidden, weights, *matrices)], [], reference.second_linear
+    monkeypatch.setattr(reference, "second_linear", lambda *arguments: calls.append(1) or second(*arguments))
+    monkeypatch.setattr("nvfp4_plugins.ops.experts._among_ranks", lambda: ranks > 1)
+    own_operands = spec.backward == "dequantized"
+
+    want = experts(hidden, index, weights, *matrices, spec)
+    packed = any(saved is not None and saved.dtype == torch.uint8 for saved in want.grad_fn.saved_tensors)
+    assert packed == (own_operands and ranks == 1)
+    gradients = torch.autograd.grad(want, leaves, grad)
+
+    calls.clear()
+    got = checkpoint(experts, hidden, index, weights, *matrices, spec, use_reentrant=False)
+    assert same_bits(got, want) and all(map(same_bits, torch.autograd.grad(got, leaves, grad), gradients))
+    assert len(calls) == (1 if own_operands else 2)

@@ -8,6 +8,7 @@ from tiny import STRICT_FAMILIES, tiny_model
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.models import recompute, strict
+from nvfp4_plugins.reference import experts as reference_experts
 from nvfp4_plugins.reference import strict as reference
 
 STRICT = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
@@ -98,3 +99,15 @@ def test_recomputation_runs_attention_once_where_there_is_room(monkeypatch, reen
         monkeypatch.setattr(recompute, "_room", lambda device, room=room: room)
         got, count = gradients()
         assert count == expected and all(map(same_bits, got, want))
+
+
+@each_family
+def test_recomputation_stops_before_the_experts_second_linear(monkeypatch, family):
+    model = convert(tiny_model(family), ExecutionSpec(alignment="strict")).train()
+    runs, second = [], reference_experts.second_linear
+    monkeypatch.setattr(reference_experts, "second_linear", lambda *a: runs.append(1) or second(*a))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    loss = model(torch.randint(331, (2, 9)), use_cache=False).logits.float().square().sum()
+    forward = len(runs)
+    loss.backward()
+    assert len(runs) == forward > 0

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nvfp4_plugins import ExecutionSpec, experts, pack_experts, quantize
 from nvfp4_plugins.format import weight_parts
+from nvfp4_plugins.kernels import launch
 from nvfp4_plugins.kernels.experts import expert_linear, gemm_for
 from nvfp4_plugins.kernels.routing import route
 from nvfp4_plugins.ops.experts import pack_weight
@@ -131,8 +132,15 @@ def test_gradients_follow_the_design(spec):
         assert relative_error(got[0], design_gradients(grad, *arguments, other)[0]) > 0.02
 
 
-@pytest.mark.parametrize("sizes", [[0, 1, 63, 65, 0, 127, 129], [0, 0, 200, 0, 0, 0, 0]])
-def test_uneven_experts_in_recycled_memory(sizes):
+@pytest.mark.parametrize(
+    ("sizes", "tma"),
+    [([0, 1, 63, 65, 0, 127, 129], False), ([0, 1, 63, 65, 0, 127, 129], True), ([0, 0, 200, 0, 0, 0, 0], False)],
+)
+def test_uneven_experts_in_recycled_memory(monkeypatch, sizes, tma):
+    if not GPU and tma:
+        monkeypatch.setattr(launch, "grouped_gemm", lambda *sizes: {"BM": 128, "BN": 64, "BK": 64})
+    if not (GPU and tma):
+        monkeypatch.setattr(launch, "uses_tma", lambda device: tma)
     index = torch.arange(-1, 7).repeat_interleave(torch.tensor([3, *sizes]))[:, None].to(DEVICE)
     arguments = randn(len(index), 48), index, randn(len(index), 1), *layer_weights(7, 48, 32)
     grad = randn(len(index), 48)
@@ -141,6 +149,15 @@ def test_uneven_experts_in_recycled_memory(sizes):
     assert all(relative_error(a, b) < 0.006 for a, b in zip(got, design_gradients(grad, *arguments, DEFAULT)))
     empty = torch.tensor(sizes) == 0
     assert not any(part.any() for part in (got[0][:3], got[1][:3], got[2][empty], got[3][empty]))
+
+
+@pytest.mark.parametrize("name", ["default", "bf16"])
+def test_gradients_are_the_same_from_packed_weights_from_parameters_and_in_halves(monkeypatch, name):
+    arguments = randn(5, H), *routed(5, H, 2, 2), *layer_weights(2, H, INNER), SPECS[name]
+    want = gradients(*arguments)
+    monkeypatch.setattr("nvfp4_plugins.ops.experts._among_ranks", lambda: True)
+    for run in (experts, lambda *a: checkpoint(experts, *a, use_reentrant=False)):
+        assert all(map(same_bits, gradients(*arguments, run=run), want))
 
 
 @needs_gpu

@@ -16,6 +16,8 @@ SPECS = {"default": ExecutionSpec(), "miles": ExecutionSpec.preset("miles"), "w4
 @pytest.mark.parametrize("name", [*SPECS, "bf16"])
 def test_from_one_residual_to_the_next(name):
     spec, (experts, width, inner, k) = SPECS.get(name) or ExecutionSpec().unquantized(), (6, 80, 32, 2)
+    if name == "w4a16":
+        inner = 192  # whole tiles, so that FC1's kernel applies SwiGLU
     if GPU:
         experts, width, inner, k = 32, 2048 if name == "default" else 576, 256, 4
     packed, norm, scale = pack_experts(*layer_weights(experts, width, inner), spec), randn(width), 0.22

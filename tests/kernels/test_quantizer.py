@@ -7,7 +7,7 @@ from helpers import DEVICE, check_vectors, randn, same_bits, vector_files
 from nvfp4_plugins import quantize
 from nvfp4_plugins.format import PackedWeight, QuantizedTensor
 from nvfp4_plugins.kernels.packed_gemm import decode
-from nvfp4_plugins.kernels.quantize import pack, rounded
+from nvfp4_plugins.kernels.quantize import pack, rounded, unpack
 from nvfp4_plugins.reference import experts as reference
 from nvfp4_plugins.reference.quantize import quantize as reference_quantize
 
@@ -22,12 +22,16 @@ def test_outside_vectors(path):
     ("domain", "width"), [("row", 16), ("row", 704), ("row", 2048), ("expert", 96), ("tensor", 160)]
 )
 def test_equals_the_reference(domain, width, four_over_six):
-    x = randn(3, 4099 if DEVICE.type == "cuda" else 131, width, spread=3.0)
+    x = randn(4, 4099 if DEVICE.type == "cuda" else 131, width, spread=3.0)
     x[0, 0], x[0, 1, :16], x[1, 2, 0] = 0, -0.0, 1e7
     x[2] *= 2.0**-120
+    # Whole numbers tie and leave blocks without error. Large rows make 4over6's errors overflow.
+    x[3] = randn(*x[3].shape).mul(2).round().clamp(-6, 6) * 2.0 ** (torch.arange(len(x[3])) % 126)[:, None].to(x)
+    x[3, 124] = 2.0**124
     want = reference_quantize(x.cpu(), domain, four_over_six)
     assert all(map(same_bits, quantize(x, domain, four_over_six), want))
-    assert all(map(same_bits, pack(x, domain, four_over_six), PackedWeight.tiled(want)))
+    assert all(map(same_bits, packed := pack(x, domain, four_over_six), PackedWeight.tiled(want)))
+    assert same_bits(unpack(packed, width), want.dequantize(torch.bfloat16))
     assert same_bits(rounded(x, domain, four_over_six=four_over_six), want.dequantize(torch.bfloat16))
     assert not same_bits(quantize(x, domain, not four_over_six).codes, want.codes)
 
@@ -37,6 +41,9 @@ def test_non_finite_input_marks_its_row_alone(bad):
     x = randn(4, 64)
     x[2, 37] = bad
     got, want = quantize(x), reference_quantize(x.cpu(), "row", False)
+    assert got.outer_scale.isnan().tolist() == [False, False, True, False]
+    assert same_bits(got.codes, want.codes) and same_bits(got.block_scales, want.block_scales)
+    got = pack(x[None], "row", False).expert(0, 64)
     assert got.outer_scale.isnan().tolist() == [False, False, True, False]
     assert same_bits(got.codes, want.codes) and same_bits(got.block_scales, want.block_scales)
 

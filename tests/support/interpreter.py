@@ -55,6 +55,8 @@ def install():
 
     kv_cache.code_of_pair = code_of_pair
     launch.rows = many_rows
+    launch.pack = lambda width, pack=launch.pack: {**pack(width), "ROWS": 128}
+    launch.unpack = lambda: {"ROWS": 128, "TILES": 4}
     launch.top_k = lambda: {"ROWS": 64}
     packed_gemm._multiply_pairs = multiply_pairs
     packed_gemm._finished = lambda acc: acc
