@@ -46,7 +46,8 @@ case $suite in
     ;;
   openrlhf)
     use openrlhf
-    usual tests/core/test_patching.py tests/openrlhf "$@"
+    # INT4 needs compressed-tensors, and a transformers that loads packed experts to compare with.
+    usual tests/core/test_{patching,dequantize_int4}.py tests/openrlhf "$@"
     usual tests/vllm/test_{engine,patched}.py -k "seam or qwen3 or patch" "$@"
     ;;
   sglang)
@@ -78,7 +79,7 @@ case $suite in
     ;;
   latest)
     use latest
-    usual tests/core/test_{convert,strict_model,patching}.py "$@"
+    usual tests/core/test_{convert,strict_model,patching,dequantize,dequantize_int4}.py "$@"
     usual tests/vllm "$@"
     use latest-sglang
     usual tests/core/test_patching.py tests/sglang/test_{engine,commands}.py "$@"

@@ -1,1 +1,1 @@
-"""Reads a Hugging Face checkpoint as transformers does, but one tensor at a time, for `export` and `diagnose`."""
+"""Reads a Hugging Face checkpoint as transformers does, but one tensor at a time, for the commands."""

@@ -28,6 +28,8 @@ class Entry(NamedTuple):
 
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    dtype: str = ""
+    """As a safetensors header names it, such as F8_E4M3. Empty for a tensor from elsewhere."""
 
 
 def damaged(path: Path, cause: Exception | str) -> SettingError:
@@ -89,8 +91,8 @@ def _safetensors(path: Path) -> dict[str, Entry]:
         file = safe_open(path, "pt", backend="pread")
     except (OSError, SafetensorError) as error:
         raise damaged(path, error) from None
-    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
-    return {name: Entry(shape, functools.partial(read, name)) for name, shape in shapes.items()}
+    headers = ((name, file.get_slice(name)) for name in file.offset_keys())
+    return {name: Entry(tuple(x.get_shape()), functools.partial(read, name), x.get_dtype()) for name, x in headers}
 
 
 def _pickled(path: Path) -> dict[str, Entry]:

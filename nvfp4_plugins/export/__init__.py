@@ -1,1 +1,1 @@
-"""`nvfp4 export`: a trained checkpoint as packed safetensors."""
+"""Writes checkpoints: a trained one with packed experts (`export`), and a published one in BF16 (`dequantize`)."""

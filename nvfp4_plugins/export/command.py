@@ -1,6 +1,9 @@
-"""The command line of `nvfp4 export`."""
+"""The command line of `nvfp4 export` and `nvfp4 dequantize`."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from .. import record
@@ -24,6 +27,12 @@ def register(commands: Any) -> None:
     add("--prompts", type=local_path, metavar="FILE", help=PROMPTS_HELP)
     add("--sequences", type=within(int, 2, 4096), metavar="N", help=f"prompts to read (default: {SEQUENCES})")
     add("--tokens", type=within(int, 1, 32768), metavar="N", help=f"longer prompts are cut (default: {TOKENS})")
+
+    text = "write BF16 master weights from a checkpoint in block FP8, MXFP4 or INT4"
+    dequantize = commands.add_parser("dequantize", help=text, description=text, allow_abbrev=False)
+    dequantize.set_defaults(run=_dequantize)
+    dequantize.add_argument("checkpoint", metavar="CHECKPOINT", help="a model's folder or hub name")
+    dequantize.add_argument("out", type=local_path, metavar="OUT", help="a new or empty folder")
 
 
 def _choose_spec(config: Any, options: list[str]) -> ExecutionSpec:
@@ -58,17 +67,41 @@ def _run(arguments: argparse.Namespace) -> int:
     from .weights import Weights
 
     out = check_destination(arguments.out, arguments.checkpoint)
-    try:
+    with _reading(arguments.checkpoint):
         source = open_source(arguments.checkpoint)
         check_destination(out, source.folder)  # a hub name's folder is known only now
         weights = Weights(source, _choose_spec(source.config, arguments.nvfp4))
-    except OSError as error:
-        raise SettingError(f"cannot read {arguments.checkpoint}: {error}") from None
     with staged(out) as folder:
         if arguments.format == "plugin":
             summary = packed.write(weights, folder)
         else:
             summary = modelopt.write(weights, folder, arguments.prompts, sequences, tokens)
+    return _report(out, summary)
+
+
+def _dequantize(arguments: argparse.Namespace) -> int:
+    from .destination import check_destination, staged
+    from .masters import Masters
+
+    out = check_destination(arguments.out, arguments.checkpoint)
+    with _reading(arguments.checkpoint):
+        masters = Masters(arguments.checkpoint)
+    check_destination(out, masters.folder)
+    print(f"nvfp4: decoding {masters.description}", flush=True)
+    with staged(out) as folder:
+        summary = masters.write(folder)
+    return _report(out, summary)
+
+
+@contextmanager
+def _reading(checkpoint: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SettingError(f"cannot read {checkpoint}: {error}") from None
+
+
+def _report(out: Path, summary: list[str]) -> int:
     size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     print(f"nvfp4: wrote {out}, {size / 2**20:,.1f} MiB of weights", *summary, sep="\n")
     return 0

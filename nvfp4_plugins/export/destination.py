@@ -122,20 +122,26 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def write_companions(folder: Path, weights: Weights, **entries: Any) -> None:
-    """Call it last: without `config.json`, nothing takes what a killed export leaves for a model."""
-    source = weights.source
-    for path in weights.files:
-        target = folder / path.relative_to(source.folder)
-        target.parent.mkdir(exist_ok=True)
+def copy_companions(folder: Path, source: Path, files: Iterable[Path]) -> dict[str, Any]:
+    """Returns the entries for `config.json`. Write it last, so that nothing takes a killed run's files for a model."""
+    for path in files:
+        target = folder / path.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
     # The checkpoint's own text, as this transformers may write keys that an engine's does not know.
-    config = json.loads((source.folder / "config.json").read_bytes())
+    config = json.loads((source / "config.json").read_bytes())
     for part in (config, config.get("text_config") or {}):
         part.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in part})
+    config.pop("transformers_weights", None)
+    return {**config, "dtype": "bfloat16"}
+
+
+def write_companions(folder: Path, weights: Weights, **entries: Any) -> None:
+    """Call it last, as it writes `config.json`."""
+    config = copy_companions(folder, weights.source.folder, weights.files)
+    for part in (config, config.get("text_config") or {}):
         part.update({key: value for key, value in weights.config_changes.items() if key in part})
     if not weights.config_changes.get("tie_word_embeddings", True):  # the config may have left it to a default
         config["tie_word_embeddings"] = False
-    for key in (record.KEY, "transformers_weights"):
-        config.pop(key, None)
-    write_json(folder / "config.json", {**config, "dtype": "bfloat16", **entries})
+    config.pop(record.KEY, None)
+    write_json(folder / "config.json", config | entries)

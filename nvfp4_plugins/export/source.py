@@ -28,14 +28,22 @@ class Source(NamedTuple):
     """Whether the tensors are the model's state dict, and not what `save_pretrained` makes of it."""
 
 
-def open_source(name: str) -> Source:
-    """Finds missing and truncated files, and reads no weight yet."""
+def locate(name: str) -> tuple[Path, str | Path]:
+    """The folder of a checkpoint's small files, and where its weights are: there too, or under a hub name."""
     folder = Path(os.path.expanduser(name))
     if not os.path.exists(folder):
-        config = _config(folder := _from_hub(name))
-        return Source(folder, config, read_weights(name, config))
+        return _from_hub(name), name
     if not folder.is_dir():
         raise SettingError(f"{name} is a file: give the checkpoint's folder")
+    return folder, folder
+
+
+def open_source(name: str) -> Source:
+    """Finds missing and truncated files, and reads no weight yet."""
+    folder, model = locate(name)
+    if model != folder:
+        config = _config(folder)
+        return Source(folder, config, read_weights(model, config))
     if (folder / "actor").is_dir():
         folder /= "actor"
     if (folder / "../fsdp_config.json").exists() and not any(folder.glob("*.safetensors")):
@@ -53,10 +61,11 @@ def open_source(name: str) -> Source:
     return Source(folder, config, read_weights(folder, config))
 
 
-def companions(folder: Path) -> tuple[list[Path], list[str]]:
-    """The files that an export copies, and the names of the folders that it does not. Raises for a broken link."""
+def companions(folder: Path, nested: bool = False) -> tuple[list[Path], list[str]]:
+    """The files to copy, and the names of the subfolders, whose files count if `nested`. Raises for a broken link."""
     files, folders = [], []
-    for path in sorted([*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*")]):
+    inner = [path for path in folder.glob("[!.]*/**/*") if "/." not in str(path.relative_to(folder))] if nested else []
+    for path in sorted({*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*"), *inner}):
         if path == folder / "config.json" or any(map(path.match, (".*", *_WEIGHTS, *_ABOUT_WEIGHTS))):
             continue
         if path.is_file() and os.access(path, os.R_OK):

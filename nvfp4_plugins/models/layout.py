@@ -29,7 +29,10 @@ def layer_count(config: Any) -> int:
 
 def check_unquantized(config: Any) -> None:
     if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
-        raise SettingError("the checkpoint is already quantized (it has a quantization_config): use its BF16 release")
+        raise SettingError(
+            "the checkpoint is already quantized (it has a quantization_config): use its BF16 release, or make one "
+            "from block FP8, MXFP4 or INT4 with `nvfp4 dequantize CHECKPOINT OUT`"
+        )
 
 
 def expert_modules(model: nn.Module) -> dict[int, tuple[str, Any]]:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import shlex
 from typing import Any
 
 from .. import record
@@ -21,7 +22,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("plan", help="simulate an RL job, and choose its settings", allow_abbrev=False)
     parser.set_defaults(run=_plan)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a BF16 checkpoint's folder or hub name; only its config is read")
+    add("model", metavar="MODEL", help="a checkpoint's folder or hub name; only its config is read")
     add("--gpus", required=True, metavar="NxGPU", help=f"such as 8xH100; the GPUs are {', '.join(GPUS)}")
     add("--nvfp4", action="append", default=[], metavar="KEY=VALUE", help="changes the model's spec, or sets ratio=own")
     add(
@@ -79,13 +80,17 @@ def _plan(arguments: argparse.Namespace) -> int:
     unit = work.batch_unit(cluster.gpus, math.lcm(*intervals))
     work = dataclasses.replace(work, batch=arguments.batch or -(-work.batch // unit) * unit)
 
+    from ..checkpoints.published import read_published
     from ..models.loading import load_config, model_files
     from . import report, search
     from .mismatch import read_report
     from .shape import Shape
 
-    config = load_config(arguments.model)
-    check_outputs({"--html": page}, [*arguments.report, *spec_files(arguments.nvfp4), *model_files(arguments.model)])
+    if published := read_published(arguments.model):
+        config, files = published.config, [path for path in published.folder.glob("*") if path.suffix != ".html"]
+    else:
+        config, files = load_config(arguments.model), model_files(arguments.model)
+    check_outputs({"--html": page}, [*arguments.report, *spec_files(arguments.nvfp4), *files])
     recorded = record.recorded_spec(config)
     # As in training, the alignment is chosen afresh.
     spec, ratio = _read_options(arguments.nvfp4, recorded and recorded.replace(alignment="auto"))
@@ -109,6 +114,9 @@ def _plan(arguments: argparse.Namespace) -> int:
     jobs = [Job(shape, cluster, work, setting) for setting in search.settings(shape, cluster, work, knobs)]
     rows = [search.evaluate(job, measurements) for job in jobs]
     plan = report.Plan(arguments.model, rows, measurements, *search.recommend(rows, arguments.max_mismatch))
+    if published:
+        command = f"nvfp4 dequantize {shlex.quote(arguments.model)} OUT"
+        print(f"The checkpoint is in {published.form}. The plan is for its BF16 master weights: run `{command}`.\n")
     print(report.as_text(plan))
     if page:
         write_output(page, report.as_html(plan))

@@ -74,7 +74,7 @@ def test_recompute_gives_the_same_gradients(alignment):
         ("gpt_oss", {"num_local_experts": 4}, "has biases"),
         ("qwen3_moe", {"hidden_act": "gelu"}, "not SiLU"),
         ("qwen3_moe", {"moe_intermediate_size": 40}, "intermediate size is 40"),
-        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
+        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "already quantized.*`nvfp4 dequantize"),
         ("qwen3_moe", {"num_hidden_layers": 7, "mlp_only_layers": list(range(6))}, "leaves no expert layer"),
     ],
 )

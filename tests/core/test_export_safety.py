@@ -11,6 +11,7 @@ import pytest
 import torch
 from exports import export, tensors_in
 from helpers import GPU
+from published import FP8, as_fp8, dequantize, publish
 from tiny import tiny_model
 
 from nvfp4_plugins.cli import main
@@ -119,6 +120,40 @@ def test_memory_stays_far_below_the_size_of_the_export(tmp_path, checkpoint, mon
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = resident("VmRSS")
         written = sum(path.stat().st_size for path in export(tmp_path / "large", tmp_path / "out", *options).iterdir())
+        assert resident("VmHWM") - before < written / 3
+
+    assert in_a_child(measured) == 0
+
+
+@forks
+def test_dequantize_spares_its_input_and_runs_again_after_a_kill(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(destination, "SHARD_BYTES", 50_000)
+    before = contents(checkpoint := publish(tmp_path / "in", FP8, as_fp8))
+
+    def killed():
+        original = destination.save_file
+        destination.save_file = lambda *arguments: (original(*arguments), signal.raise_signal(signal.SIGKILL))
+        dequantize(checkpoint, tmp_path / "out")
+
+    assert in_a_child(killed) == -signal.SIGKILL and not list(tmp_path.glob("out*/config.json"))
+    done = contents(dequantize(checkpoint, tmp_path / "out"))
+    assert list(tmp_path.glob("out*")) == [tmp_path / "out"]
+    for out in (checkpoint, checkpoint / "bf16", tmp_path / "out"):
+        assert main(["dequantize", str(checkpoint), str(out)]) == 2
+    assert contents(checkpoint) == before and contents(tmp_path / "out") == done
+
+
+@forks
+def test_dequantize_needs_far_less_memory_than_it_writes(tmp_path, monkeypatch):
+    monkeypatch.setattr(destination, "SHARD_BYTES", 2 << 20)
+    small = publish(tmp_path / "small", FP8, as_fp8)
+    large = publish(tmp_path / "large", FP8, as_fp8, num_hidden_layers=12, hidden_size=256, moe_intermediate_size=512)
+
+    def measured():
+        dequantize(small, tmp_path / "warm")
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident("VmRSS")
+        written = sum(path.stat().st_size for path in dequantize(large, tmp_path / "out").iterdir())
         assert resident("VmHWM") - before < written / 3
 
     assert in_a_child(measured) == 0

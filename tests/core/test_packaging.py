@@ -112,6 +112,7 @@ def test_the_dependencies_are_what_the_package_imports():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 modules.add(node.module.partition(".")[0])
     modules -= {"nvfp4_plugins", *sys.stdlib_module_names, *BROUGHT_BY_OTHERS}
+    modules.remove("compressed_tensors")  # which `nvfp4 dequantize` asks for when it meets INT4
     distributions = packages_distributions()
     imported = {canonicalize_name(distributions.get(module, [module])[0]) for module in modules}
     # transformers needs jinja2 for chat templates, but does not ask for it.

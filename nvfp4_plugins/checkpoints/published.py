@@ -1,0 +1,108 @@
+"""Recognises the quantized forms in which models are published, by their config alone."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+
+from .. import record
+from ..errors import SettingError
+from ..models.loading import first_line
+
+FP8, MXFP4, INT4 = "block FP8", "MXFP4", "INT4"
+_KEY = "quantization_config"
+_ALIASES = {"kimi_k2": "deepseek_v3"}
+"""Model types that need remote code under their published names. transformers itself reads Kimi-K2.5's text so."""
+
+
+class Published(NamedTuple):
+    form: str
+    settings: dict[str, Any]
+    """Its `quantization_config`."""
+    config: Any
+    """The config of the same model in BF16."""
+    folder: Path
+
+
+def read_published(model: str) -> Published | None:
+    """None unless the config of this folder or hub name is readable and quantized. Raises for an unknown form."""
+    try:
+        entries = transformers.PretrainedConfig.get_config_dict(model)[0]
+        settings = next(filter(None, (part.get(_KEY) for part in _parts(entries))), None)
+    except Exception:  # `load_config` has a message for each cause
+        return None
+    if settings is None:
+        return None
+    try:
+        form = _form(settings)
+    except (AttributeError, TypeError):
+        raise SettingError(f"the {_KEY} in the config.json of {model} is malformed: copy the file again") from None
+    remove_quantization(entries)
+    if not isinstance(kind := entries.get("model_type"), str) or kind not in transformers.CONFIG_MAPPING:
+        raise SettingError(f"transformers {transformers.__version__} does not know the model_type {kind!r} of {model}")
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(entries)
+    except Exception as error:  # each config class fails in its own way
+        raise SettingError(f"the config.json of {model} is malformed: {first_line(error)}") from None
+    path = model if os.path.isfile(model) else transformers.utils.cached_file(model, "config.json")
+    return Published(form, settings, config, Path(path).parent)
+
+
+def remove_quantization(entries: dict[str, Any]) -> None:
+    """Turns the entries of a published config.json into those of the same model in BF16, for stock transformers."""
+    for part in _parts(entries):
+        part.pop(_KEY, None)
+    if alias := _ALIASES.get(str(entries.get("model_type"))):
+        entries["model_type"] = alias
+        # Its tokenizer needs trust_remote_code, which would then choose the remote model too.
+        entries.pop("auto_map", None)
+
+
+def _parts(entries: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    return entries, entries.get("text_config") or {}
+
+
+def _form(settings: dict[str, Any]) -> str:
+    if record.is_mark(settings):
+        raise SettingError("the checkpoint is already quantized by `nvfp4 export`: give the one that it was made from")
+    method = settings.get("quant_method")
+    if method == "fp8":
+        block = settings.get("weight_block_size")
+        if not (isinstance(block, list) and len(block) == 2 and all(map(_is_size, block))):
+            raise _unknown(f"fp8 with weight_block_size={json.dumps(block)}")
+        _expect(method, settings, fmt=("e4m3", None), activation_scheme=("dynamic", None))
+        return FP8
+    if method == "mxfp4":
+        return MXFP4
+    if method != "compressed-tensors":
+        raise _unknown(f"quant_method={json.dumps(method)}")
+    # Without its rotations or its sparsity masks, a decoded weight would be another model's.
+    absent: tuple[Any, ...] = (None, {})
+    _expect(method, settings, format=("pack-quantized",), quantization_status=("compressed",))
+    _expect(method, settings, transform_config=absent, sparsity_config=absent, kv_cache_scheme=absent)
+    groups = settings.get("config_groups").values()  # type: ignore[union-attr]
+    for group in groups:
+        _expect(method, group, format=("pack-quantized", None), input_activations=absent, output_activations=absent)
+        _expect(method, group.get("weights"), type=("int",), num_bits=(4,), strategy=("group",), symmetric=(True,))
+        _expect(method, group["weights"], actorder=(None, False, "weight", "static"))
+    sizes = [group["weights"].get("group_size") for group in groups]
+    if len(set(sizes)) != 1 or not _is_size(sizes[0]):
+        raise _unknown(f"{method} with the group sizes {json.dumps(sizes)}")
+    return INT4
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 < value <= 1 << 14
+
+
+def _expect(method: str, settings: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
+    for key, values in allowed.items():
+        if (value := settings.get(key)) not in values:
+            raise _unknown(f"{method} with {key}" + ("" if isinstance(value, dict) else f"={json.dumps(value)}"))
+
+
+def _unknown(form: str) -> SettingError:
+    known = f"{FP8}, {MXFP4} and compressed-tensors' symmetric {INT4}"
+    return SettingError(f"the checkpoint is quantized as {form}, and only {known} can be read: use its BF16 release")
