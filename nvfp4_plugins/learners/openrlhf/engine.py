@@ -5,6 +5,7 @@ from typing import Any
 
 import ray
 from openrlhf.trainer.ray import vllm_engine
+from openrlhf.utils.agent import SingleTurnAgentExecutor
 
 from ...plugins.manager import Plugins
 
@@ -24,9 +25,15 @@ def replace_engine(plugins: Plugins) -> None:
             await super().__init__(**arguments | changes)
 
         async def generate_responses(self, *, sampling_params: Any, **request: Any) -> Any:
+            from vllm.sampling_params import RequestOutputKind
+
+            sampling_params = copy.copy(sampling_params)
             if compares:
-                sampling_params = copy.copy(sampling_params)
                 sampling_params.min_tokens, sampling_params.logprobs = 0, sampling_params.logprobs or 0
+            if type(self.executor) is SingleTurnAgentExecutor:
+                # It reads the tokens of the last output. An agent may read text, or outputs on the way.
+                sampling_params.detokenize = bool(sampling_params.stop)
+                sampling_params.output_kind = RequestOutputKind.FINAL_ONLY
             return await super().generate_responses(sampling_params=sampling_params, **request)
 
         async def collective_rpc(self, method: Any, *arguments: Any) -> Any:

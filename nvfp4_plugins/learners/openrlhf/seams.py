@@ -36,6 +36,7 @@ _WRAPPED = (
 )
 _USED = (
     "openrlhf.models:Actor.forward",
+    "openrlhf.utils.agent:SingleTurnAgentExecutor",
     "openrlhf.trainer.ppo_utils.experience:make_experience_batch",
     "openrlhf.utils.vlm_utils:merge_mm_train_inputs",
     "openrlhf.trainer.ray.utils:get_physical_gpu_id",
