@@ -62,8 +62,8 @@ def plant(trainer_class):
     def faulty(trainer, manager, *update):
         if trainer.trainer_mode != "sync":
             trainer.replay_buffer.poll_interval = 0.1  # verl would idle for up to 2 seconds in each step
-        if trainer.global_steps == 1:
-            report_loops(trainer, manager.replicas[0].servers[0])
+        for replica in manager.replicas:
+            report_loops(trainer, replica.servers[0])
         sync_by = functools.partial(sync, trainer, manager)
         if trainer.global_steps == FAULTS.get("skip_sync"):
             expect_noticed("learner", lambda: sync_by(lambda: None), SyncError)
