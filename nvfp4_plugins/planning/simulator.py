@@ -15,6 +15,8 @@ from .job import Job, Workload
 from .memory import MAX_SEQUENCES, Placement
 
 _GRID = 512
+_PLUGINS_POLL = 0.1
+"""Seconds between the synchronous trainer's looks for finished rollouts, under the plugin."""
 
 
 class Outcome(NamedTuple):
@@ -130,6 +132,7 @@ def simulate(job: Job, placement: Placement) -> Outcome:
     prompts = np.arange(len(samplers.lengths))
     submitted, waiting = (prompts // work.batch - setting.ahead).clip(0), np.ones(len(prompts), dtype=bool)
     mini_batch, separate = work.batch // setting.updates, bool(setting.sampler_gpus)
+    poll = min(job.cpu.poll, _PLUGINS_POLL) if setting.spec and not setting.off_policy else job.cpu.poll
     versions: list[float] = []  # the iteration at which each step's weights reached the samplers
 
     def take(count: int, step: int) -> tuple[np.ndarray, float]:
@@ -139,8 +142,8 @@ def simulate(job: Job, placement: Placement) -> Outcome:
         overdue = ends[step - submitted[candidates] >= setting.off_policy]
         seconds = samplers.run_until(max(np.partition(ends, count - 1)[count - 1], overdue.max(initial=0)))
         if seconds:  # the samplers go on until the trainer next looks
-            samplers.run_for(job.cpu.poll / 2)
-            seconds += job.cpu.poll / 2
+            samplers.run_for(poll / 2)
+            seconds += poll / 2
         taken = candidates[ends <= samplers.iteration][:count]
         waiting[taken] = False
         return taken, seconds
