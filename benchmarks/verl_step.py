@@ -1,7 +1,7 @@
-"""Whole verl steps at Qwen3-30B-A3B's widths, with 64 responses and 4 updates: ours beside stock BF16 and FP8.
+"""Whole verl steps at Qwen3-30B-A3B's widths, with 32 responses and 4 updates: ours beside stock BF16 and FP8.
 
 The runs start side by side, and each takes a short first step that compiles. Then they are timed in turn. Every learner
-keeps its weights in BF16, and stays on the GPU meanwhile: four runs of 10 layers fit an H200, or two of 14 layers.
+keeps its weights in BF16, and stays on the GPU meanwhile: four runs of 9 layers fit an H200, or two of 14 layers.
 """
 
 import argparse
@@ -32,7 +32,8 @@ ARMS = {
     "nvfp4-own-ratio": [*OURS, "--nvfp4", "ratio=own"],
 }
 BASELINES = "bf16", "fp8"
-PROMPTS, SAMPLES, UPDATES = 8, 8, 4
+PROMPTS, SAMPLES, UPDATES = 8, 4, 4
+"""With more responses, vLLM's scheduler would set the pace of a model of so few layers."""
 STAGES = {
     "step": "timing_s/step",
     "rollout": "timing_s/gen",
@@ -92,7 +93,7 @@ def launch(name, model, config, options):
         f"{ROLLOUT}.tensor_model_parallel_size=1",
         f"{ROLLOUT}.max_model_len={options.tokens + 64}",
         f"{ROLLOUT}.max_num_seqs={sequences}",
-        f"{ROLLOUT}.cudagraph_capture_sizes=[8,16,32,{sequences}]",
+        f"{ROLLOUT}.cudagraph_capture_sizes=[8,16,{sequences}]",
         f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes={8 if options.toy else 2048}",
         f"{ENGINE}.kv_cache_memory_bytes={sequences * (options.tokens + 192) * token_bytes}",
         f"{ACTOR}.ppo_mini_batch_size={PROMPTS // UPDATES}",
@@ -176,8 +177,8 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--arms", nargs="+", choices=ARMS, default=["nvfp4", "fast", "fp8", "bf16"], help="timed in this order")
-    add("--layers", type=int, default=10)
-    add("--tokens", type=int, default=2048, help="of each response")
+    add("--layers", type=int, default=9)
+    add("--tokens", type=int, default=3072, help="of each response")
     add("--steps", type=int, default=3, help="that are timed")
     add("--stock-server", action="store_true", help="stock keeps verl's own loop in the vLLM server, which is slower")
     add("--wait-for", type=Path, metavar="FILE", help="the runs import, and load the model once this file exists")
