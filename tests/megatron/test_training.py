@@ -17,7 +17,6 @@ from nvfp4_plugins import record
 @pytest.mark.extended
 def test_training_with_replay_a_reference_and_a_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", megatron_host.STAND_INS)
-    # No padding of the vocabulary, which only the sampler would mask.
     task = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
     tiny_model(vocab_size=len(task["TOKENS"]), num_experts=8).save_pretrained(tmp_path / "tiny")
     task["write_tokenizer"](tmp_path / "tiny")

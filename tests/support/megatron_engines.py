@@ -17,6 +17,8 @@ from nvfp4_plugins import ExecutionSpec, convert, record
 from nvfp4_plugins.plugins.manager import split_command_line
 
 SEQUENCES, PROMPT, RESPONSE = 8, 4, 12
+TOKENS = 14
+"""The tokenizer's size. The model's vocabulary is padded beyond it."""
 SPEC = ExecutionSpec(alignment="experts", bf16_last_layers=0.25)
 
 
@@ -100,11 +102,11 @@ def score(worker, ids, **fields):
 
 @torch.no_grad()
 def twin_scores(model, ids):
-    """transformers' log-probabilities, and the routes that it took."""
+    """transformers' log-probabilities over the ids that vLLM may sample under verl, and the routes that it took."""
     routes, ids = [], ids.to(DEVICE)
     layers = [layer.mlp.experts for layer in model.model.layers]
     hooks = [layer.register_forward_pre_hook(lambda module, inputs: routes.append(inputs[1])) for layer in layers]
-    scores = model(ids).logits.float().log_softmax(-1)[:, :-1].gather(-1, ids[:, 1:, None])
+    scores = model(ids).logits[..., :TOKENS].float().log_softmax(-1)[:, :-1].gather(-1, ids[:, 1:, None])
     for hook in hooks:
         hook.remove()
     return scores[:, PROMPT - 1 :, 0].cpu(), torch.stack(routes, 1).unflatten(0, ids.shape).cpu()
@@ -146,7 +148,7 @@ def observe(folder, name, *settings):
     config = small(folder, *replaying, "algorithm.rollout_correction.bypass_mode=True", *settings)
     seen = {}
     worker, plain, twin = start_worker(config), load(folder / "model"), convert(load(folder / "model"), SPEC)
-    ids = torch.randint(2, 14, (SEQUENCES, PROMPT + RESPONSE), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(2, TOKENS, (SEQUENCES, PROMPT + RESPONSE), generator=torch.Generator().manual_seed(0))
     want, routes = twin_scores(twin, ids)
     replay = {"routed_experts": routes, "enable_routing_replay": True}
     got = score(worker, ids, **replay)
@@ -195,5 +197,5 @@ def export(folder, name, *settings):
     worker, model = start_worker(small(folder, *settings)), load(folder / "model")
     sync(worker, holder := Holder(model, SPEC))
     with comparing(worker, holder) as equal:
-        score(worker, torch.randint(2, 14, (SEQUENCES, PROMPT + RESPONSE)))
+        score(worker, torch.randint(2, TOKENS, (SEQUENCES, PROMPT + RESPONSE)))
     return holder.holds(model), mean(equal)

@@ -1,13 +1,14 @@
 """verl's own loading of a model, with its default attention, where flash-attn cannot be used."""
 
 import pytest
+import torch
 from tiny import byte_tokenizer, tiny_model
 from transformers.utils import is_flash_attn_2_available
 from verl.workers.config import FSDPEngineConfig, HFModelConfig
 
 from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.learners.verl import engine
+from nvfp4_plugins.learners.verl import engine, vocabulary
 from nvfp4_plugins.models import strict
 from nvfp4_plugins.plugins.manager import Plugins
 
@@ -20,13 +21,14 @@ def load(tmp_path, monkeypatch):
     tiny_model(tie_word_embeddings=True).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
 
-    def run(role, alignment, reference, **overrides):
+    def run(role, alignment, reference, masks=False, **overrides):
         settings = {"spec": ExecutionSpec(alignment=alignment).to_dict(), "reference": reference}
 
         class Job:
-            plugins, masks_vocabulary, replays_routes = Plugins({"nvfp4": settings}), False, False
+            plugins, masks_vocabulary, replays_routes = Plugins({"nvfp4": settings}), masks, False
 
         monkeypatch.setattr(engine, "current_job", Job)
+        monkeypatch.setattr(vocabulary, "current_job", Job)
         worker = object.__new__(engine.Engine)  # its constructor needs a process group
         worker.model_config = HFModelConfig(path=str(tmp_path), override_config=overrides)
         worker.engine_config, worker.device_mesh, worker._role = FSDPEngineConfig(), None, role
@@ -48,3 +50,22 @@ def test_another_model_never_gets_sdpa_unasked(load, case):
         load(*case)
     model = load(*case, attn_implementation="sdpa")
     assert not strict.is_installed(model) and model.config._attn_implementation == "sdpa"
+
+
+def test_under_experts_the_learner_hides_the_ids_that_verl_hides_from_vllm(load):
+    from verl.utils.torch_functional import entropy_from_logits
+    from verl.workers.rollout.vllm_rollout.utils import monkey_patch_compute_logits
+
+    ids = torch.randint(len(byte_tokenizer()), (2, 9))
+    ours, unmasked = (load("actor", "experts", "actor", masks, attn_implementation="sdpa") for masks in (True, False))
+    unmasked.compute_logits = lambda: unmasked(ids).logits
+    monkey_patch_compute_logits(unmasked, len(byte_tokenizer()))
+
+    def scores(model, logits):
+        chosen = (logits.float() / 0.7).log_softmax(-1).gather(-1, ids[..., None])
+        return chosen, *torch.autograd.grad(chosen.sum(), model.get_input_embeddings().weight)
+
+    want = scores(unmasked, unmasked.compute_logits())
+    assert all(map(torch.equal, scores(ours, ours(ids).logits), want))
+    assert not any(map(torch.equal, scores(unmasked, unmasked(ids).logits), want))
+    assert entropy_from_logits(ours(ids).logits / 0.01).isfinite().all()

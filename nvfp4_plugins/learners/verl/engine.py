@@ -19,6 +19,7 @@ from .job import VENDOR, current_job
 from .ratio import RatioPass
 from .routes import sampler_routes
 from .ulysses import attend_across_ranks
+from .vocabulary import hide_beyond, ids_to_keep, sampled_ids
 
 
 @dataclasses.dataclass
@@ -57,8 +58,10 @@ class Engine(Hooked, RatioPass, FSDPEngineWithLMHead):
         self._strict = strict.is_installed(model)
         if self._strict:
             model.forward = MethodType(_strict_forward, model)
-        # Once, as counting a large tokenizer takes a tenth of a second.
-        self._limit = len(self.model_config.tokenizer) if current_job().masks_vocabulary else None
+            self._limit = sampled_ids(self.model_config)
+        elif limit := ids_to_keep(self.model_config, self._role):
+            # Before FSDP wraps the head, so that its own hooks see the finished logits.
+            model.get_output_embeddings().register_forward_hook(lambda head, inputs, logits: hide_beyond(logits, limit))
         self._replay = Replay(model) if self._role == "actor" and current_job().replays_routes else None
         return model
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from verl.utils.megatron_utils import get_hf_model_checkpoint_path, load_megatron_model_to_gpu
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.megatron import MegatronEngineWithLMHead
@@ -13,6 +14,7 @@ from ..megatron.export import State
 from .hooked import Hooked
 from .job import VENDOR, current_job
 from .ratio import RatioPass
+from .vocabulary import hide_beyond, ids_to_keep
 
 
 @EngineRegistry.register(model_type="language_model", backend="megatron", device="cuda", vendor=VENDOR)
@@ -25,7 +27,13 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
             twin = skeleton(config, self.model_config.trust_remote_code)
             self._exporter = plugins.single("export_weights", model=twin)
             self._twin_state = State(chunks, twin, self.bridge)
+        self._limit = ids_to_keep(self.model_config, self._role)
         return chunks
+
+    def _lm_head_logits_processor(self, logits: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if self._limit:
+            hide_beyond(logits, self._limit, parallel_state.get_tensor_model_parallel_rank() * logits.shape[-1])
+        return super()._lm_head_logits_processor(logits, *arguments, **keywords)
 
     def _state(self) -> State:
         load_megatron_model_to_gpu(self.module, load_grad=False)
