@@ -37,3 +37,37 @@ class KvCache(NamedTuple):
     values: Tensor
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
+
+
+DELTA_CHUNK = 64
+"""A delta net's kernels work on this many tokens at a time, counted from the sequence's start."""
+
+
+class DeltaWeights(NamedTuple):
+    """The BF16 parameters of a gated delta net's heads, or of one rank's share of them."""
+
+    taps: Tensor
+    """[channels, taps]. The channels are the key heads' queries, then their keys, and then the heads' values."""
+    log_rates: Tensor
+    """[heads]"""
+    step_biases: Tensor
+    """[heads]"""
+
+
+class DeltaCache(NamedTuple):
+    """What one gated delta net remembers of each sequence. A sequence that starts reads none of it."""
+
+    pages: Tensor
+    """BF16 [pages, `delta_page_size`], with any stride between the pages. The bytes are the backend's own."""
+    slots: Tensor
+    """int32 [sequences]: each one's page, or -1 if it need not be remembered."""
+
+
+def delta_head_page_size(size: int) -> int:
+    """In BF16 values: the FP32 state, and a chunk's FP32 decays, keys, residuals and triangular inverse."""
+    return 2 * size * size + DELTA_CHUNK * (2 + 2 * size + DELTA_CHUNK)
+
+
+def delta_page_size(heads: int, size: int, channels: int, taps: int) -> int:
+    """In BF16 values: each head's part, and then the convolution's last inputs."""
+    return heads * delta_head_page_size(size) + taps * channels

@@ -14,9 +14,12 @@ def check_heads(config: Any, ranks: int) -> None:
     heads = text.num_attention_heads
     kv_heads = getattr(text, "num_key_value_heads", None) or heads
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    key_heads = getattr(text, "linear_num_key_heads", 0)
+    sizes = [n for n in sizes if key_heads % n == 0]
     if ranks not in sizes:
+        delta_net = f", and a delta net's {key_heads} key heads" if key_heads else ""
         raise SettingError(
-            f"{ranks} ranks cannot share {heads} attention heads and {kv_heads} KV heads: "
+            f"{ranks} ranks cannot share {heads} attention heads and {kv_heads} KV heads{delta_net}: "
             f"set the sampler's tensor parallel size to one of {', '.join(map(str, sizes))}"
         )
 

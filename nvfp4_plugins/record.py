@@ -13,6 +13,8 @@ METHOD = "nvfp4_plugins"
 """The name of the engines' quantization method that runs what the record says."""
 STRICT_ARCHITECTURE = "Nvfp4StrictForCausalLM"
 """The name of the model class that engines run under strict alignment."""
+HYBRID_ARCHITECTURE = "Nvfp4StrictHybridForCausalLM"
+"""The same, for a model with delta nets."""
 EXPORT_VERSION = 1
 
 

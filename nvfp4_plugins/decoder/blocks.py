@@ -6,7 +6,9 @@ Each field with a default is a feature that the default leaves off.
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Literal, TypeVar
+
+from ..operands import delta_page_size
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -59,6 +61,8 @@ class Norm(Block):
 
     width: int
     eps: float
+    centred: bool = False
+    """Whether the factor is 1 + weight, in FP32."""
 
     def tensors(self) -> Shapes:
         return {"weight": (self.width,)}
@@ -90,10 +94,52 @@ class Attention(Block):
     """The largest magnitude of a query, key or value, after the norms."""
     multiplier: float | None = None
     """Of the scores, in place of 1 / sqrt(head_size)."""
+    gated: bool = False
+    """Whether `q` gives each head a gate after its query. The gate's sigmoid scales the head's output."""
 
     @property
     def scale(self) -> float:
         return self.head_size**-0.5 if self.multiplier is None else self.multiplier
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Convolution(Block):
+    """Causal, over each channel alone, and followed by SiLU."""
+
+    channels: int
+    taps: int
+
+    def tensors(self) -> Shapes:
+        return {"weight": (self.channels, 1, self.taps)}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DeltaNet(Block):
+    """A gated delta net. Its cache holds one page for each sequence. A sampler's ranks split it by key heads."""
+
+    layer: int
+    key_heads: int
+    heads: int
+    head_size: int
+    projections: tuple[Linear, ...]
+    """They give queries, keys, values, the output's gates, and then the inputs of the strengths and of the decays."""
+    grouped: bool
+    """Whether two linears give those key head after key head. Otherwise there are four, and the first has all
+    queries, then all keys and then all values, as the convolution has."""
+    convolution: Convolution
+    norm: Norm
+    output: Linear
+
+    def tensors(self) -> Shapes:
+        return {"A_log": (self.heads,), "dt_bias": (self.heads,)}
+
+    def page_size(self, ranks: int = 1) -> int:
+        """In BF16 values, on each rank."""
+        channels, taps = self.convolution.channels, self.convolution.taps
+        return delta_page_size(self.heads // ranks, self.head_size, channels // ranks, taps)
+
+
+Mixer = TypeVar("Mixer", Attention, DeltaNet)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -156,7 +202,7 @@ class Layer(Block):
     """Two branches, each of which reads the residual stream through a norm and adds its output to it."""
 
     attention_norm: Norm
-    attention: Attention
+    attention: Attention | DeltaNet
     mlp_norm: Norm
     mlp: Mlp | Moe
     branch_scale: float = 1.0
@@ -164,20 +210,37 @@ class Layer(Block):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Body(Block):
-    """A model without its head, which transformers calls the base model."""
+    """A language model without its head."""
 
     embedding: Embedding
     rope: Rope
     layers: tuple[Layer, ...]
     norm: Norm
 
+    def mixers(self, kind: type[Mixer]) -> list[Mixer]:
+        """The layers' attention blocks, or their delta nets."""
+        return [layer.attention for layer in self.layers if isinstance(layer.attention, kind)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Multimodal(Block):
+    """Holds a body and a vision tower. It takes text only, so the tower never runs, and no sampler holds it."""
+
+    body: Body
+    tower: str
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Description(Block):
     """A whole language model."""
 
-    body: Body
+    base: Body | Multimodal
+    """What transformers calls the base model."""
     head: Linear
     classes: Mapping[type[Block], tuple[str, ...]]
     """For each kind of block, the full names of the module classes that compute exactly that."""
     logits_divisor: float = 1.0
+
+    @property
+    def body(self) -> Body:
+        return self.base if isinstance(self.base, Body) else self.base.body

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..operands import SigmoidScores
 from ..ops import strict as ops
-from .blocks import Attention, Experts, Layer, Linear, Mlp, Moe, Norm, Router
+from .blocks import Attention, DeltaNet, Experts, Layer, Linear, Mlp, Moe, Norm, Router
 
 Waves = tuple[Tensor, Tensor]
 """RoPE's cosines and sines, as BF16 [tokens, frequencies]."""
@@ -72,9 +72,18 @@ class Decoder(abc.ABC):
     def attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Adds the keys and values to the cache and attends to it. All are [tokens, heads, head size]."""
 
+    @abc.abstractmethod
+    def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """`ops.delta_net` with the block's weights and cache."""
+
+    def all_heads(self, x: Tensor) -> Tensor:
+        """From [tokens, the values of the heads that this binding holds]."""
+        return x
+
     def layer(self, block: Layer, stream: Stream) -> Stream:
-        residual, x = self.add_and_norm(block.attention_norm, stream)
-        return self.feed_forward(block, Stream(residual, self.attention(block.attention, x), block.branch_scale))
+        (residual, x), mixer = self.add_and_norm(block.attention_norm, stream), block.attention
+        branch = self.delta_net(mixer, x) if isinstance(mixer, DeltaNet) else self.attention(mixer, x)
+        return self.feed_forward(block, Stream(residual, branch, block.branch_scale))
 
     def feed_forward(self, block: Layer, stream: Stream) -> Stream:
         """A layer's second branch."""
@@ -94,7 +103,18 @@ class Decoder(abc.ABC):
     def attention(self, block: Attention, x: Tensor) -> Tensor:
         projected = self.project((block.q, block.k, block.v), x.flatten(0, -2))
         q, k, v = (part.unflatten(1, (-1, block.head_size)) for part in projected)
-        return self.linear(block.output, self.rotate_and_attend(block, q, k, v).view(*x.shape[:-1], -1))
+        out = self.attend_and_gate(block, q, k, v) if block.gated else self.rotate_and_attend(block, q, k, v)
+        return self.linear(block.output, out.view(*x.shape[:-1], -1))
+
+    def attend_and_gate(self, block: Attention, queries_and_gates: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, gates = queries_and_gates[:, 0::2].contiguous(), queries_and_gates[:, 1::2]
+        return self.rotate_and_attend(block, q, k, v).flatten(1) * self.all_heads(gates.sigmoid().flatten(1))
+
+    def delta_net(self, block: DeltaNet, x: Tensor) -> Tensor:
+        projected = self.project(block.projections, x.flatten(0, -2))
+        mixed, gates, b, a = _ungrouped(block, *projected) if block.grouped else projected
+        out = self.norm(block.norm, self.recur(block, mixed, a, b)).flatten(1) * torch.nn.functional.silu(gates)
+        return self.linear(block.output, self.all_heads(out).view(*x.shape[:-1], -1))
 
     def rotate_and_attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = self.limit_heads(block, q, k, v)
@@ -126,6 +146,19 @@ class Decoder(abc.ABC):
             return None
         y = self.mlp(block.shared, x)
         return y if block.shared_gate is None else self.linear(block.shared_gate, x).sigmoid() * y
+
+
+def _ungrouped(block: DeltaNet, wide: Tensor, narrow: Tensor) -> Sequence[Tensor]:
+    size, group = block.head_size, block.heads // block.key_heads
+    parts = wide.unflatten(1, (-1, 2 * (1 + group) * size)).split([size, size, group * size, group * size], 2)
+    parts += narrow.unflatten(1, (-1, 2 * group)).chunk(2, 2)
+    q, k, v, gates, b, a = (part.contiguous().flatten(1) for part in parts)
+    return torch.cat([q, k, v], 1), gates, b, a
+
+
+def centred_factor(weight: Tensor) -> Tensor:
+    """What a zero-centred norm multiplies by. It is FP32, as BF16 would lose the weight's last bits."""
+    return 1 + weight.bfloat16().float()
 
 
 def router_logits(block: Router, x: Tensor, weight: Tensor) -> Tensor:

@@ -7,8 +7,10 @@ from typing import Any
 import transformers
 from torch import nn
 
+from ..models.layout import transformers_config
+from ..ops.delta_net import HEAD_SIZES
 from ..ops.strict import MAX_HEAD_SIZE, MAX_VOCABULARY
-from .blocks import Block, Description, Experts, Mlp
+from .blocks import Attention, Block, DeltaNet, Description, Experts, Mlp, Multimodal
 from .families import FAMILIES
 
 _STATIC_ROPE = ("default", "linear", "yarn", "llama3")
@@ -36,10 +38,15 @@ def in_config(config: Any) -> list[str]:
     """Why no description covers a transformers config. Each reason has its remedy in brackets, where there is one."""
     if config.model_type not in FAMILIES:
         return [f"the model is {config.model_type} (strict covers {', '.join(FAMILIES)})"]
+    # Beside its text model's, a multimodal config has only settings for images.
+    config = transformers_config(config).get_text_config()
     watched: Any = _Watched(config)
     if (rope := watched.rope_parameters["rope_type"]) not in _STATIC_ROPE:
         return [f"the model's RoPE is {rope} (strict covers {', '.join(_STATIC_ROPE)})"]
-    size = FAMILIES[config.model_type](watched).body.layers[0].attention.head_size
+    body = FAMILIES[config.model_type](watched).body
+    if not (attention := body.mixers(Attention)):
+        return ["the model has no layer with full attention (strict needs one)"]
+    size, kinds = attention[0].head_size, set(getattr(config, "layer_types", None) or ())
     activation, largest = watched.hidden_act, MAX_HEAD_SIZE
     checks = {
         "the model has a sliding window (strict needs full attention)": getattr(watched, "sliding_window", None),
@@ -50,6 +57,14 @@ def in_config(config: Any) -> list[str]:
         "the model has attention_dropout (set it to 0)": watched.attention_dropout,
         "the model has router_jitter_noise (set it to 0)": getattr(watched, "router_jitter_noise", 0),
     }
+    if body.mixers(DeltaNet):
+        sizes = config.linear_key_head_dim, config.linear_value_head_dim
+        checks |= {
+            f"the delta net's keys and values have the sizes {sizes} (strict needs both to be one of {HEAD_SIZES})": (
+                sizes[0] != sizes[1] or sizes[0] not in HEAD_SIZES
+            ),
+            f"the model has layer_types {sorted(kinds)}": kinds - {"linear_attention", "full_attention"},
+        }
     found = [text for text, holds in checks.items() if holds]
     # A field that a later transformers adds is taken to change nothing only at its default.
     for field in dataclasses.fields(config):
@@ -62,7 +77,7 @@ def in_config(config: Any) -> list[str]:
 def described_modules(description: Description, model: Any) -> dict[str, Block]:
     """The block of each module that `model` should have, by its dotted name. The model may be a base model."""
     if model.base_model is model:
-        return dict(dataclasses.replace(description.body, name="").walk())
+        return dict(dataclasses.replace(description.base, name="").walk())
     return dict(description.walk())
 
 
@@ -73,11 +88,14 @@ def in_model(description: Description, model: Any) -> list[str]:
 
 def _differences(description: Description, model: Any) -> Iterator[str]:
     blocks, modules = described_modules(description, model), dict(model.named_modules(remove_duplicate=False))
+    towers = [f"{path}.{block.tower}.".lstrip(".") for path, block in blocks.items() if isinstance(block, Multimodal)]
     for path, module in modules.items():
+        if f"{path}.".startswith(tuple(towers)):
+            continue
         block, kind = blocks.get(path), f"{type(module).__module__}.{type(module).__qualname__}"
         if block is None:
-            in_swiglu = isinstance(blocks.get(path.rpartition(".")[0]), Mlp | Experts)
-            if type(module) is not nn.ModuleList and not (in_swiglu and kind.endswith((".SiLU", ".SiLUActivation"))):
+            has_silu = isinstance(blocks.get(path.rpartition(".")[0]), Mlp | Experts | DeltaNet)
+            if type(module) is not nn.ModuleList and not (has_silu and kind.endswith((".SiLU", ".SiLUActivation"))):
                 yield f"the model has the module {path}, which strict does not compute"
             continue
         if block is not description and kind not in description.classes[type(block)]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ..decoder.families import has_delta_nets
 from ..decoder.obstacles import in_config
 from ..errors import SettingError
 from ..spec import ExecutionSpec
@@ -29,6 +30,8 @@ def resolve_alignment(
             f"kv_cache=int8, which preset=fast includes, needs strict alignment. That is ruled out, as {reason}. "
             "Change that, or set kv_cache=bf16"
         )
+    if spec.kv_cache == "int8" and has_delta_nets(config):
+        raise SettingError("kv_cache=int8, which preset=fast includes, is not for models with delta nets: set kv_cache=bf16")
     if spec.alignment == "quantizer":
         if not vendors:
             raise SettingError(f"alignment=quantizer needs verl's Megatron learner: train with that, or {OWN_KERNELS}")

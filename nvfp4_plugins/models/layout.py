@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from ..errors import SettingError
 from ..format import PackedWeight
@@ -84,6 +85,14 @@ def _foreign_layout(module: Any) -> str | None:
         "had its forward replaced by another library": "forward" in vars(module),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def transformers_config(config: Any) -> Any:
+    """The config in transformers' own class. Engines have classes of their own for some families."""
+    if not type(config).__module__.startswith(("vllm.", "sglang.")) or config.model_type not in CONFIG_MAPPING_NAMES:
+        return config
+    settings = config.to_dict()
+    return getattr(transformers, CONFIG_MAPPING_NAMES[settings.pop("model_type")])(**settings)
 
 
 def auto_class(config: Any) -> Any:

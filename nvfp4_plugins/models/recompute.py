@@ -17,12 +17,12 @@ class KeptAttention:
 
     def __init__(self, model: Any, sequences: Sequences) -> None:
         recomputes = model.base_model.gradient_checkpointing and model.training and torch.is_grad_enabled()
-        self._sequences, self._room = sequences, _room(sequences.key_counts.device) if recomputes else 0
+        self.sequences, self._room = sequences, _room(sequences.key_counts.device) if recomputes else 0
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         known = self._kept.pop(block.layer, None)
-        out, lse = ops.attention_and_lse(q, k, v, self._sequences, block.scale, known)
+        out, lse = ops.attention_and_lse(q, k, v, self.sequences, block.scale, known)
         if known is not None:
             self._room = 0
         elif out.nbytes + lse.nbytes <= self._room:

@@ -18,6 +18,8 @@ from ..decoder.blocks import (
     Attention,
     Block,
     Body,
+    Convolution,
+    DeltaNet,
     Description,
     Embedding,
     Experts,
@@ -25,6 +27,7 @@ from ..decoder.blocks import (
     Linear,
     Mlp,
     Moe,
+    Multimodal,
     Norm,
     Rope,
     Router,
@@ -32,21 +35,30 @@ from ..decoder.blocks import (
 from ..decoder.forward import Decoder, Stream, Waves
 from ..decoder.obstacles import described_modules
 from ..errors import SettingError
+from ..operands import DeltaWeights
 from ..ops import strict as ops
+from ..ops.delta_net import delta_net
+from ..sequences import Sequences
+from . import states
 from .batches import find_sequences
 from .recompute import KeptAttention
 
 Attend = Callable[[Attention, Tensor, Tensor, Tensor, Any], Tensor]
 """(block, q, k, v, transformers' cache) to attention's output. All tensors are [tokens, heads, head size]."""
 
+Recur = Callable[[DeltaNet, Tensor, Tensor, Tensor, DeltaWeights, Any], Tensor]
+"""(block, x, a, b, weights, transformers' cache) to the result of `delta_net`."""
+
+_IMAGES = ("pixel_values", "pixel_values_videos")
+_ABOUT_IMAGES = (*_IMAGES, "image_grid_thw", "video_grid_thw", "mm_token_type_ids")
 _SCORED_AT_ONCE = 4096
 
 
 class _Children(Decoder):
     """Runs a block's children by calling their modules."""
 
-    def __init__(self, module: nn.Module, waves: Any = None, attend: Any = None, cache: Any = None) -> None:
-        self._module, self.waves, self._attend, self._cache = module, waves, attend, cache
+    def __init__(self, module: nn.Module, waves: Any = None, attend: Any = None, cache: Any = None, recur: Any = None) -> None:
+        self._module, self.waves, self._attend, self._cache, self._recur = module, waves, attend, cache, recur
 
     def _call(self, block: Any, x: Tensor) -> Tensor:
         return _child(self._module, block)(x)
@@ -55,6 +67,16 @@ class _Children(Decoder):
 
     def attention(self, block: Attention, x: Tensor) -> Tensor:
         return _child(self._module, block)(x, self.waves, self._attend, self._cache)[0]
+
+    def delta_net(self, block: DeltaNet, x: Tensor) -> Tensor:
+        return _child(self._module, block)(x, self._recur, self._cache)
+
+    def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        def use(x: Tensor, taps: Tensor) -> Tensor:
+            module: Any = self._module
+            return self._recur(block, x, a, b, DeltaWeights(taps[:, 0], module.A_log, module.dt_bias), self._cache)
+
+        return _child(self._module, block.convolution)(x, use)
 
     def router(self, block: Router, x: Tensor) -> tuple[Tensor, Tensor | None]:
         module = _child(self._module, block)
@@ -86,12 +108,18 @@ def _linear(module: nn.Linear, x: Tensor, use: Callable[..., Any] = ops.linear) 
     return use(x, module.weight, module.bias)
 
 
+def _convolution(module: nn.Conv1d, x: Tensor, use: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    return use(x, module.weight)
+
+
 def _embedding(module: nn.Embedding, ids: Tensor) -> Tensor:
     return nn.Embedding.forward(module, ids).bfloat16()
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
-    return ops.rms_norm(x, module.weight, module.nvfp4_block.eps)
+    block: Norm = module.nvfp4_block
+    weight = forward.centred_factor(module.weight) if block.centred else module.weight
+    return ops.rms_norm(x, weight, block.eps, block.centred)
 
 
 def _router(module: Any, x: Tensor) -> Tensor:
@@ -106,6 +134,7 @@ def _frequencies(values: tuple[float, ...], device: torch.device) -> Tensor:
 
 def _rope(module: Any, x: Tensor, position_ids: Tensor) -> Waves:
     block: Rope = module.nvfp4_block
+    position_ids = position_ids[0] if position_ids.dim() == 3 else position_ids
     return forward.waves(position_ids.expand(x.shape[:2]), _frequencies(block.frequencies, x.device), block.scale)
 
 
@@ -124,8 +153,12 @@ def _attention(module: Any, x: Tensor, waves: Waves, attend: Attend, cache: Any)
     return Decoder.attention(decoder, module.nvfp4_block, x), None
 
 
+def _delta_net(module: Any, x: Tensor, recur: Recur, cache: Any) -> Tensor:
+    return Decoder.delta_net(_Children(module, cache=cache, recur=recur), module.nvfp4_block, x)
+
+
 def _layer(module: Any, hidden_states: Tensor, *, position_embeddings: Waves, attend: Attend, **rest: Any) -> Tensor:
-    decoder = _Children(module, position_embeddings, attend, _kv_cache(rest))
+    decoder = _Children(module, position_embeddings, attend, _kv_cache(rest), rest.get("recur"))
     return decoder.layer(module.nvfp4_block, Stream(hidden_states)).total()
 
 
@@ -139,6 +172,35 @@ def _attend(run: KeptAttention, batch: int, block: Attention, q: Tensor, k: Tens
         new = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in (k, v))
         k, v = (x.transpose(1, 2).flatten(0, 1) for x in cache.update(*new, block.layer))
     return run(block, q, k, v)
+
+
+def _recur(
+    sequences: Sequences, batch: int, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, cache: Any
+) -> Tensor:
+    kept = None if cache is None else states.delta_cache(cache, block, sequences, batch, len(x) // batch)
+    return delta_net(x, a, b, weights, block.head_size, sequences, kept)
+
+
+def _text_positions(position_ids: Tensor) -> Tensor:
+    """From multimodal RoPE's three axes, which may follow the text's own positions."""
+    if (position_ids[-3:] != position_ids[-1]).any():
+        raise SettingError("strict alignment runs text only, and these position_ids are an image's: use alignment=experts")
+    return position_ids[0]
+
+
+def check_text_only(inputs: dict[str, Any]) -> None:
+    for name in _IMAGES:
+        if inputs.get(name) is not None:
+            raise SettingError(f"strict alignment runs text only, and the batch has {name}: use alignment=experts")
+
+
+def _multimodal(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    check_text_only(keywords)
+    text = {name: value for name, value in keywords.items() if name not in _ABOUT_IMAGES}
+    output = _child(module, module.nvfp4_block.body)(*arguments, **text)
+    if not isinstance(output, tuple):
+        output.rope_deltas = None
+    return output
 
 
 def _body(
@@ -160,15 +222,24 @@ def _body(
         raise SettingError("strict alignment computes causal attention only: drop is_causal=False")
     if past_key_values is not None:
         rest["past_key_values"] = past_key_values
+    if position_ids is not None and position_ids.dim() == 3:
+        position_ids = _text_positions(position_ids)
+    recurrent = module.nvfp4_block.mixers(DeltaNet)
     if attend is None:
         cache, asked = _kv_cache(rest), rest.get("use_cache")
         recomputes = module.gradient_checkpointing and module.training
         caches = cache is not None or ((module.config.use_cache if asked is None else asked) and not recomputes)
         sequences = find_sequences(tokens, attention_mask, position_ids, cache, caches)
         attend = functools.partial(_attend, KeptAttention(module, sequences), len(tokens))
+        if recurrent:
+            rest["recur"] = functools.partial(_recur, sequences, len(tokens))
+            if cache is not None:
+                states.check_unchanged(cache)
+    elif recurrent:
+        raise SettingError("strict delta nets do not run with sequence parallelism: use alignment=experts")
     for block in (module.nvfp4_block.embedding, module.nvfp4_block.rope, module.nvfp4_block.norm):
         _child(module, block)
-    return type(module).forward(
+    output = type(module).forward(
         module,
         input_ids=input_ids,
         attention_mask=tokens.new_empty(0, 0, 0, 0),  # given four dimensions, transformers builds no mask
@@ -177,10 +248,14 @@ def _body(
         attend=attend,
         **rest,
     )
+    for part in output if isinstance(output, tuple) else output.values():
+        states.note_pass(part)
+    return output
 
 
 # The experts are missing, as they dispatch through transformers' own experts interface under every alignment.
 _FORWARDS: dict[type[Block], Callable[..., Any]] = {
+    Multimodal: _multimodal,
     Body: _body,
     Embedding: _embedding,
     Rope: _rope,
@@ -188,6 +263,8 @@ _FORWARDS: dict[type[Block], Callable[..., Any]] = {
     Norm: _norm,
     Linear: _linear,
     Attention: _attention,
+    DeltaNet: _delta_net,
+    Convolution: _convolution,
     Mlp: _mlp,
     Moe: _moe,
     Router: _router,

@@ -56,14 +56,14 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = (t.detach().requires_grad_() for t in ctx.saved_tensors)
+        x, weight = (t.detach().bfloat16().requires_grad_() for t in ctx.saved_tensors)
         with torch.enable_grad():
             y = torch.nn.functional.rms_norm(x, weight.shape, weight, ctx.eps)
         return *torch.autograd.grad(y, (x, weight), grad), None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _RmsNorm.apply(_bf16(x), _bf16(weight), eps)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, fp32_weight: bool = False) -> Tensor:
+    return _RmsNorm.apply(_bf16(x), weight if fp32_weight else _bf16(weight), eps)
 
 
 class _Rope(torch.autograd.Function):

@@ -23,6 +23,7 @@ Kind = Literal[
     "sampler_parallel",
     "speculative_decoding",
     "blocks_strict",
+    "blocks_delta_net",
     "8bit_cache",
     "blocks_8bit_cache",
     "modified_distribution",

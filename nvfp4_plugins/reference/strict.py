@@ -29,7 +29,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     mean = (x.double().square().sum(-1, keepdim=True) / x.shape[-1]).float()
-    return (x.float() * (mean + eps).sqrt().reciprocal()).bfloat16() * weight
+    return ((x.float() * (mean + eps).sqrt().reciprocal()).bfloat16() * weight).bfloat16()
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -68,10 +68,10 @@ def top_k(logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | No
     return router_weights(logits.double(), index, renormalize, sigmoid).float().bfloat16(), index
 
 
-def _spans(sequences: Sequences) -> Iterator[tuple[int, slice, int]]:
+def spans(sequences: Sequences) -> Iterator[tuple[int, slice, int]]:
     """(sequence, its queries that have keys, its number of keys)"""
-    spans = zip(pairwise(sequences.query_starts.tolist()), sequences.key_counts.tolist())
-    for sequence, ((start, end), keys) in enumerate(spans):
+    lengths = zip(pairwise(sequences.query_starts.tolist()), sequences.key_counts.tolist())
+    for sequence, ((start, end), keys) in enumerate(lengths):
         if keys and end > start:
             yield sequence, slice(max(start, end - keys), end), keys
 
@@ -89,7 +89,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None = None
 ) -> None:
     out.zero_()
-    for sequence, queries, count in _spans(sequences):
+    for sequence, queries, count in spans(sequences):
         keys, values = (x.narrow(0, int(sequences.keys[sequence]), count) for x in (k, v))
         out[queries] = _attend(q[queries].double(), keys.double(), values.double(), scale).float()
 
@@ -107,7 +107,7 @@ def paged_attention(
 ) -> None:  # fmt: skip
     q = rotate_into_cache(q, k, v, cache, slots, rotation)
     out.zero_()
-    for sequence, queries, count in _spans(sequences):
+    for sequence, queries, count in spans(sequences):
         keys, values = (_read(x, scales, sequences.keys[sequence], count) for x, scales in zip(cache[:2], cache[2:]))
         out[queries] = _attend(q[queries].double(), keys.double(), values.double(), scale).float()
 
@@ -117,7 +117,7 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For sequences whose keys are their queries' own tokens."""
     grads = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    for _, tokens, _ in _spans(sequences):
+    for _, tokens, _ in spans(sequences):
         with torch.enable_grad():
             inputs = [x[tokens].detach().float().requires_grad_() for x in (q, k, v)]
             parts = torch.autograd.grad(_attend(inputs[0], inputs[1], inputs[2], scale), inputs, grad[tokens].float())

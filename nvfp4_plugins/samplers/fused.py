@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..decoder.blocks import Attention, Body, Experts, Layer, Linear, Moe, Norm, Router
+from ..decoder.blocks import Attention, Body, DeltaNet, Experts, Layer, Linear, Moe, Norm, Router
 from ..decoder.forward import Decoder, Stream, Waves, router_logits, sigmoid_scores
-from ..operands import Rotation
+from ..operands import DeltaWeights, Rotation
 from ..ops import fused
 from ..ops import strict as ops
 from ..ranks import Ranks
@@ -17,17 +17,19 @@ from .parameters import Parameters, own_heads
 
 PagedAttention = Callable[[Attention, Tensor, Tensor, Tensor, Rotation | None], Tensor]
 """An engine's call of `ops.paged_attention` on a layer's cache: (block, q, k, v, rotation) to this rank's heads."""
+Recurrence = Callable[[DeltaNet, Tensor, Tensor, Tensor, DeltaWeights], Tensor]
+"""An engine's call of `ops.delta_net` on a layer's cache: (block, x, a, b, weights) to this rank's heads."""
 
 
 class FusedDecoder(Decoder):
     """One forward pass over a flat batch of tokens."""
 
     def __init__(
-        self, parameters: Parameters, ranks: Ranks, waves: Waves, attention: PagedAttention, slots: Tensor | None
+        self, parameters: Parameters, ranks: Ranks, waves: Waves, attention: PagedAttention, slots: Tensor | None, recurrence: Recurrence
     ) -> None:
         """`slots` has each token's place in the cache, with -1 for padding, or is None if that is not known."""
         self._modules, self._parameters, self._ranks = parameters.modules, parameters, ranks
-        self.waves, self._attention, self._slots = waves, attention, slots
+        self.waves, self._attention, self._slots, self._recurrence = waves, attention, slots, recurrence
 
     def __call__(self, body: Body, embeddings: Tensor) -> Tensor:
         """The last hidden states, after their norm."""
@@ -43,7 +45,7 @@ class FusedDecoder(Decoder):
         return self.project([block], x)[0]
 
     def norm(self, block: Norm, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self._modules[block].weight, block.eps)
+        return ops.rms_norm(x, self._modules[block].weight, block.eps, block.centred)
 
     def router(self, block: Router, x: Tensor) -> tuple[Tensor, Tensor | None]:
         module = self._modules[block]
@@ -56,6 +58,13 @@ class FusedDecoder(Decoder):
         if block.q.heads is None:  # every rank has computed all heads
             q, k, v = (x[:, own_heads(x.shape[1], self._ranks)] for x in (q, k, v))
         return self._ranks.join(self._attention(block, q, k, v, rotation).view(len(q), -1))
+
+    def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        module, taps = self._modules[block], self._modules[block.convolution].weight[:, 0]
+        return self._recurrence(block, x, a, b, DeltaWeights(taps, module.A_log, module.dt_bias))
+
+    def all_heads(self, x: Tensor) -> Tensor:
+        return self._ranks.join(x)
 
     def rotate_and_attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q_norm, k_norm = block.q_norm, block.k_norm

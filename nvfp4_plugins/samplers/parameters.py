@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..decoder.blocks import Attention, Block, Description, Experts, Linear, Mlp, Router
+from ..decoder.blocks import Attention, Block, Body, Convolution, DeltaNet, Description, Experts, Linear, Mlp, Norm, Router
 from ..ranks import Ranks
 from ..spec import ExecutionSpec
 from .experts import StoredExperts
@@ -41,9 +41,7 @@ class Parameters:
 
     def __init__(self, description: Description, spec: ExecutionSpec, ranks: Ranks, tied: bool) -> None:
         self.root, self._ranks = nn.Module(), ranks
-        self.root.model = nn.Module()
-        self.root.model.layers = nn.ModuleList()
-        self.modules: dict[Block, Any] = {description: self.root, description.body: self.root.model}
+        self.modules: dict[Block, Any] = {description: self.root}
         self.matmuls: dict[Linear, Matmul] = {}
         """By the first of their linears."""
 
@@ -60,6 +58,8 @@ class Parameters:
         for block, module in self.modules.items():
             if isinstance(block, Attention):
                 self._stack([block.q, block.k, block.v])
+            elif isinstance(block, DeltaNet):
+                self._split_delta_net(block)
             elif isinstance(block, Mlp):
                 self._stack([block.gate, block.up])
             elif isinstance(block, Linear) and not hasattr(module, "weight"):
@@ -69,10 +69,26 @@ class Parameters:
         if isinstance(block, Experts):
             return StoredExperts(layer, block.tensors()["down_proj"], spec.for_layer(layer, layers), self._ranks)
         module = nn.Module()
+        if isinstance(block, Body):
+            module.layers = nn.ModuleList()
+        # Such a norm holds its factor, 1 + weight.
+        module.centred = centred = isinstance(block, Norm) and block.centred
         for name, size in {} if isinstance(block, Linear) else block.tensors().items():
-            dtype = torch.float32 if isinstance(block, Router) and name == block.bias else torch.bfloat16
+            dtype = torch.float32 if centred or (isinstance(block, Router) and name == block.bias) else torch.bfloat16
+            if isinstance(block, DeltaNet | Convolution):
+                size = (size[0] // self._ranks.size, *size[1:])
             module.register_parameter(name, _parameter(torch.empty(size, dtype=dtype)))
         return module
+
+    def _split_delta_net(self, block: DeltaNet) -> None:
+        self._stack(block.projections)
+        channels, size = list[int](), block.head_size
+        for first, heads in ((0, block.key_heads), (block.key_heads, block.key_heads), (2 * block.key_heads, block.heads)):
+            own = own_heads(heads, self._ranks)
+            channels += range((first + own.start) * size, (first + own.stop) * size)
+        self.modules[block].rows, self.modules[block.convolution].rows = own_heads(block.heads, self._ranks), channels
+        if not block.grouped:
+            self.modules[block.projections[0]].rows = channels
 
     def _stack(self, linears: Sequence[Linear]) -> None:
         """Each module also gets `rows`, the part of the whole linear's outputs that it holds."""

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from .. import record
 from ..decoder import forward, obstacles
+from ..decoder.blocks import DeltaNet
 from ..decoder.families import describe
 from ..errors import SettingError
-from ..models.layout import skeleton
+from ..models.layout import skeleton, transformers_config
+from ..operands import DeltaWeights
 from ..ranks import Ranks, check_heads
 from ..spec import ExecutionSpec
 from ..sync.manifest import Manifest
@@ -22,7 +24,7 @@ class StrictModel(nn.Module):
     def __init__(self, config: Any, spec: ExecutionSpec, ranks: Ranks) -> None:
         super().__init__()
         check_heads(config, ranks.size)
-        twin = skeleton(record.as_trained(config))
+        twin = skeleton(transformers_config(record.as_trained(config)))
         self.config, self.description, self._ranks = config, describe(twin.config), ranks
         # So the manifest, which also serves families without a description, lists exactly the described tensors.
         if differences := obstacles.in_model(self.description, twin):
@@ -43,8 +45,12 @@ class StrictModel(nn.Module):
         """The last hidden states of a flat batch. `slots` are the tokens' places in the cache, or -1 for padding."""
         body = self.description.body
         waves = forward.waves(positions, self.get_buffer("frequency_bits").view(torch.float32), body.rope.scale)
-        decoder = FusedDecoder(self._held, self._ranks, waves, attention, slots)
+        decoder = FusedDecoder(self._held, self._ranks, waves, attention, slots, self.recur)
         return decoder(body, forward.scaled(embeddings.bfloat16().contiguous(), body.embedding.scale))
+
+    def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights) -> Tensor:
+        """An engine with a cache for delta nets overrides this with its call of `ops.delta_net`."""
+        raise SettingError("this engine has no cache for a strict delta net: use alignment=experts")
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         (logits,) = project(self._held, self._ranks, self.description.head, hidden_states)
@@ -55,9 +61,12 @@ class StrictModel(nn.Module):
         """Takes tensors that were checked against the manifest. Returns the names of the parameters that it wrote."""
         written = set()
         for name, tensor in tensors:
+            if name in self.manifest.optional:
+                continue
             source = self.manifest.dense[name].source
             path, _, attribute = source.rpartition(".")
             owner = self.model.get_submodule(path)
-            getattr(owner, attribute).copy_(tensor[getattr(owner, "rows", slice(None))])
+            own = tensor[getattr(owner, "rows", slice(None))]
+            getattr(owner, attribute).copy_(forward.centred_factor(own) if owner.centred else own)
             written.add(f"model.{source}")
         return written

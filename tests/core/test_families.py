@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, relative_error, same_bits
 from paged import Paged, sampler_of
-from tiny import STRICT_FAMILIES, tiny_config, tiny_model
+from tiny import HYBRID_FAMILIES, STRICT_FAMILIES, tiny_config, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.decoder import obstacles
@@ -25,6 +25,7 @@ FEATURES = {
     "qwen3_moe": {"attention_bias": True, "mlp_only_layers": [0], "head_dim": 48, "rope_parameters": YARN},
     "qwen2_moe": {"norm_topk_prob": True, "decoder_sparse_step": 2},
     "glm4_moe": {"use_qk_norm": True, "n_shared_experts": 2, "n_routed_experts": 12, "num_experts_per_tok": 3},
+    "qwen3_next": {"attention_bias": True, "mlp_only_layers": [0], "linear_conv_kernel_dim": 3},
     "olmoe": {"attention_bias": True, "norm_topk_prob": True},
     "granitemoe": {"attention_bias": True, "attention_multiplier": 0.5, "embedding_multiplier": 2.0},
 }
@@ -52,6 +53,10 @@ def case(family):
     return model, exact, ids, *run(exact, ids)
 
 
+def text_parameters(model):
+    return {name: parameter for name, parameter in model.named_parameters() if ".visual." not in name}
+
+
 def assert_is_stock(family):
     """Rounding to BF16 flips a few close routes, so only the sequences that route as in FP32 are compared."""
     model, exact, ids, want, want_routes = case(family)
@@ -64,10 +69,10 @@ def assert_is_stock(family):
 
     direction = torch.randn_like(want) * alike[:, None, None]
     gradients = (
-        torch.autograd.grad(logits, list(side.parameters()), direction.to(logits), retain_graph=True)
+        torch.autograd.grad(logits, list(text_parameters(side).values()), direction.to(logits), retain_graph=True)
         for side, logits in ((ours, got), (exact, want))
     )
-    for (name, _), got, want in zip(ours.named_parameters(), *gradients, strict=True):
+    for name, got, want in zip(text_parameters(ours), *gradients, strict=True):
         # Softmax ignores what a key's bias adds, but for RoPE, and a clip's gradient jumps at its edge.
         assert relative_error(got, want) < (0.15 if "k_proj.bias" in name or family == "olmoe" else 0.05), name
 
@@ -103,13 +108,13 @@ def test_without_any_one_feature_it_is_not(family, monkeypatch):
     assert removable
     for kind, name in removable:
         monkeypatch.setitem(FAMILIES, family, lambda config: without(whole(config), kind, name))  # noqa: B023
-        # A feature with a module or a tensor of its own is missed by name.
-        with pytest.raises((AssertionError, SettingError)):
+        # A feature with a module or a tensor of its own is missed by name. Without gates, shapes do not fit.
+        with pytest.raises(RuntimeError if name == "gated" else (AssertionError, SettingError)):
             assert_is_stock(family)
 
 
 def test_the_tests_cover_the_registry_and_every_feature_of_the_blocks():
-    assert set(STRICT_FAMILIES) == set(FAMILIES)
+    assert {*STRICT_FAMILIES, *HYBRID_FAMILIES} == set(FAMILIES)
     configs = (tiny_config(family, **copy.deepcopy(FEATURES.get(family, {}))) for family in FAMILIES)
     covered = {feature for config in configs for feature in features(describe(config))}
     optional = {

@@ -9,9 +9,9 @@ from compiler import compile_only
 from sass import overwritten_operands
 
 from nvfp4_plugins import ExecutionSpec
-from nvfp4_plugins.kernels import experts, fused, launch, packed_gemm, router, strict
+from nvfp4_plugins.kernels import delta_net, experts, fused, launch, packed_gemm, router, strict
 from nvfp4_plugins.kernels.quantize import empty_operand, pack
-from nvfp4_plugins.operands import KvCache, Rotation, SigmoidScores
+from nvfp4_plugins.operands import DeltaCache, DeltaWeights, KvCache, Rotation, SigmoidScores, delta_page_size
 from nvfp4_plugins.sequences import Sequences
 
 # sm_86 and sm_89 have the least of the cards that take sm_80's tiles.
@@ -142,3 +142,18 @@ def test_attention(monkeypatch, capability, size):
     assert {width for kernel in compiled for width in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])} <= {"2"}
     names = {kernel.name for kernel in compiled if "hopper" in kernel.name}
     assert names == ({"_hopper_prefill", "_hopper_decode", "_hopper_backward"} if on_hopper else set())
+
+
+@pytest.mark.parametrize(
+    "capability", [card if card == 90 else pytest.param(card, marks=pytest.mark.extended) for card in SHARED_MEMORY]
+)
+def test_delta_net(monkeypatch, capability):
+    compiled, counts = compile_only(monkeypatch, capability), empty(9, dtype=torch.int32)
+    inputs = *empty(9, 8256).split([8192, 32, 32], 1), DeltaWeights(empty(8192, 4), empty(32), empty(32)), 128
+    cache = DeltaCache(empty(99, delta_page_size(32, 128, 8192, 4)), counts)
+    for longest, kept in ((1, cache), (9, cache), (9, None)):
+        sequences = Sequences(empty(10, dtype=torch.int32), counts, counts, longest)
+        out = delta_net.forward(*inputs, sequences, kept)
+    assert {width for kernel in compiled for width in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])} <= {"2"}
+    delta_net.backward(out, *inputs, sequences)
+    check(compiled, capability)

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from helpers import relative_error, same_bits
-from tiny import STRICT_FAMILIES, tiny_model
+from tiny import HYBRID_FAMILIES, STRICT_FAMILIES, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.errors import SettingError
@@ -12,13 +12,13 @@ from nvfp4_plugins.reference import experts as reference_experts
 from nvfp4_plugins.reference import strict as reference
 
 STRICT = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
-each_family = pytest.mark.parametrize("family", STRICT_FAMILIES)
+each_family = pytest.mark.parametrize("family", STRICT_FAMILIES + HYBRID_FAMILIES)
 
 
 @each_family
 @torch.no_grad()
 def test_alone_packed_padded_and_cached_give_the_same_bits(family):
-    model = convert(tiny_model(family, num_hidden_layers=3), STRICT)
+    model = convert(tiny_model(family, num_hidden_layers=2 if family in HYBRID_FAMILIES else 3), STRICT)
     a, b = torch.randint(331, (1, 19)), torch.randint(331, (1, 7))
     want = model(b).logits[0]
     positions = torch.cat([torch.arange(19), torch.arange(7)])[None]

@@ -52,7 +52,7 @@ def random_prompts(lengths, vocabulary=331):
 
 def optimizer_step(model, lr=1e-3):
     """A real step on FP32 masters. Returns the gradient's norm."""
-    ids = torch.randint(model.config.vocab_size, (2, 64), device=DEVICE)
+    ids = torch.randint(model.config.get_text_config().vocab_size, (2, 64), device=DEVICE)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         model(ids, labels=ids, use_cache=False).loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

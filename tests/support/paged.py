@@ -3,10 +3,12 @@
 from itertools import accumulate
 
 import torch
+from delta_nets import dirty_pages
 
 from nvfp4_plugins import record
-from nvfp4_plugins.operands import KvCache
+from nvfp4_plugins.operands import DeltaCache, KvCache
 from nvfp4_plugins.ops import strict
+from nvfp4_plugins.ops.delta_net import delta_net
 from nvfp4_plugins.ranks import ALONE
 from nvfp4_plugins.samplers.strict import StrictModel
 from nvfp4_plugins.samplers.weights import connect
@@ -62,6 +64,13 @@ class Paged:
             strict.paged_attention(q, k, v, self.caches[block.layer], slots, sequences, block.scale, out, rotation)
             return out
 
+        def recur(block, x, a, b, weights):
+            if block.layer not in self.caches:
+                self.caches[block.layer] = dirty_pages(len(self.ids), block.page_size(self.model._ranks.size), x.device)
+            cache = DeltaCache(self.caches[block.layer], self.table.new_tensor([s for s, _, _ in spans]))
+            return delta_net(x, a, b, weights, block.head_size, sequences, cache)
+
+        self.model.recur = recur
         hidden = self.model.decode(self.model.embed_input_ids(ids), position, attention, slots)
         return self.model.compute_logits(hidden[: len(owner)])
 

@@ -5,6 +5,8 @@ import tokenizers
 import torch
 import transformers
 
+from nvfp4_plugins.models.layout import auto_class
+
 COMMON = {
     "vocab_size": 331,
     "hidden_size": 64,
@@ -28,7 +30,7 @@ HYBRID = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
     "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
+    "linear_num_value_heads": 4,
 }
 GROUPED = {
     "n_routed_experts": 6,
@@ -57,6 +59,9 @@ FAMILIES = {
     "glm4_moe": {**GROUPED, **GLM},
 }
 STRICT_FAMILIES = ["qwen3_moe", "mixtral", "granitemoe", "qwen2_moe", "olmoe", "glm4_moe"]
+HYBRID_FAMILIES = ["qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text"]
+TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0], "mrope_interleaved": True}
 QWEN3_30B_WIDTHS = {
     "hidden_size": 2048,
     "moe_intermediate_size": 768,
@@ -67,6 +72,22 @@ QWEN3_30B_WIDTHS = {
     "head_dim": 128,
     "initializer_range": 0.02,
     "max_position_embeddings": 40960,
+}
+QWEN35_35B_WIDTHS = {
+    "hidden_size": 2048,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "initializer_range": 0.02,
+    "max_position_embeddings": 262144,
 }
 GLM_45_AIR_WIDTHS = {
     "hidden_size": 4096,
@@ -86,6 +107,10 @@ GLM_45_AIR_WIDTHS = {
 
 
 def tiny_config(family="qwen3_moe", **changes):
+    if family == "qwen3_5_moe":
+        text = {**COMMON, **HYBRID, "rope_parameters": dict(MROPE), **changes}
+        tower = {**TOWER, "out_hidden_size": text["hidden_size"]}
+        return transformers.Qwen3_5MoeConfig(text_config=text, vision_config=tower)
     return transformers.AutoConfig.for_model(family, **{**COMMON, **FAMILIES.get(family, {}), **changes})
 
 
@@ -93,11 +118,14 @@ def tiny_model(family="qwen3_moe", dtype=torch.bfloat16, device="cpu", **changes
     if family == "granitemoe" and tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 15):
         pytest.skip("Granite's experts need transformers 5.15")
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes), dtype=dtype)
+        model = auto_class(config := tiny_config(family, **changes)).from_config(config, dtype=dtype)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1 or not parameter.any():  # norms, biases and some routers start out constant
                 parameter += 0.1 * torch.randn_like(parameter)
+        for module in model.modules():
+            if hasattr(module, "A_log"):  # as they start out, the heads forget a token at once
+                module.A_log.copy_(torch.linspace(-5, 0, len(module.A_log)))
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer += 0.1 * torch.randn_like(buffer)

@@ -4,13 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ..blocks import Description
-from . import glm4_moe, granitemoe, mixtral, olmoe, qwen2_moe, qwen3_moe
+from . import glm4_moe, granitemoe, mixtral, olmoe, qwen2_moe, qwen3_5_moe, qwen3_5_moe_text, qwen3_moe, qwen3_next
 
 FAMILIES: dict[str, Callable[[Any], Description]] = {
     family.__name__.rpartition(".")[2]: family.describe
-    for family in (qwen3_moe, qwen2_moe, glm4_moe, olmoe, mixtral, granitemoe)
+    for family in (qwen3_moe, qwen2_moe, glm4_moe, olmoe, mixtral, granitemoe, qwen3_next, qwen3_5_moe, qwen3_5_moe_text)
 }
 """By the `model_type` of a transformers config, which is also the name of the family's file."""
+
+
+def has_delta_nets(config: Any) -> bool:
+    return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
 
 
 def describe(config: Any) -> Description:

@@ -10,6 +10,8 @@ from ..blocks import (
     Attention,
     Block,
     Body,
+    Convolution,
+    DeltaNet,
     Description,
     Embedding,
     Experts,
@@ -48,17 +50,19 @@ def attention(
     norms: Literal["head", "projection"] | None = None,
     clip: float | None = None,
     multiplier: float | None = None,
+    centred: bool = False,
+    gated: bool = False,
 ) -> Attention:
     """The attention of layer `index`. `norms` says what one norm of the queries, and one of the keys, spans."""
     width, size = config.hidden_size, head_size(config)
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
 
-    def projection(name: str, count: int) -> Linear:
+    def projection(name: str, count: int, parts: int = 1) -> Linear:
         # A norm over all heads needs them all on every rank.
-        return Linear(name, width, count * size, None if norms == "projection" else count, bias)
+        return Linear(name, width, count * size * parts, None if norms == "projection" else count, bias)
 
     def norm(name: str, count: int) -> Norm | None:
-        return Norm(name, size if norms == "head" else count * size, config.rms_norm_eps) if norms else None
+        return Norm(name, size if norms == "head" else count * size, config.rms_norm_eps, centred) if norms else None
 
     return Attention(
         "self_attn",
@@ -66,7 +70,7 @@ def attention(
         heads,
         kv_heads,
         size,
-        projection("q_proj", heads),
+        projection("q_proj", heads, 2 if gated else 1),
         projection("k_proj", kv_heads),
         projection("v_proj", kv_heads),
         Linear("o_proj", heads * size, width, None, output_bias),
@@ -74,6 +78,7 @@ def attention(
         norm("k_norm", kv_heads),
         clip,
         multiplier,
+        gated,
     )
 
 
@@ -98,9 +103,9 @@ def moe(
     return Moe(names[0], router, Experts("experts", experts, config.hidden_size, inner), shared, shared_gate)
 
 
-def layer(config: Any, attention: Attention, mlp: Mlp | Moe, branch_scale: float = 1.0) -> Layer:
+def layer(config: Any, attention: Attention | DeltaNet, mlp: Mlp | Moe, branch_scale: float = 1.0, centred: bool = False) -> Layer:
     first, second = (
-        Norm(name, config.hidden_size, config.rms_norm_eps) for name in ("input_layernorm", "post_attention_layernorm")
+        Norm(name, config.hidden_size, config.rms_norm_eps, centred) for name in ("input_layernorm", "post_attention_layernorm")
     )
     return Layer(f"layers.{attention.layer}", first, attention, second, mlp, branch_scale)
 
@@ -113,11 +118,14 @@ def model(
     endings: Mapping[type[Block], tuple[str, ...]] | None = None,
     embedding_scale: float = 1.0,
     logits_divisor: float = 1.0,
+    centred: bool = False,
 ) -> Description:
     """transformers' classes are named `prefix` and an ending. `endings` has those that are not the usual ones."""
-    stem = f"transformers.models.{config.model_type}.modeling_{config.model_type}.{prefix}"
+    folder = config.model_type.removesuffix("_text")
+    stem = f"transformers.models.{folder}.modeling_{folder}.{prefix}"
     classes = {kind: tuple(stem + end for end in ends) for kind, ends in {**_CLASS_ENDINGS, **(endings or {})}.items()}
     classes |= {Linear: ("torch.nn.modules.linear.Linear",), Embedding: ("torch.nn.modules.sparse.Embedding",)}
+    classes[Convolution] = ("torch.nn.modules.conv.Conv1d",)
     # A model's own frequencies may have been cast to BF16, or be on the meta device.
     with torch.device("cpu"):
         rotary = pkgutil.resolve_name(classes[Rope][0])(config)
@@ -127,6 +135,6 @@ def model(
         Embedding("embed_tokens", vocabulary, width, embedding_scale),
         Rope("rotary_emb", tuple(rotary.inv_freq.tolist()), rotary.attention_scaling),
         tuple(layers),
-        Norm("norm", width, config.rms_norm_eps),
+        Norm("norm", width, config.rms_norm_eps, centred),
     )
     return Description("", body, Linear("lm_head", width, vocabulary, None), classes, logits_divisor)

@@ -41,6 +41,7 @@ def _strict_forward(
     shift_labels: Tensor | None = None,
     **unused: Any,
 ) -> Scores:
+    strict.check_text_only(unused)
     labels = input_ids.roll(-1, -1) if shift_labels is None else shift_labels
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
     attend = attend_across_ranks(model, position_ids) if attention_mask is None else None

@@ -8,6 +8,7 @@ from ...models.loading import card_memory
 from ...plugins.launch import Launch
 from .checkpoints import resumed_config
 from .features import read_features
+from .images import image_features
 from .keys import ACTOR, ENVIRONMENT, MODEL, ROLLOUT, SAMPLER_TP, engine_arguments, plain, was_given
 from .model import Model
 
@@ -22,7 +23,7 @@ def read_launch(config: Any, model: Model, overrides: Sequence[str]) -> Launch:
     cache = arguments.get("kv_cache_memory_bytes")
     return Launch(
         model_config=model.config,
-        features=[*read_features(config, environment), *model.features],
+        features=[*read_features(config, environment), *model.features, *image_features(config, model.config)],
         trust_remote_code=plain(config, f"{MODEL}.trust_remote_code"),
         sampler_memory=card_memory(share or plain(config, f"{ROLLOUT}.gpu_memory_utilization")),
         sampler_ranks=ranks,

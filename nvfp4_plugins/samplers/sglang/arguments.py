@@ -49,6 +49,7 @@ RULES: list[Rule] = [
 def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> list[Feature]:
     given = {name.replace("-", "_"): value for name, value in arguments.items()}
     features = find_features(RULES, given, prefix) + cache_features(given, prefix)
+    features.append(Feature("blocks_delta_net", "the sampler is SGLang", "strict runs delta nets in vLLM only"))
     if environment.get(raw := "SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true", "yes", "y"):
         features.append(Feature("modified_distribution", f"{raw}={environment[raw]}", "unset it"))
     # To SGLang an empty list allows everything.

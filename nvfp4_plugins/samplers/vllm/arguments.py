@@ -34,6 +34,9 @@ def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str]
     compilation = json.loads(compilation) if isinstance(compilation, str) else compilation
     given["compilation_config.mode"] = compilation.get("mode")
     features = find_features(_RULES, given, prefix) + cache_features(given, prefix)
+    limits = given.get("limit_mm_per_prompt") or {}
+    if any((json.loads(limits) if isinstance(limits, str) else limits).values()):
+        features.append(Feature("blocks_strict", f"{prefix}limit_mm_per_prompt={limits}", "strict runs text only"))
     if environment.get(routing := "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"):
         features.append(Feature("modified_distribution", f"{routing}={environment[routing]}", "unset it"))
     return [*features, *hidden_plugin("VLLM_PLUGINS", environment, is_applied("vllm"))]

@@ -1,5 +1,6 @@
 """Our quantization method as vLLM's config sees it, and the settings that it pins or refuses."""
 
+import dataclasses
 import functools
 import os
 from typing import Any
@@ -63,6 +64,7 @@ class Nvfp4Config(QuantizationConfig):
 def register() -> None:
     register_quantization_config(record.METHOD)(Nvfp4Config)
     ModelRegistry.register_model(record.STRICT_ARCHITECTURE, f"{__package__}.strict_model:StrictForCausalLM")
+    ModelRegistry.register_model(record.HYBRID_ARCHITECTURE, f"{__package__}.hybrid_model:StrictHybridForCausalLM")
     refusal.guard_engine_core()
 
     @wraps(VllmConfig, "try_verify_and_update_config")
@@ -78,7 +80,7 @@ def register() -> None:
 
 
 def _is_strict(config: Any) -> bool:
-    return getattr(config.model_config, "architectures", None) == [record.STRICT_ARCHITECTURE]
+    return getattr(config.model_config, "architectures", None) in ([record.STRICT_ARCHITECTURE], [record.HYBRID_ARCHITECTURE])
 
 
 def _configure(config: Any) -> None:
@@ -133,9 +135,16 @@ def _arguments(config: Any) -> dict[str, Any]:
         "compilation_config": {"mode": _chosen(config.compilation_config.mode)},
         "model_impl": config.model_config.model_impl,
         "worker_cls": parallel.worker_cls,
+        "limit_mm_per_prompt": _media_limits(config.model_config),
         "block_size": cache.block_size if cache.user_specified_block_size else None,
     }
     return {name: _chosen(value) for name, value in given.items()}
+
+
+def _media_limits(model: Any) -> dict[str, int]:
+    """Those that the user gave."""
+    media = model.multimodal_config
+    return {kind: media.get_limit_per_prompt(kind) for kind in media.limit_per_prompt} if media else {}
 
 
 def _chosen(value: Any) -> Any:
@@ -144,10 +153,17 @@ def _chosen(value: Any) -> Any:
 
 
 def _pin_strict(config: Any) -> None:
+    from ...decoder.families import has_delta_nets
+
     require_seams("vllm", seams.RELEASES, seams.strict())
-    config.model_config.hf_config.architectures = config.model_config.model_arch_config.architectures = [
-        record.STRICT_ARCHITECTURE
-    ]
+    model, name = config.model_config, record.STRICT_ARCHITECTURE
+    if has_delta_nets(model.hf_config):
+        require_seams("vllm", seams.RELEASES, seams.HYBRID)
+        # vLLM asks this class for the size of a state. It takes text only, so vLLM refuses a request with an image.
+        model._architecture = name = record.HYBRID_ARCHITECTURE
+        model._model_info = dataclasses.replace(model._model_info, supports_multimodal=False)
+        model.multimodal_config = None
+    model.hf_config.architectures = model.model_arch_config.architectures = [name]
     config.parallel_config.worker_cls = f"{__package__}.strict_worker.StrictWorker"
     config.compilation_config.mode = CompilationMode.NONE
     # The spec chooses the cache. To vLLM the 8-bit one is a BF16 cache with smaller pages.

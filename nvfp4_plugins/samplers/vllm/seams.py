@@ -41,6 +41,12 @@ _STRICT = (
     "vllm.v1.attention.backend:AttentionMetadataBuilder.build",
     "vllm.v1.worker.gpu_worker:Worker.load_model",
 )
+HYBRID = (
+    "vllm.model_executor.layers.mamba.abstract:MambaBase.get_kv_cache_spec",
+    "vllm.model_executor.layers.mamba.mamba_utils:get_temporal_copy_spec",
+    "vllm.v1.attention.backend:AttentionBackend.is_ssm",
+    "vllm.v1.attention.backends.registry:MambaAttentionBackendEnum.GDN_ATTN",
+)
 _V1_RUNNER = (
     # Wrapped, to choose this runner.
     "vllm.config:VllmConfig.use_v2_model_runner",
@@ -70,4 +76,4 @@ def strict() -> tuple[str, ...]:
 
 
 def every() -> tuple[str, ...]:
-    return REGISTRATION + METHOD + strict()
+    return REGISTRATION + METHOD + HYBRID + strict()

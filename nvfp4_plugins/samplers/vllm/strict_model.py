@@ -27,6 +27,8 @@ class StrictForCausalLM(StrictModel):
         ranks, spec = Ranks(get_tp_group()), vllm_config.quant_config.spec
         super().__init__(vllm_config.model_config.hf_config, spec, ranks)
         module, backend = (_Int8Attention, Int8Backend) if spec.kv_cache == "int8" else (Attention, Backend)
+        attention = self.description.body.mixers(blocks.Attention)
+        self._places = {block.layer: place for place, block in enumerate(attention)}
         self.attention = nn.ModuleList(
             module(
                 block.heads // ranks.size,
@@ -37,7 +39,7 @@ class StrictForCausalLM(StrictModel):
                 prefix=f"layers.{block.layer}.attn",
                 attn_backend=backend,
             )
-            for block in (layer.attention for layer in self.description.body.layers)
+            for block in attention
         )
 
     def forward(
@@ -54,6 +56,6 @@ class StrictForCausalLM(StrictModel):
         return self.decode(embeddings, positions, self._attend, slots)
 
     def _attend(self, block: blocks.Attention, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
-        layer: Any = self.attention[block.layer]
+        layer: Any = self.attention[self._places[block.layer]]
         layer.impl.rotation = rotation
         return layer(q, k, v)

@@ -1,0 +1,35 @@
+"""Finds out whether a launch's prompts have images or videos."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow.parquet
+from verl.utils.fs import copy_to_local
+
+from ...plugins.launch import Feature
+from .keys import plain
+
+
+def image_features(config: Any, model_config: Any) -> Iterator[Feature]:
+    """Only Parquet files are read. With images from elsewhere, a strict sampler and learner raise an error."""
+    if getattr(model_config, "vision_config", None) is None:
+        return
+    columns = [plain(config, f"data.{kind}_key") for kind in ("image", "video")]
+    for key in ("data.train_files", "data.val_files"):
+        files = plain(config, key) or []
+        for file in [files] if isinstance(files, str) else files:
+            if file.endswith(".parquet") and (column := _filled(copy_to_local(os.path.expanduser(file)), columns)):
+                yield Feature("blocks_strict", f"{key} has {column} in {file}", "strict runs text only")
+                return
+
+
+def _filled(path: str, columns: list[str]) -> str | None:
+    """The first of these columns in which some row has an entry."""
+    if not os.path.isfile(path):  # verl reports that
+        return None
+    with pyarrow.parquet.ParquetFile(path) as table:
+        for column in (name for name in columns if name in table.schema_arrow.names):
+            if any(any(rows[0].to_pylist()) for rows in table.iter_batches(64, columns=[column])):
+                return column
+    return None

@@ -1,0 +1,40 @@
+"""Keeps the delta nets' states beside a transformers cache, which has no place for a chunk's rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..decoder.blocks import DeltaNet
+from ..errors import SettingError
+from ..operands import DeltaCache
+from ..sequences import Sequences
+
+
+def _keys(cache: Any) -> Tensor | None:
+    """The cache replaces this tensor whenever it grows, or reorders, drops or cuts its sequences."""
+    return next((layer.keys for layer in cache.layers if getattr(layer, "keys", None) is not None), None)
+
+
+def delta_cache(cache: Any, block: DeltaNet, sequences: Sequences, batch: int, length: int) -> DeltaCache:
+    """Each row of the batch has a page, which goes to the sequence that ends the row."""
+    pages, ends = vars(cache).setdefault("nvfp4_pages", {}), sequences.query_starts[1:]
+    if block.layer not in pages:
+        pages[block.layer] = ends.new_zeros(batch, block.page_size(), dtype=torch.bfloat16)
+    return DeltaCache(pages[block.layer], torch.where(ends % length == 0, ends // length - 1, -1))
+
+
+def note_pass(cache: Any) -> None:
+    if hasattr(cache, "nvfp4_pages"):
+        cache.nvfp4_keys = _keys(cache)
+
+
+def check_unchanged(cache: Any) -> None:
+    """Raises unless the cache is empty, or as the last forward pass left it."""
+    if not cache.get_seq_length():
+        vars(cache).pop("nvfp4_pages", None)
+    elif getattr(cache, "nvfp4_keys", None) is not _keys(cache):
+        raise SettingError(
+            "a strict delta net cannot follow a cache that was reordered, cut or filled by another model, as in beam "
+            "search and assisted decoding: sample, or convert the model with alignment=experts"
+        )

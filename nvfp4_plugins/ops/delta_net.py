@@ -1,0 +1,44 @@
+"""The gated delta net with its convolution. Its forward pass is invariant to the batch and to any split of a sequence."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..operands import DeltaCache, DeltaWeights
+from ..sequences import Sequences
+from .backend import backend, on_device
+
+HEAD_SIZES = (16, 32, 64, 128)
+
+
+class _DeltaNet(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, size: int, sequences: Sequences, cache: DeltaCache | None, *tensors: Tensor) -> Tensor:
+        x, a, b, *weights = tensors
+        ctx.save_for_backward(*tensors)
+        ctx.arguments, ctx.cached = (size, sequences), cache is not None
+        with on_device(x):
+            return backend("delta_net", x.device).forward(x, a, b, DeltaWeights(*weights), size, sequences, cache)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, a, b, *weights), (size, sequences) = ctx.saved_tensors, ctx.arguments
+        if ctx.cached and (sequences.key_counts > sequences.query_starts.diff()).any():
+            raise NotImplementedError("a strict delta net has no gradient through its cache: pass use_cache=False")
+        with on_device(x):
+            run = backend("delta_net", x.device).backward
+            return None, None, None, *run(grad.contiguous(), x, a, b, DeltaWeights(*weights), size, sequences)
+
+
+def delta_net(
+    x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, size: int, sequences: Sequences,
+    cache: DeltaCache | None = None,
+) -> Tensor:  # fmt: skip
+    """The heads' outputs [tokens, heads, size], with zeros for padding.
+
+    x is the convolution's input [tokens, channels]. From a and b of [tokens, heads] come the decays and the strengths
+    of the writes. All three are BF16, and may be column ranges of one matrix. A sequence's keys count its tokens so
+    far, and those that are not in this batch must have passed through `cache`.
+    """
+    return _DeltaNet.apply(size, sequences, cache, x, a, b, *(weight.bfloat16().contiguous() for weight in weights))

@@ -1,0 +1,65 @@
+"""The strict model as a vLLM model, where some of its layers are delta nets."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
+
+from ... import record
+from ...decoder.blocks import DeltaNet
+from ...decoder.families import describe
+from ...models.layout import transformers_config
+from ...operands import DeltaWeights
+from .delta_net import CachedDeltaNet
+from .strict_model import StrictForCausalLM
+
+
+class StrictHybridForCausalLM(StrictForCausalLM):
+    is_hybrid = supports_mrope = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.delta_nets = nn.ModuleDict(
+            {
+                str(block.layer): CachedDeltaNet(
+                    block.page_size(self._ranks.size), block.head_size, f"layers.{block.layer}.linear_attn"
+                )
+                for block in self.description.body.mixers(DeltaNet)
+            }
+        )
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Tensor:
+        positions = positions[0] if positions.dim() == 2 else positions  # for text, multimodal RoPE's axes are equal
+        return super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
+
+    def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights) -> Tensor:
+        return self.delta_nets[str(block.layer)](x, a, b, weights)
+
+    def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
+        return torch.arange(len(input_tokens)).expand(3, -1), 0
+
+    @classmethod
+    def get_mamba_state_shape_from_config(cls, vllm_config: Any) -> tuple[tuple[int]]:
+        body = describe(transformers_config(record.as_trained(vllm_config.model_config.hf_config))).body
+        return ((body.mixers(DeltaNet)[0].page_size(vllm_config.parallel_config.tensor_parallel_size),),)
+
+    @classmethod
+    def get_mamba_state_dtype_from_config(cls, vllm_config: Any) -> tuple[torch.dtype]:
+        return (torch.bfloat16,)
+
+    @classmethod
+    def get_mamba_state_copy_func(cls) -> tuple[Any]:
+        """For prefix caching, which copies a whole page."""
+        return (get_temporal_copy_spec,)
+
+    @classmethod
+    def get_mamba_state_copy_funcs(cls, mamba_types: Any) -> dict[Any, tuple[Any]]:
+        """From 0.29."""
+        return dict.fromkeys(mamba_types, cls.get_mamba_state_copy_func())

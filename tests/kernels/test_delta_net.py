@@ -1,0 +1,59 @@
+import random
+
+import pytest
+import torch
+from delta_nets import Case
+from helpers import DEVICE, GPU, relative_error, same_bits
+
+from nvfp4_plugins.kernels import delta_net as kernels
+from nvfp4_plugins.reference import delta_net as reference
+
+# Key heads, heads and their size.
+SHAPES = [(1, 2, 16), (2, 4, 128)] if GPU else [(1, 2, 16)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "alike"), [*((shape, 0) for shape in SHAPES), (SHAPES[-1] if GPU else (1, 1, 64), 3)]
+)
+def test_the_chunked_form_is_the_recurrence_forward_and_backward(shape, alike):
+    inputs = Case([700, 1, 64, 131] if GPU else [70] if alike else [131, 2], *shape, DEVICE, alike).inputs()
+    got, want = kernels.forward(*inputs, None), reference.forward(*inputs, None)
+    assert relative_error(got, want) < 0.01
+    grad = torch.randn_like(want)
+    errors = list(map(relative_error, kernels.backward(grad, *inputs), reference.backward(grad, *inputs)))
+    assert max(errors) < (0.06 if alike else 0.02), errors
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_no_split_of_a_sequence_changes_a_bit(shape):
+    case = Case([135, 67], *shape, DEVICE)
+    want = kernels.forward(*case.inputs(), None)
+    for spans in (
+        [(0, 0, 1), (1, 0, 1)],
+        [(0, 1, 2)],
+        [(1, 1, 62), (0, 2, 21)],
+        [(0, 21, 22), (1, 62, 63)],
+        [(0, 22, 23), (1, 63, 64)],
+        [(0, 23, 130), (1, 64, 65)],
+        [(0, 130, 131), (1, 65, 66)],
+        [(0, 131, 135), (1, 66, 67)],
+        [(1, 0, 64)],  # a page that another sequence has used
+        [(1, 64, 65)],
+    ):
+        assert same_bits(case.part(spans), want[case.rows(spans)]), spans
+    case.pages.zero_()
+    assert not same_bits(case.part([(1, 65, 66)]), want[case.rows([(1, 65, 66)])])
+
+
+@pytest.mark.skipif(not GPU, reason="takes the interpreter too long")
+@pytest.mark.parametrize("decoding", [0.5, 1.0])
+def test_random_schedules_at_the_widths_of_qwen3_5(decoding):
+    chance = random.Random(0)
+    case = Case([8192 if decoding < 1 else 600, *(chance.randint(1, 600) for _ in range(15))], 16, 32, 128, DEVICE, 1)
+    want, done = kernels.forward(*case.inputs(), None), [0] * 16
+    while done != case.lengths:
+        most = 1 if chance.random() < decoding else 300
+        ends = [min(length, first + chance.choice([1, chance.randint(1, most)])) for first, length in zip(done, case.lengths)]
+        spans = [(s, first, end) for s, (first, end) in enumerate(zip(done, ends)) if end > first]
+        assert same_bits(case.part(spans), want[case.rows(spans)]), spans
+        done = ends
