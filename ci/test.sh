@@ -35,7 +35,7 @@ case $suite in
     "$bin/ruff" format --check .
     "$bin/mypy"
     export OMP_NUM_THREADS=1
-    "$bin/pytest" -n 2 tests/core "$@"
+    "$bin/pytest" -n 2 -m "not extended" tests/core "$@"
     "$bin/pytest" -n 2 tests/kernels "$@"
     ;;
   verl)
@@ -66,6 +66,8 @@ case $suite in
     ;;
   extended)
     export OMP_NUM_THREADS=1
+    use core
+    "$bin/pytest" -m extended tests/core "$@"
     use extended
     isolated -m extended tests/vllm tests/verl "$@"
     use openrlhf

@@ -31,7 +31,9 @@ def resolve_alignment(
             "Change that, or set kv_cache=bf16"
         )
     if spec.kv_cache == "int8" and has_delta_nets(config):
-        raise SettingError("kv_cache=int8, which preset=fast includes, is not for models with delta nets: set kv_cache=bf16")
+        raise SettingError(
+            "kv_cache=int8, which preset=fast includes, is not for models with delta nets: set kv_cache=bf16"
+        )
     if spec.alignment == "quantizer":
         if not vendors:
             raise SettingError(f"alignment=quantizer needs verl's Megatron learner: train with that, or {OWN_KERNELS}")

@@ -57,7 +57,9 @@ _SCORED_AT_ONCE = 4096
 class _Children(Decoder):
     """Runs a block's children by calling their modules."""
 
-    def __init__(self, module: nn.Module, waves: Any = None, attend: Any = None, cache: Any = None, recur: Any = None) -> None:
+    def __init__(
+        self, module: nn.Module, waves: Any = None, attend: Any = None, cache: Any = None, recur: Any = None
+    ) -> None:
         self._module, self.waves, self._attend, self._cache, self._recur = module, waves, attend, cache, recur
 
     def _call(self, block: Any, x: Tensor) -> Tensor:
@@ -175,7 +177,14 @@ def _attend(run: KeptAttention, batch: int, block: Attention, q: Tensor, k: Tens
 
 
 def _recur(
-    sequences: Sequences, batch: int, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, cache: Any
+    sequences: Sequences,
+    batch: int,
+    block: DeltaNet,
+    x: Tensor,
+    a: Tensor,
+    b: Tensor,
+    weights: DeltaWeights,
+    cache: Any,
 ) -> Tensor:
     kept = None if cache is None else states.delta_cache(cache, block, sequences, batch, len(x) // batch)
     return delta_net(x, a, b, weights, block.head_size, sequences, kept)
@@ -184,7 +193,9 @@ def _recur(
 def _text_positions(position_ids: Tensor) -> Tensor:
     """From multimodal RoPE's three axes, which may follow the text's own positions."""
     if (position_ids[-3:] != position_ids[-1]).any():
-        raise SettingError("strict alignment runs text only, and these position_ids are an image's: use alignment=experts")
+        raise SettingError(
+            "strict alignment runs text only, and these position_ids are an image's: use alignment=experts"
+        )
     return position_ids[0]
 
 

@@ -1,4 +1,4 @@
-"""The gated delta net with its convolution. Its forward pass is invariant to the batch and to any split of a sequence."""
+"""The gated delta net with its convolution. No batch and no split of a sequence changes its forward pass."""
 
 from typing import Any
 

@@ -14,7 +14,9 @@ def align(
 ) -> tuple[ExecutionSpec, list[str]]:
     """The resolved spec, and the lines that announce it. Under strict, an engine's 8-bit cache type selects ours."""
     asked = next((feature.setting for feature in features if feature.kind == "8bit_cache"), None)
-    kinds: tuple[str, ...] = ("blocks_strict", "blocks_8bit_cache") if asked or spec.kv_cache == "int8" else ("blocks_strict",)
+    kinds: tuple[str, ...] = (
+        ("blocks_strict", "blocks_8bit_cache") if asked or spec.kv_cache == "int8" else ("blocks_strict",)
+    )
     if has_delta_nets(config):
         kinds += ("blocks_delta_net", "8bit_cache")
     obstacles = [str(feature) for feature in features if feature.kind in kinds]

@@ -25,7 +25,13 @@ class FusedDecoder(Decoder):
     """One forward pass over a flat batch of tokens."""
 
     def __init__(
-        self, parameters: Parameters, ranks: Ranks, waves: Waves, attention: PagedAttention, slots: Tensor | None, recurrence: Recurrence
+        self,
+        parameters: Parameters,
+        ranks: Ranks,
+        waves: Waves,
+        attention: PagedAttention,
+        slots: Tensor | None,
+        recurrence: Recurrence,
     ) -> None:
         """`slots` has each token's place in the cache, with -1 for padding, or is None if that is not known."""
         self._modules, self._parameters, self._ranks = parameters.modules, parameters, ranks

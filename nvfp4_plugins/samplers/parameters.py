@@ -9,7 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..decoder.blocks import Attention, Block, Body, Convolution, DeltaNet, Description, Experts, Linear, Mlp, Norm, Router
+from ..decoder.blocks import (
+    Attention,
+    Block,
+    Body,
+    Convolution,
+    DeltaNet,
+    Description,
+    Experts,
+    Linear,
+    Mlp,
+    Norm,
+    Router,
+)
 from ..ranks import Ranks
 from ..spec import ExecutionSpec
 from .experts import StoredExperts
@@ -83,7 +95,11 @@ class Parameters:
     def _split_delta_net(self, block: DeltaNet) -> None:
         self._stack(block.projections)
         channels, size = list[int](), block.head_size
-        for first, heads in ((0, block.key_heads), (block.key_heads, block.key_heads), (2 * block.key_heads, block.heads)):
+        for first, heads in (
+            (0, block.key_heads),
+            (block.key_heads, block.key_heads),
+            (2 * block.key_heads, block.heads),
+        ):
             own = own_heads(heads, self._ranks)
             channels += range((first + own.start) * size, (first + own.stop) * size)
         self.modules[block].rows, self.modules[block.convolution].rows = own_heads(block.heads, self._ranks), channels

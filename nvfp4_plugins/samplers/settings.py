@@ -14,7 +14,14 @@ from ..spec import ExecutionSpec
 Rule = tuple[Kind, str, tuple[Any, ...], str]
 """A feature's kind, the argument, the values that leave the feature off, and the remedy."""
 # An allow-list of plugins has not hidden the method from an engine that runs it.
-_TOLERATED = ("blocks_strict", "blocks_delta_net", "8bit_cache", "blocks_8bit_cache", "modified_distribution", "hidden_method")
+_TOLERATED = (
+    "blocks_strict",
+    "blocks_delta_net",
+    "8bit_cache",
+    "blocks_8bit_cache",
+    "modified_distribution",
+    "hidden_method",
+)
 
 
 def find_features(rules: Iterable[Rule], given: Mapping[str, Any], prefix: str) -> list[Feature]:

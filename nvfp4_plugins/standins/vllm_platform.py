@@ -1,5 +1,6 @@
 """vLLM's CPU platform without its compiled library, which the official wheel lacks."""
 
+import ctypes
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -24,7 +25,14 @@ def _truncate(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
     logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
 
 
+def _copy_states(sources: Tensor, targets: Tensor, sizes: Tensor) -> None:
+    for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist()):
+        ctypes.memmove(target, source, size)
+
+
 def _start_worker(memory_nodes: list[int]) -> None:
+    if states := sys.modules.get("vllm.v1.worker.mamba_utils"):
+        states.batch_memcpy = _copy_states  # type: ignore[attr-defined]
     if "openrlhf" in sys.modules:
         from . import openrlhf_group  # noqa: F401
     _allow_bf16_experts()

@@ -116,6 +116,12 @@ def test_plain_bf16_in_every_family(tmp_path, family):
     assert [cause for cause, _ in causes(report)] == ["attention"] and 0 < report["logprob_gap"]["mean"] < 0.1
 
 
+def test_a_strict_pair_with_delta_nets_and_a_vision_tower_is_clean(tmp_path):
+    tiny_model("qwen3_5_moe").save_pretrained(tmp_path / "model")
+    report = run(tmp_path, sequences=2, tokens=4)
+    assert causes(report) == [("clean", None)] and report["alignment"] == "strict"
+
+
 def test_statistics_are_right_and_intervals_respect_the_clusters():
     random, prompts = np.random.default_rng(0), np.repeat(np.arange(40), 50)
     differences = random.standard_t(3, 2000) * 0.1 * random.lognormal(0, 1, 40)[prompts]

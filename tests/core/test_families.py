@@ -72,9 +72,10 @@ def assert_is_stock(family):
         torch.autograd.grad(logits, list(text_parameters(side).values()), direction.to(logits), retain_graph=True)
         for side, logits in ((ours, got), (exact, want))
     )
+    usual = 0.1 if family in HYBRID_FAMILIES else 0.05  # a delta net's norm magnifies the rounding of small outputs
     for name, got, want in zip(text_parameters(ours), *gradients, strict=True):
         # Softmax ignores what a key's bias adds, but for RoPE, and a clip's gradient jumps at its edge.
-        assert relative_error(got, want) < (0.15 if "k_proj.bias" in name or family == "olmoe" else 0.05), name
+        assert relative_error(got, want) < (0.15 if "k_proj.bias" in name or family == "olmoe" else usual), name
 
 
 @each_family

@@ -17,6 +17,8 @@ from nvfp4_plugins.sequences import Sequences
 # sm_86 and sm_89 have the least of the cards that take sm_80's tiles.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10, 120: 99 << 10}
 FP4_INSTRUCTION = {100: "tcgen05.mma", 103: "tcgen05.mma", 120: "mma.sync"}
+# Qwen3.5's. Decoding with them takes more shared memory than sm_86, sm_89 and sm_120 have.
+WIDE_HEADS = [pytest.param(capability, 256, marks=pytest.mark.extended) for capability in (90, 100)]
 each_card = pytest.mark.parametrize("capability", SHARED_MEMORY)
 
 
@@ -123,7 +125,9 @@ def test_strict_operations(monkeypatch, capability):
     check(compiled, capability)
 
 
-@pytest.mark.parametrize(("capability", "size"), [*((capability, 128) for capability in SHARED_MEMORY), (90, 64)])
+@pytest.mark.parametrize(
+    ("capability", "size"), [*((capability, 128) for capability in SHARED_MEMORY), (90, 64), *WIDE_HEADS]
+)
 def test_attention(monkeypatch, capability, size):
     compiled = compile_only(monkeypatch, capability)
     q, k, lse = empty(9, 32, size), empty(9, 4, size), empty(32, 9, dtype=torch.float32)
@@ -144,9 +148,8 @@ def test_attention(monkeypatch, capability, size):
     assert names == ({"_hopper_prefill", "_hopper_decode", "_hopper_backward"} if on_hopper else set())
 
 
-@pytest.mark.parametrize(
-    "capability", [card if card == 90 else pytest.param(card, marks=pytest.mark.extended) for card in SHARED_MEMORY]
-)
+@pytest.mark.extended
+@each_card
 def test_delta_net(monkeypatch, capability):
     compiled, counts = compile_only(monkeypatch, capability), empty(9, dtype=torch.int32)
     inputs = *empty(9, 8256).split([8192, 32, 32], 1), DeltaWeights(empty(8192, 4), empty(32), empty(32)), 128

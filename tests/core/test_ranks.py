@@ -59,6 +59,8 @@ def test_ranks_are_accepted_exactly_where_each_head_reads_its_own_kv_head():
             else:
                 with pytest.raises(SettingError, match=f"{size} ranks cannot share {heads} attention heads"):
                     check_heads(config, size)
+    with pytest.raises(SettingError, match=r"a delta net's 2 key heads: .* one of 1, 2$"):
+        check_heads(tiny_config("qwen3_next"), 4)
     config = tiny_config(num_attention_heads=24, num_key_value_heads=8)
     with pytest.raises(SettingError, match="one of 1, 2, 4, 8, 24"):
         on_ranks(3, lambda ranks: StrictModel(config, SPEC, ranks))
@@ -87,9 +89,10 @@ def test_a_fault_that_one_rank_sees_stops_all_until_a_whole_update():
 WIDE = [("qwen3_moe", 8, {**QWEN3_30B_WIDTHS, "num_experts": 16})]
 TINY = [("qwen3_moe", 2, {}), ("qwen2_moe", 4, {}), ("mixtral", 4, {}), ("granitemoe", 2, {}), ("olmoe", 4, {})]
 TINY += [("glm4_moe", 2, {"num_hidden_layers": 3})]
+HYBRID = [("qwen3_next", 2, {}), ("qwen3_5_moe", 4, {"linear_num_key_heads": 4, "linear_num_value_heads": 8})]
 
 
-@pytest.mark.parametrize(("family", "size", "changes"), WIDE + TINY[-2:] if GPU else TINY)
+@pytest.mark.parametrize(("family", "size", "changes"), (WIDE + TINY[-2:] if GPU else TINY) + HYBRID)
 def test_the_strict_model(family, size, changes):
     """With more ranks than key heads, biases, a shared expert, a tied head and a norm that spans all heads."""
     model = convert(tiny_model(family, device=DEVICE, vocab_size=336, **changes), SPEC)

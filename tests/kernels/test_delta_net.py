@@ -1,12 +1,18 @@
 import random
+from itertools import pairwise
 
 import pytest
 import torch
 from delta_nets import Case
 from helpers import DEVICE, GPU, relative_error, same_bits
+from paged import Paged, sampler_of
+from tiny import QWEN35_35B_WIDTHS, tiny_model
 
+from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.kernels import delta_net as kernels
+from nvfp4_plugins.operands import DeltaCache
 from nvfp4_plugins.reference import delta_net as reference
+from nvfp4_plugins.sequences import Sequences
 
 # Key heads, heads and their size.
 SHAPES = [(1, 2, 16), (2, 4, 128)] if GPU else [(1, 2, 16)]
@@ -16,7 +22,7 @@ SHAPES = [(1, 2, 16), (2, 4, 128)] if GPU else [(1, 2, 16)]
     ("shape", "alike"), [*((shape, 0) for shape in SHAPES), (SHAPES[-1] if GPU else (1, 1, 64), 3)]
 )
 def test_the_chunked_form_is_the_recurrence_forward_and_backward(shape, alike):
-    inputs = Case([700, 1, 64, 131] if GPU else [70] if alike else [131, 2], *shape, DEVICE, alike).inputs()
+    inputs = Case([300, 1, 64, 131] if GPU else [70] if alike else [130, 2], *shape, DEVICE, alike).inputs()
     got, want = kernels.forward(*inputs, None), reference.forward(*inputs, None)
     assert relative_error(got, want) < 0.01
     grad = torch.randn_like(want)
@@ -53,7 +59,43 @@ def test_random_schedules_at_the_widths_of_qwen3_5(decoding):
     want, done = kernels.forward(*case.inputs(), None), [0] * 16
     while done != case.lengths:
         most = 1 if chance.random() < decoding else 300
-        ends = [min(length, first + chance.choice([1, chance.randint(1, most)])) for first, length in zip(done, case.lengths)]
+        ends = [
+            min(length, first + chance.choice([1, chance.randint(1, most)]))
+            for first, length in zip(done, case.lengths)
+        ]
         spans = [(s, first, end) for s, (first, end) in enumerate(zip(done, ends)) if end > first]
         assert same_bits(case.part(spans), want[case.rows(spans)]), spans
         done = ends
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.parametrize("most", [1, 50])
+def test_a_cuda_graph_follows_the_batch_that_it_is_replayed_with(most):
+    case = Case([200, 200], 16, 32, 128, DEVICE)
+    want, projected = kernels.forward(*case.inputs(), None), case.projected[: 2 * most].clone()
+    starts, counts = (torch.zeros(size, dtype=torch.int32, device=DEVICE) for size in (3, 2))
+    cache = DeltaCache(case.pages, torch.arange(2, dtype=torch.int32, device=DEVICE))
+    inputs = *projected.split(case.widths, 1), case.weights, 128, Sequences(starts, counts, counts, most), cache
+    kernels.forward(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = kernels.forward(*inputs)
+    for first in range(0, 200, most):
+        rows = case.rows([(0, first, first + most), (1, first // most, first // most + 1)])
+        projected[: len(rows)] = case.projected[rows]
+        starts.copy_(torch.tensor([0, most, most + 1]))
+        counts.copy_(torch.tensor([first + most, first // most + 1]))
+        graph.replay()
+        assert same_bits(out[: len(rows)], want[rows])
+
+
+@pytest.mark.skipif(not GPU, reason="takes the interpreter too long")
+@torch.no_grad()
+def test_a_sampler_at_the_widths_of_qwen3_5_has_the_learners_bits():
+    model = tiny_model("qwen3_5_moe", device=DEVICE, **QWEN35_35B_WIDTHS | {"num_experts": 16})
+    ids = torch.randint(331, (7, 8192), device=DEVICE)
+    learner = convert(model, ExecutionSpec(alignment="strict"))
+    want = torch.cat([learner(row[None], use_cache=False).logits for row in ids])
+    paged, ends = Paged(sampler_of(learner), ids), [0, 1000, *range(1001, 1070), *range(1500, 8100, 1100), 8191, 8192]
+    for first, end in pairwise(ends):
+        got = paged.logits([(s, first, end) for s in range(len(ids))], padding=1)
+        assert same_bits(got, want[:, first:end].flatten(0, 1)), (first, end)

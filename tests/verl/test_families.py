@@ -3,8 +3,9 @@
 import runpy
 
 import pytest
+import transformers
 from helpers import ROOT
-from runs import IN_ONE_PROCESS, MODEL, train
+from runs import IN_ONE_PROCESS, MODEL, ROLLOUT, train
 from tiny import tiny_model
 
 
@@ -21,3 +22,28 @@ def test_a_family_trains_with_no_gap(tmp_path, family):
     run = train(tmp_path, *settings, flash, "--nvfp4", "on_gap=warn")
     run.assert_trained(3)
     assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "alignment strict" in run.log
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next"])
+def test_a_family_with_delta_nets_trains_with_no_gap(tmp_path, family):
+    model, folder = tiny_model(family, vocab_size=32), tmp_path / family
+    model.save_pretrained(folder)
+    task = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
+    task["TOKENS"].extend(["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"])
+    task["write_tokenizer"](folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    # Prompts of 62 tokens, so that the responses cross into the next chunk.
+    text = "(m.content if m.content is string else m.content[0].text)"
+    tokenizer.chat_template = "{% for m in messages %}?{{ " + text + " * 61 }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    if family == "qwen3_5_moe":  # as published: with a processor, verl gives the learner multimodal RoPE's positions
+        parts = transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen3VLVideoProcessor()
+        transformers.Qwen3VLProcessor(*parts, chat_template=tokenizer.chat_template).save_pretrained(folder)
+    lengths = "data.max_prompt_length=64", "data.max_response_length=8", f"{ROLLOUT}.n=4"
+    settings = f"{MODEL}.path={folder}", IN_ONE_PROCESS, "trainer.total_training_steps=3"
+    run = train(tmp_path, *settings, *lengths, "--nvfp4", "on_gap=warn")
+    run.assert_trained(3, sequences=64)
+    assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "alignment strict" in run.log
+    assert run.series("prompt_length/min") == [62] * 3 and min(run.series("response_length/mean")) > 4
+    assert "Failed to create processor" not in run.log

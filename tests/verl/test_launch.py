@@ -3,6 +3,7 @@
 import json
 import random
 
+import pandas
 import pytest
 import torch
 from hydra import compose, initialize_config_module
@@ -430,3 +431,15 @@ def test_extreme_ratios_stay_finite_under_the_correction_that_we_switch_on(launc
         learner, torch.zeros(1, 4), torch.tensor([[1, 1, 1, 0]]), correction.rollout_is, correction.rollout_is_threshold
     )[0].batch["rollout_is_weights"]
     assert weights[0].tolist() == pytest.approx([2, 0, 1, 0], abs=1e-6) and not weights.requires_grad
+
+
+def test_qwen3_5_is_strict_unless_the_launch_has_images_or_ulysses(launch, tmp_path, capsys):
+    def alignment(images, *arguments):
+        pandas.DataFrame({"prompt": ["a", "b"], "images": images}).to_parquet(file := tmp_path / "prompts.parquet")
+        return settings(launch(f"data.train_files=[{file}]", *arguments, family="qwen3_5_moe"))["spec"]["alignment"]
+
+    assert alignment([[], None]) == "strict"
+    assert alignment([[], [{"path": "cat.png"}]]) == "experts"
+    assert "strict is ruled out, as data.train_files has images in" in capsys.readouterr().out
+    assert alignment([[], []], f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2") == "experts"
+    assert "ulysses_sequence_parallel_size=2 (set it to 1)" in capsys.readouterr().out

@@ -1,17 +1,27 @@
 """The families with delta nets in real vLLM, whose state cache holds our pages."""
 
+import json
+
 import pytest
 import torch
+import transformers
 from engines import counting_preemptions, engine, sample, sync
 from helpers import GPU
 from learning import gaps, learner, optimizer_step, random_prompts
-from tiny import QWEN35_35B_WIDTHS, tiny_config
+from tiny import MROPE, QWEN35_35B_WIDTHS, tiny_config
 
 from nvfp4_plugins import ExecutionSpec, record
+from nvfp4_plugins.decoder.families import describe, has_delta_nets
+from nvfp4_plugins.decoder.obstacles import in_config
+from nvfp4_plugins.models.layout import transformers_config
 
 SPEC = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
 # With these heads a block of 128 tokens is as large as a delta net's page. Two groups of layers have such pages.
-SHAPE = {"head_dim": 64, "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+SHAPE = {
+    "head_dim": 64,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
 BLOCK_BYTES = 128 * 512
 
 
@@ -45,7 +55,11 @@ def test_an_engine_that_is_asked_for_images_is_not_strict(tmp_path):
     config.architectures = ["Qwen3_5MoeForConditionalGeneration"]
     config.save_pretrained(tmp_path)
     for images, alignment in ((0, "strict"), (2, "experts")):
-        arguments = {"quantization": record.METHOD, "skip_tokenizer_init": True, "limit_mm_per_prompt": {"image": images}}
+        arguments = {
+            "quantization": record.METHOD,
+            "skip_tokenizer_init": True,
+            "limit_mm_per_prompt": {"image": images},
+        }
         model = EngineArgs(str(tmp_path), **arguments).create_engine_config().model_config
         assert record.recorded_spec(model.hf_config).alignment == alignment
         assert model.is_multimodal_model == bool(images)
@@ -61,3 +75,22 @@ def test_the_gap_is_zero_at_the_widths_of_qwen3_5(tmp_path):
         lengths = [7000, 3500, *torch.randint(1000, 1700, (48,)).tolist()]
         samples = sample(llm, random_prompts(lengths), 1000)
     assert gaps(model, samples).max() == 0 and preemptions.call_count > 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe"])
+def test_vllms_config_class_gives_the_learners_description(tmp_path, family):
+    """The published files leave the layers' types and RoPE to older fields, and count layers that only draft."""
+    from vllm.transformers_utils.config import get_config
+
+    text = {"num_hidden_layers": 8, "full_attention_interval": 4, "mtp_num_hidden_layers": 1, "head_dim": 256}
+    if family == "qwen3_next":
+        written = {**text, "rope_theta": 10000000, "rope_scaling": None, "partial_rotary_factor": 0.25}
+    else:
+        rope = {**MROPE, "mrope_section": [11, 11, 10], "rope_theta": 10000000, "partial_rotary_factor": 0.25}
+        written = {"text_config": {**text, "model_type": "qwen3_5_moe_text", "rope_parameters": rope}}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **written}))
+    own = transformers.Qwen3NextConfig if family == "qwen3_next" else transformers.Qwen3_5MoeConfig
+    learners, engines = own.from_pretrained(tmp_path), get_config(tmp_path, False)
+    assert in_config(engines) == in_config(learners) == [] and has_delta_nets(engines)
+    assert repr(description := describe(transformers_config(engines))) == repr(describe(learners))
+    assert len(description.body.rope.frequencies) == 32

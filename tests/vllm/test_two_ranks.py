@@ -13,25 +13,28 @@ from nvfp4_plugins.standins.environment import python_path
 
 @pytest.mark.skipif(GPU, reason="needs two cards")
 @pytest.mark.parametrize(
-    ("alignment", "expert_parallel"),
+    ("alignment", "expert_parallel", "family"),
     [
-        ("strict", False),
-        ("strict", True),
-        *(pytest.param("experts", way, marks=pytest.mark.extended) for way in (False, True)),
+        ("strict", False, "qwen3_moe"),
+        ("strict", True, "qwen3_moe"),
+        pytest.param("strict", True, "qwen3_5_moe", marks=pytest.mark.extended),
+        *(pytest.param("experts", way, "qwen3_moe", marks=pytest.mark.extended) for way in (False, True)),
     ],
 )
-def test_two_ranks(tmp_path, monkeypatch, alignment, expert_parallel):
+def test_two_ranks(tmp_path, monkeypatch, alignment, expert_parallel, family):
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
     monkeypatch.setenv("PYTHONPATH", python_path(ROOT / "tests" / "support"))
     cache = "int8" if alignment == "strict" and not expert_parallel else "bf16"
     spec = ExecutionSpec(alignment=alignment, bf16_last_layers=0.5, kv_cache=cache)
-    model = learner(tmp_path, spec, vocab_size=332)
+    model = learner(tmp_path, spec, family, vocab_size=332)
+    # Prefix caching would need batches as large as a delta net's page.
+    ranks = {"tensor_parallel_size": 2, "enable_prefix_caching": family == "qwen3_moe"}
 
     def assert_aligned():
         found = gaps(model, sample(llm, prompts()))
         assert found.max() == 0 if alignment == "strict" else found.median() < 0.1, found
 
-    with engine(tmp_path, spec, tensor_parallel_size=2, enable_expert_parallel=expert_parallel) as llm:
+    with engine(tmp_path, spec, enable_expert_parallel=expert_parallel, **ranks) as llm:
         assert_aligned()
         optimizer_step(model, lr=0.02)
         assert gaps(model, sample(llm, prompts())).median() > 0.1

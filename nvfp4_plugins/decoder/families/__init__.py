@@ -8,7 +8,17 @@ from . import glm4_moe, granitemoe, mixtral, olmoe, qwen2_moe, qwen3_5_moe, qwen
 
 FAMILIES: dict[str, Callable[[Any], Description]] = {
     family.__name__.rpartition(".")[2]: family.describe
-    for family in (qwen3_moe, qwen2_moe, glm4_moe, olmoe, mixtral, granitemoe, qwen3_next, qwen3_5_moe, qwen3_5_moe_text)
+    for family in (
+        qwen3_moe,
+        qwen2_moe,
+        glm4_moe,
+        olmoe,
+        mixtral,
+        granitemoe,
+        qwen3_next,
+        qwen3_5_moe,
+        qwen3_5_moe_text,
+    )
 }
 """By the `model_type` of a transformers config, which is also the name of the family's file."""
 

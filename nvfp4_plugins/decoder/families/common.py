@@ -103,9 +103,12 @@ def moe(
     return Moe(names[0], router, Experts("experts", experts, config.hidden_size, inner), shared, shared_gate)
 
 
-def layer(config: Any, attention: Attention | DeltaNet, mlp: Mlp | Moe, branch_scale: float = 1.0, centred: bool = False) -> Layer:
+def layer(
+    config: Any, attention: Attention | DeltaNet, mlp: Mlp | Moe, branch_scale: float = 1.0, centred: bool = False
+) -> Layer:
     first, second = (
-        Norm(name, config.hidden_size, config.rms_norm_eps, centred) for name in ("input_layernorm", "post_attention_layernorm")
+        Norm(name, config.hidden_size, config.rms_norm_eps, centred)
+        for name in ("input_layernorm", "post_attention_layernorm")
     )
     return Layer(f"layers.{attention.layer}", first, attention, second, mlp, branch_scale)
 

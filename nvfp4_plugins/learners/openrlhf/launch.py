@@ -25,6 +25,7 @@ _RULES: list[Rule] = [
     ("other_learner", "ds.tensor_parallel_size", (1,), "set it to 1"),
     ("other_learner", "ds.deepcompile", (False,), "remove it"),
     ("blocks_strict", "ds.ring_attn_size", (1,), "set it to 1"),
+    ("blocks_strict", "data.max_images_per_prompt", (0,), "strict runs text only"),
     ("modified_distribution", "rollout.top_p", (1,), "set it to 1"),
     # An agent can pass penalties per request, or edit the context.
     ("custom_loop", "train.agent_func_path", (), "remove it"),

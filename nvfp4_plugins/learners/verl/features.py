@@ -41,9 +41,7 @@ _RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
     (f"{ACTOR}.use_prefix_grouper", (False,), "blocks_strict"),
     (f"{MODEL}.tiled_mlp.enabled", (False,), "blocks_strict"),
     (f"{ROLLOUT}.enable_rollout_routing_replay", (False,), "blocks_strict"),
-    *(
-        (f"{owner}.ulysses_sequence_parallel_size", (1,), "blocks_delta_net") for owner in (ACTOR, REF, *_FSDP)
-    ),
+    *((f"{owner}.ulysses_sequence_parallel_size", (1,), "blocks_delta_net") for owner in (ACTOR, REF, *_FSDP)),
     ("distillation.enabled", (False,), "blocks_strict"),
     ("trainer.v1.trainer_mode", ("sync",), "stale_rollouts"),
     # The later parts of a batch are then scored after the first part's updates.

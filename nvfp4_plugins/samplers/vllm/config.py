@@ -80,7 +80,10 @@ def register() -> None:
 
 
 def _is_strict(config: Any) -> bool:
-    return getattr(config.model_config, "architectures", None) in ([record.STRICT_ARCHITECTURE], [record.HYBRID_ARCHITECTURE])
+    return getattr(config.model_config, "architectures", None) in (
+        [record.STRICT_ARCHITECTURE],
+        [record.HYBRID_ARCHITECTURE],
+    )
 
 
 def _configure(config: Any) -> None:
