@@ -23,7 +23,6 @@ def sampler_of(learner, ranks=ALONE):
     updates = connect(model, ranks, model.load_dense)
     updates.load(Sender(learner, spec)(learner.state_dict(), learner.device, 1 << 30, 1))
     updates.finish()
-    model.kv_cache = spec.kv_cache
     return model
 
 
@@ -59,7 +58,8 @@ class Paged:
 
         def attention(block, q, k, v, rotation):
             if block.layer not in self.caches:
-                self.caches[block.layer] = dirty_cache(self.table.numel(), *k.shape[1:], self.model.kv_cache, k.device)
+                kind = self.model.manifest.spec.kv_cache
+                self.caches[block.layer] = dirty_cache(self.table.numel(), *k.shape[1:], kind, k.device)
             out = q.new_full(q.shape, torch.nan)
             strict.paged_attention(q, k, v, self.caches[block.layer], slots, sequences, block.scale, out, rotation)
             return out
