@@ -17,7 +17,7 @@ def find_sequences(
     `caches` says whether the pass fills a cache, be it a new one.
     """
     (batch, length), device = tokens.shape[:2], tokens.device
-    total = length + (0 if cache is None else cache.get_seq_length())
+    total = length + (0 if cache is None else int(cache.get_seq_length()))
     if getattr(cache, "is_compileable", False):
         raise SettingError("strict alignment needs transformers' default, dynamic cache")
     if mask is not None and mask.shape != (batch, total):

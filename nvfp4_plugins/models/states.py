@@ -25,8 +25,12 @@ def delta_cache(cache: Any, block: DeltaNet, sequences: Sequences, batch: int, l
 
 
 def note_pass(cache: Any) -> None:
-    if hasattr(cache, "nvfp4_pages"):
-        cache.nvfp4_keys = _keys(cache)
+    if not hasattr(cache, "nvfp4_pages") or (keys := _keys(cache)) is None:
+        return
+    cache.nvfp4_keys = keys
+    for layer in cache.layers:
+        if hasattr(layer, "cumulative_length_linear"):  # from transformers 5.27, this gives the cache's length
+            layer.cumulative_length_linear.fill_(keys.shape[-2])
 
 
 def check_unchanged(cache: Any) -> None:

@@ -49,7 +49,7 @@ Attend = Callable[[Attention, Tensor, Tensor, Tensor, Any], Tensor]
 Recur = Callable[[DeltaNet, Tensor, Tensor, Tensor, DeltaWeights, Any], Tensor]
 """(block, x, a, b, weights, transformers' cache) to the result of `delta_net`."""
 
-_IMAGES = ("pixel_values", "pixel_values_videos")
+_IMAGES = ("pixel_values", "pixel_values_videos", "mm_encoder_outputs")
 _ABOUT_IMAGES = (*_IMAGES, "image_grid_thw", "video_grid_thw", "mm_token_type_ids")
 _SCORED_AT_ONCE = 4096
 
@@ -201,7 +201,7 @@ def _text_positions(position_ids: Tensor) -> Tensor:
 
 def check_text_only(inputs: dict[str, Any]) -> None:
     for name in _IMAGES:
-        if inputs.get(name) is not None:
+        if (value := inputs.get(name)) is not None and len(value):
             raise SettingError(f"strict alignment runs text only, and the batch has {name}: use alignment=experts")
 
 
@@ -210,7 +210,7 @@ def _multimodal(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
     text = {name: value for name, value in keywords.items() if name not in _ABOUT_IMAGES}
     output = _child(module, module.nvfp4_block.body)(*arguments, **text)
     if not isinstance(output, tuple):
-        output.rope_deltas = None
+        output.rope_deltas = output.image_outputs = output.video_outputs = None
     return output
 
 
