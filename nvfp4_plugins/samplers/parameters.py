@@ -80,7 +80,7 @@ class Parameters:
     def _module(self, block: Block, spec: ExecutionSpec, layer: int, layers: int) -> nn.Module:
         if isinstance(block, Experts):
             return StoredExperts(layer, block.tensors()["down_proj"], spec.for_layer(layer, layers), self._ranks)
-        module = nn.Module()
+        module: Any = nn.Module()
         if isinstance(block, Body):
             module.layers = nn.ModuleList()
         # Such a norm holds its factor, 1 + weight.
