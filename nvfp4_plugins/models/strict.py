@@ -6,7 +6,7 @@ those calls, and hooks keep working.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +52,8 @@ Recur = Callable[[DeltaNet, Tensor, Tensor, Tensor, DeltaWeights, Any], Tensor]
 _IMAGES = ("pixel_values", "pixel_values_videos", "mm_encoder_outputs")
 _ABOUT_IMAGES = (*_IMAGES, "image_grid_thw", "video_grid_thw", "mm_token_type_ids")
 _SCORED_AT_ONCE = 4096
+_BANNED = -(2.0**100)
+"""A logit whose probability is exactly 0. With -inf, the entropy would be NaN."""
 
 
 class _Children(Decoder):
@@ -331,18 +333,27 @@ def logits(model: Any, hidden: Tensor) -> Tensor:
 
 
 def score(
-    model: Any, labels: Tensor, temperature: float, limit: int | None = None, *, recompute: bool = False, **inputs: Any
+    model: Any,
+    labels: Tensor,
+    temperature: float,
+    limit: int | None = None,
+    *,
+    recompute: bool = False,
+    banned: Sequence[int] = (),
+    **inputs: Any,
 ) -> tuple[Tensor, Tensor]:
     """The log-probability that a strict sampler gives each label, and the entropy, in the shape of `labels`.
 
-    `limit` masks the ids from there on. With `recompute` the logits are not kept for the backward pass.
+    `limit` masks the ids from there on, and `banned` single ones. With `recompute` the logits are not kept for the
+    backward pass.
     """
     description = model.nvfp4_description
 
     def chunk(hidden: Tensor, ids: Tensor, *head: Any) -> tuple[Tensor, Tensor]:
-        return ops.score(
-            forward.divided(ops.linear(hidden, *head), description.logits_divisor), ids, temperature, limit
-        )
+        values = forward.divided(ops.linear(hidden, *head), description.logits_divisor)
+        for column in banned:
+            values.data[:, column] = _BANNED  # its gradient is 0 anyway, so autograd need not know
+        return ops.score(values, ids, temperature, limit)
 
     def whole(hidden: Tensor, *head: Any) -> tuple[Tensor, ...]:
         training = torch.is_grad_enabled()

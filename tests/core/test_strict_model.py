@@ -58,6 +58,16 @@ def test_score_with_and_without_recompute():
     assert same_bits(*grads[:2]) and relative_error(grads[0], grads[2]) < 0.01
 
 
+def test_banned_ids_have_no_share_in_the_score():
+    model, ids = convert(tiny_model(), STRICT), torch.randint(300, (2, 9))
+    logits = model(ids).logits.flatten(0, 1).float().index_fill(1, torch.tensor([305, 310]), -torch.inf)
+    want = reference.log_softmax(logits / 0.7).gather(1, ids.view(-1, 1)).view(2, 9)
+    got, entropy = strict.score(model, ids, 0.7, banned=[305, 310], input_ids=ids)
+    assert same_bits(got, want) and not same_bits(strict.score(model, ids, 0.7, input_ids=ids)[0], want)
+    (grad,) = torch.autograd.grad((got + entropy).sum(), model.lm_head.weight)
+    assert grad.isfinite().all() and grad[304].any() and not grad[305].any()
+
+
 @pytest.mark.parametrize("activation", [torch.sigmoid, torch.nn.functional.silu])
 def test_torchs_activations_do_not_depend_on_the_position(activation):
     """Shared experts keep them. torch has a vector loop and a scalar one for the remainder."""

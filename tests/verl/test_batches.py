@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from verl.utils import tensordict_utils
 from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
 
-from nvfp4_plugins.learners.verl.batches import MiniBatches, names_custom_loop, shows_custom_loop
+from nvfp4_plugins.learners.verl.batches import MiniBatches, mend_positions, names_custom_loop, shows_custom_loop
 
 ROWS, SIZE, STEPS = 48, 12, 1000
 SHARE = SIZE / ROWS
@@ -68,3 +68,14 @@ def test_a_trajectory_can_show_a_loop(turns, mask, custom):
     masks = torch.nested.as_nested_tensor([torch.ones(3, dtype=torch.long), torch.tensor(mask)], layout=torch.jagged)
     data = tensordict_utils.get_tensordict({"num_turns": [2, turns], "response_mask": masks})
     assert shows_custom_loop(data) == custom
+
+
+@pytest.mark.parametrize("lengths", [(7, 7, 7), (7, 5, 6), (7,)])
+def test_multimodal_positions_survive_rows_of_equal_length(lengths):
+    rows = [torch.randint(99, (4, length)) for length in lengths]
+    fields = {"position_ids": rows, "input_ids": [row[0] for row in rows]}
+    nested = {name: torch.nested.as_nested_tensor(parts, layout=torch.jagged) for name, parts in fields.items()}
+    mend_positions(data := TensorDict(nested, batch_size=len(rows)))
+    tensordict_utils.maybe_fix_3d_position_ids(data)
+    last = tensordict_utils.index_select_tensor_dict(data, [len(rows) - 1])
+    assert torch.equal(last["position_ids"].values(), rows[-1])

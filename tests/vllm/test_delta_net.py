@@ -105,6 +105,8 @@ def test_an_export_is_served_and_diagnosed_with_no_gap(tmp_path, family):
     with engine(export(tmp_path / "in", tmp_path / "out"), quantization=None, enable_prefix_caching=False) as llm:
         assert gaps(model, sample(llm, random_prompts([60, 3]))).max() == 0
     small = {"kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.05}
-    request = Request(str(tmp_path / "in"), "vllm", SPEC, SPEC, engine_arguments=small, sequences=4, tokens=8, control=False)
+    request = Request(
+        str(tmp_path / "in"), "vllm", SPEC, SPEC, engine_arguments=small, sequences=4, tokens=8, control=False
+    )
     report = diagnose(request)
     assert [finding["cause"] for finding in report["findings"]] == ["clean"] and report["logprob_gap"]["max"] == 0

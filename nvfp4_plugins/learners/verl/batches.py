@@ -60,6 +60,16 @@ def score(actor: Any, batch: Any, **options: Any) -> Tensor:
     return response_from_nested(data["log_probs"], data["response_mask"])
 
 
+def mend_positions(data: Any) -> None:
+    """Where all rows are equally long, torch takes multimodal RoPE's axes for the ragged dimension, and verl fails.
+
+    That is likely among the rows that finished last, as they end at the length limit.
+    """
+    positions = data["position_ids"]
+    if positions.is_nested and positions.dim() == 3 and positions.offsets()[-1] != data["input_ids"].offsets()[-1]:
+        data["position_ids"] = tensordict_utils.nested_tensor_from_tensor_list(positions.values().chunk(len(data)), 2)
+
+
 def names_custom_loop(prompts: Any) -> bool:
     """A dataset can name an agent loop in each row."""
     names = tensordict_utils.get(prompts, "agent_name", default=_SINGLE_TURN)

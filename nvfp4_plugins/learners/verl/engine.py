@@ -19,7 +19,7 @@ from .job import VENDOR, current_job
 from .ratio import RatioPass
 from .routes import sampler_routes
 from .ulysses import attend_across_ranks
-from .vocabulary import hide_beyond, ids_to_keep, sampled_ids
+from .vocabulary import banned_ids, hide_beyond, ids_to_keep, sampled_ids
 
 
 @dataclasses.dataclass
@@ -37,6 +37,7 @@ def _strict_forward(
     position_ids: Tensor,
     temperature: float,
     limit: int | None,
+    banned: list[int],
     recompute: bool,
     shift_labels: Tensor | None = None,
     **unused: Any,
@@ -45,7 +46,11 @@ def _strict_forward(
     labels = input_ids.roll(-1, -1) if shift_labels is None else shift_labels
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
     attend = attend_across_ranks(model, position_ids) if attention_mask is None else None
-    return Scores(*strict.score(model, labels, temperature or 1.0, limit, recompute=recompute, attend=attend, **inputs))
+    return Scores(
+        *strict.score(
+            model, labels, temperature or 1.0, limit, recompute=recompute, banned=banned, attend=attend, **inputs
+        )
+    )
 
 
 @EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cuda", vendor=VENDOR)
@@ -59,7 +64,7 @@ class Engine(Hooked, RatioPass, FSDPEngineWithLMHead):
         self._strict = strict.is_installed(model)
         if self._strict:
             model.forward = MethodType(_strict_forward, model)
-            self._limit = sampled_ids(self.model_config)
+            self._limit, self._banned = sampled_ids(self.model_config), banned_ids(self.model_config)
         elif limit := ids_to_keep(self.model_config, self._role):
             # Before FSDP wraps the head, so that its own hooks see the finished logits.
             model.get_output_embeddings().register_forward_hook(lambda head, inputs, logits: hide_beyond(logits, limit))
@@ -75,7 +80,7 @@ class Engine(Hooked, RatioPass, FSDPEngineWithLMHead):
         # verl's own scoring divides by the temperature in BF16. On its fused path the model does the scoring.
         tensordict_utils.assign_non_tensor(micro_batch, use_fused_kernels=True)
         inputs, arguments = super().prepare_model_inputs(micro_batch)
-        inputs |= {"limit": self._limit, "recompute": self.model_config.use_fused_kernels}
+        inputs |= {"limit": self._limit, "banned": self._banned, "recompute": self.model_config.use_fused_kernels}
         return inputs, arguments
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> tuple[Tensor, dict[str, Any]]:

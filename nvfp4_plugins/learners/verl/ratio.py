@@ -12,7 +12,7 @@ from verl.utils import tensordict_utils
 from verl.workers.engine import BaseEngine
 from verl.workers.utils.padding import response_from_nested
 
-from .batches import MiniBatches, fetch, score, store
+from .batches import MiniBatches, fetch, mend_positions, score, store
 from .hooked import status
 from .job import current_job
 
@@ -72,6 +72,7 @@ class RatioPass(BaseEngine):
         if not tensordict_utils.get(data, _ASKED, default=False):
             return super().infer_batch(data, loss_function)
         self._weights_moved = False
+        mend_positions(data)
         return self._infer_for_ratio(data)
 
     def train_batch(self, data: Any, loss_function: Any) -> Any:

@@ -30,6 +30,7 @@ DRIVER = (
             "_save_checkpoint",
         )
     ),
+    "verl.workers.rollout.utils:get_vision_placeholder_token_ids",
     "verl.workers.rollout.replica:RolloutReplicaRegistry.register",
     # Wrapped on each instance.
     "verl.checkpoint_engine:CheckpointEngineManager.update_weights",

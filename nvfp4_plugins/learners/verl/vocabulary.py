@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 
 from .job import current_job
 
@@ -13,6 +14,11 @@ _HIDDEN = -(2.0**14)
 def sampled_ids(model_config: Any) -> int | None:
     """How many ids the sampler draws from, if it hides the others. Counting takes a tenth of a second, so keep it."""
     return len(model_config.tokenizer) if current_job().masks_vocabulary else None
+
+
+def banned_ids(model_config: Any) -> list[int]:
+    """The sampler also hides a multimodal model's placeholders for images and videos."""
+    return get_vision_placeholder_token_ids(model_config.processor) if current_job().masks_vocabulary else []
 
 
 def ids_to_keep(model_config: Any, role: str) -> int | None:
