@@ -158,5 +158,7 @@ def test_delta_net(monkeypatch, capability):
         sequences = Sequences(empty(10, dtype=torch.int32), counts, counts, longest)
         out = delta_net.forward(*inputs, sequences, kept)
     assert {width for kernel in compiled for width in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])} <= {"2"}
+    forward = len(compiled)
     delta_net.backward(out, *inputs, sequences)
+    assert not any("wgmma" in kernel.asm["ptx"] for kernel in compiled[forward:])
     check(compiled, capability)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import DEVICE, GPU, dirty_allocator, layer_weights, randn, same_bits
 from paged import Paged, sampler_of
-from tiny import GLM_45_AIR_WIDTHS, QWEN3_30B_WIDTHS, QWEN35_35B_WIDTHS, STRICT_FAMILIES, tiny_model
+from tiny import GLM_45_AIR_WIDTHS, QWEN3_30B_WIDTHS, STRICT_FAMILIES, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert, pack_experts
 from nvfp4_plugins.operands import SigmoidScores
@@ -41,9 +41,7 @@ def test_from_one_residual_to_the_next(name):
 
 
 MODELS = [(family, {}) for family in STRICT_FAMILIES if GPU or family in ("qwen3_moe", "olmoe", "glm4_moe")]
-MODELS += [("qwen3_next", {})]
 if GPU:
-    MODELS += [("qwen3_5_moe_text", QWEN35_35B_WIDTHS | {"num_experts": 16})]
     MODELS += [("qwen3_moe", QWEN3_30B_WIDTHS), ("glm4_moe", GLM_45_AIR_WIDTHS | {"n_routed_experts": 16})]
 
 

@@ -11,6 +11,8 @@ from .convolution import convolve
 
 # `invert` reads what its loop's last round wrote, which a pipelined loop would fetch too early.
 _EXACT = {"enable_fp_fusion": False, "num_stages": 1}
+STATE_WRITER = {"BV": 16, "num_warps": 2}
+"""For the scans that write each chunk's state. Triton 3.6 compiles them wrongly with wgmma, which two warps avoid."""
 Heads = tuple[Tensor, Tensor, Tensor]
 """Queries, keys and values as [tokens, channels], and the FP32 log-decays and strengths as [tokens, heads]."""
 
@@ -36,8 +38,9 @@ class Launches:
         return inverse
 
     def scan(self, heads: Heads, inverse: Tensor, out: Tensor, states: Tensor | None = None) -> None:
-        grid = len(self.batch.COUNTS), self.heads, self.size // self.columns
-        rule.scan[grid](*heads, inverse, out, states, self.batch, *self.shape, self._cached, self.columns, **_EXACT)
+        settings = {"BV": self.columns} if states is None else STATE_WRITER
+        grid = len(self.batch.COUNTS), self.heads, self.size // settings["BV"]
+        rule.scan[grid](*heads, inverse, out, states, self.batch, *self.shape, self._cached, **settings, **_EXACT)
 
 
 def forward(
