@@ -22,6 +22,8 @@ LOGS = Path(os.environ.get("GPU_LOGS", ROOT / "outputs" / "gpu-suites"))
 OFFLINE = Path(sys.prefix, "offline").exists()
 PYTEST = ["-m", "pytest", "-q", "-rfEsP", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
 NOTHING_SELECTED = 5
+GRACE = 240
+"""Seconds beyond its usual time after which a process is stopped, and its logs are kept."""
 BEGAN = time.monotonic()
 
 
@@ -57,6 +59,10 @@ class Running:
         with contextlib.suppress(psutil.Error):
             self._descendants.update(self.process.children(recursive=True))
         return self.process.poll() is not None
+
+    def hangs(self) -> bool:
+        """A trainer waits for ever for an engine that has died."""
+        return time.monotonic() - self.began > self.job.seconds + GRACE
 
     def finish(self) -> tuple[bool, str]:
         """Ends what is left of it, and logs it. Returns whether it passed, and its line in the summary."""
@@ -124,7 +130,7 @@ def run(suites: list[str], extra: list[str], scratch: str) -> dict[str, list[tup
                     waiting.remove((suite, job))
                     running.append(Running(suite, job, extra, scratch, machine.several_rays))
             time.sleep(1)
-            for started in [started for started in running if started.has_ended()]:
+            for started in [started for started in running if started.has_ended() or started.hangs()]:
                 finish(started)
     finally:
         for started in list(running):

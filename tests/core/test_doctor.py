@@ -27,7 +27,7 @@ def details(results, status):
 def test_a_good_installation_passes(capsys):
     assert main(["doctor"]) == 0
     said = capsys.readouterr().out
-    assert "the reference path" in said and said.count("self-check passed") == 4
+    assert "the reference path" in said and said.count("self-check passed") == 6
     assert all(family in said for family in imports.FAMILIES) and "cannot be loaded" not in said
 
 

@@ -28,7 +28,7 @@ def _agreement(sharded, whole, ids, sender):
     return same_bits(sharded.log_probs(ids), _log_probs(whole, ids)), streams
 
 
-def train_and_compare(rank, port):
+def train_and_compare(rank, port, finished):
     join(rank, 2, port)
     torch.manual_seed(0)
     # Five experts shard unevenly. One layer is packed and one stays BF16.
@@ -53,5 +53,6 @@ def train_and_compare(rank, port):
     if rank == 1:
         sharded.state_dict()["model.layers.0.mlp.experts.down_proj"].to_local().neg_()
     assert _agreement(sharded, whole, ids, sender) == (False, False)
-    torch.distributed.barrier()
+    # Not a collective, which could still be running on one rank when the other has gone.
+    finished.wait()
     os._exit(0)  # NCCL's shutdown waits for the other rank's

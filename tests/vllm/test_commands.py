@@ -58,7 +58,7 @@ def test_diagnose(tmp_path, alignment, plant, causes):
 def test_doctor():
     done = subprocess.run([Path(sys.prefix, "bin", "nvfp4"), "doctor"], capture_output=True, text=True)
     print(done.stdout)
-    assert "vllm seams" in done.stdout and done.stdout.count("self-check passed") == 4
+    assert "vllm seams" in done.stdout and done.stdout.count("self-check passed") == 6
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert done.returncode == bool(failed)
     # The packs leave out libraries that the other hosts import.
