@@ -20,7 +20,7 @@ Numbers = Any
 _SLOWER_READ = {"bf16": 0.97, "mxfp8": 1.43, "nvfp4": 1.43}
 _SLOWER_CACHE = {"bf16": 1.05, "int8": 1.05}
 _SLOWER_MULTIPLY = 1.41
-_SLOWER_STRICT_ATTENTION, _SLOWER_FLASH_ATTENTION = 1.85, 1.35
+_SLOWER_STRICT_ATTENTION, _SLOWER_FLASH_ATTENTION = 1.43, 1.35
 # Attention's backward pass over its forward pass.
 _ATTENTION_BACKWARD = 2.5
 # Trained routers repeat themselves: n tokens reach as many experts as n^0.83 uniformly routed ones.
@@ -30,9 +30,9 @@ _EXPERT_LAUNCHES, _OTHER_LAUNCHES, _COLLECTIVE = 19e-6, 28e-6, 10e-6
 # Bytes moved outside the matmuls, per value of the activations that each part works on.
 _ROUTED_BYTES, _LAYER_BYTES, _SAMPLED_LOGIT_BYTES, _TRAINED_LOGIT_BYTES = 11, 11, 45, 10
 # The same, for what the learner adds: in any layer, in layers that are not strict, and in transformers' own experts.
-_TRAINED_BYTES, _UNFUSED_BYTES, _STOCK_ROUTED_BYTES = 105, 345, 175
+_TRAINED_BYTES, _UNFUSED_BYTES, _STOCK_ROUTED_BYTES = 55, 370, 175
 # Bytes moved per parameter: to quantize it, by FSDP in a pass (on every rank, and on its owner), and by AdamW.
-_QUANTIZE_BYTES, _GATHERED_BYTES, _OWNED_BYTES, _OPTIMIZER_BYTES = 4, 24, 30, 92
+_QUANTIZE_BYTES, _GATHERED_BYTES, _OWNED_BYTES, _OPTIMIZER_BYTES = 2.8, 24, 30, 92
 _SYNC_RATE = 40e9
 # The CPU time of a request, as a multiple of a token's, and that of a pass and an update, as multiples of a layer's.
 _REQUEST_TOKENS, _PASS_LAYERS, _UPDATE_LAYERS = 220, 2, 4

@@ -18,7 +18,7 @@ from nvfp4_plugins.sequences import Sequences
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10, 120: 99 << 10}
 FP4_INSTRUCTION = {100: "tcgen05.mma", 103: "tcgen05.mma", 120: "mma.sync"}
 # Qwen3.5's. Decoding with them takes more shared memory than sm_86, sm_89 and sm_120 have.
-WIDE_HEADS = [pytest.param(capability, 256, marks=pytest.mark.extended) for capability in (90, 100)]
+WIDE_HEADS = [pytest.param(capability, 256, marks=pytest.mark.extended) for capability in (80, 90, 100, 120)]
 each_card = pytest.mark.parametrize("capability", SHARED_MEMORY)
 
 

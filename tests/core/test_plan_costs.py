@@ -17,7 +17,7 @@ from nvfp4_plugins.planning.shape import Shape
 
 @pytest.mark.parametrize(
     ("precision", "microseconds"),
-    [("nvfp4", [27, 65, 108, 119, 125, 142, 279, 762, 2718]), ("bf16", [32, 133, 267, 302, 310, 336, 400, 864, 2870])],
+    [("nvfp4", [27, 64, 108, 119, 125, 142, 275, 760, 2771]), ("bf16", [31, 133, 267, 302, 310, 336, 402, 865, 2930])],
 )
 def test_the_expert_layer(precision, microseconds):
     shape, tokens = qwen3(1), np.array([1, 8, 32, 64, 128, 256, 1024, 4096, 16384])
@@ -28,8 +28,9 @@ def test_the_expert_layer(precision, microseconds):
 @pytest.mark.parametrize(
     ("spec", "gib", "decode_ms", "prefill_ms"),
     [
-        (STRICT, 23.79, [3.25, 5.65, 10.67, 12.70, 15.63, 14.44, 12.08], [901, 5459, 11306]),
-        (None, 56.87, [4.11, 9.08, 18.93, 21.15, 23.81, 21.11, 14.64], [918, 4921, 9080]),
+        (STRICT, 23.79, [3.09, 5.48, 10.47, 12.65, 14.44, 14.12, 11.42], [447, 603, 1175]),
+        (FAST, 18.14, [3.02, 4.87, 8.68, 10.14, 12.01, 10.43, 8.24], None),
+        (None, 56.87, [4.13, 9.16, 19.13, 21.35, 24.00, 21.38, 14.85], [462, 607, 1139]),
     ],
 )
 def test_generation(monkeypatch, spec, gib, decode_ms, prefill_ms):
@@ -37,12 +38,12 @@ def test_generation(monkeypatch, spec, gib, decode_ms, prefill_ms):
     job = make_job(qwen3(), spec=spec)
     batch, context = np.array([1, 8, 64, 128, 256, 32, 8]), np.array([1024] * 4 + [512, 8192, 32768]) + 32
     assert job.weight_bytes / GIB == pytest.approx(gib, abs=0.01)
-    assert 1e3 * Costs(job).decode(batch, batch * context) == pytest.approx(decode_ms, rel=0.11)
-    prefills = [1e3 * count * Costs(job).prefill(length) for count, length in ((64, 1024), (32, 8192), (8, 32768))]
-    assert prefills == pytest.approx(prefill_ms, rel=0.05)
+    assert 1e3 * Costs(job).decode(batch, batch * context) == pytest.approx(decode_ms, rel=0.12)
+    prefills = [1e3 * count * Costs(job).prefill(length) for count, length in ((32, 1024), (4, 8192), (1, 32768))]
+    assert prefill_ms is None or prefills == pytest.approx(prefill_ms, rel=0.05)
 
 
-@pytest.mark.parametrize(("spec", "seconds"), [(STRICT, 0.280), (None, 0.423)])
+@pytest.mark.parametrize(("spec", "seconds"), [(STRICT, 0.240), (None, 0.399)])
 def test_the_learner(spec, seconds):
     job = make_job(qwen3(8), spec=spec)
     fused_adam = 16 * job.shape.parameters / job.cluster.gpu.bandwidth

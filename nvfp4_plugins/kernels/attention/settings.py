@@ -29,7 +29,9 @@ def prefill(group: int, head_size: int, paged: bool, device: torch.device) -> Se
 
 
 def decode(group: int, head_size: int, device: torch.device) -> Settings:
-    return _tiles(16, group, 5 if launch._is_hopper(device) and head_size <= 128 else 2)
+    if launch._is_hopper(device):
+        return _tiles(16, group, 5 if head_size <= 128 else 2)
+    return _tiles(16, group, 2 if head_size <= 128 else 1)
 
 
 def merge(sequences: int) -> Settings:
