@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..decoder import forward
 from ..decoder.blocks import (
@@ -52,6 +53,8 @@ Recur = Callable[[DeltaNet, Tensor, Tensor, Tensor, DeltaWeights, Any], Tensor]
 _IMAGES = ("pixel_values", "pixel_values_videos", "mm_encoder_outputs")
 _ABOUT_IMAGES = (*_IMAGES, "image_grid_thw", "video_grid_thw", "mm_token_type_ids")
 _SCORED_AT_ONCE = 4096
+_RECOMPUTES_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
+"""Newer transformers checkpoints a layer inside its forward, which we replace, and no longer around the call."""
 _BANNED = -(2.0**100)
 """A logit whose probability is exactly 0. With -inf, the entropy would be NaN."""
 
@@ -161,7 +164,14 @@ def _delta_net(module: Any, x: Tensor, recur: Recur, cache: Any) -> Tensor:
     return Decoder.delta_net(_Children(module, cache=cache, recur=recur), module.nvfp4_block, x)
 
 
-def _layer(module: Any, hidden_states: Tensor, *, position_embeddings: Waves, attend: Attend, **rest: Any) -> Tensor:
+def _layer(module: Any, hidden_states: Tensor, **keywords: Any) -> Tensor:
+    if _RECOMPUTES_IN_FORWARD and module.gradient_checkpointing and module.training and torch.is_grad_enabled():
+        keywords["cache"] = None  # or the second pass would add to it again
+        return module._gradient_checkpointing_func(functools.partial(_branches, module, **keywords), hidden_states)
+    return _branches(module, hidden_states, **keywords)
+
+
+def _branches(module: Any, hidden_states: Tensor, *, position_embeddings: Waves, attend: Attend, **rest: Any) -> Tensor:
     decoder = _Children(module, position_embeddings, attend, _kv_cache(rest), rest.get("recur"))
     return decoder.layer(module.nvfp4_block, Stream(hidden_states)).total()
 

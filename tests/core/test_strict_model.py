@@ -105,10 +105,13 @@ def test_recomputation_runs_attention_once_where_there_is_room(monkeypatch, reen
     want, _ = gradients()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     layer = ids.numel() * model.config.num_attention_heads * (2 * model.config.head_dim + 4)
-    for room, expected in ((3 * layer, 6), (3 * layer - 1, 8), (0, 12)):
+    counts = []
+    for room in (3 * layer, 2 * layer - 1, 0):
         monkeypatch.setattr(recompute, "_room", lambda device, room=room: room)
         got, count = gradients()
-        assert count == expected and all(map(same_bits, got, want))
+        counts.append(count)
+        assert all(map(same_bits, got, want))
+    assert counts == [6, 10, 12]
 
 
 @each_family

@@ -169,6 +169,12 @@ def test_a_checkpoint_that_is_not_its_configs_is_refused(tmp_path, alignment, mi
     save_file({name: t for name, t in tensors.items() if name != missing}, tmp_path / "model.safetensors")
     model.config.tie_word_embeddings = tied
     model.config.save_pretrained(tmp_path)
+    if tied and not missing_seams(["vllm.config:ModelConfig.maybe_untie_word_embeddings"]):
+        # From 0.29 vLLM itself unties a head that the checkpoint holds, so nothing is lost.
+        with engine(tmp_path, spec) as llm:
+            gap = gaps(model, sample(llm, prompts()))
+        assert gap.max() == 0 if alignment == "strict" else gap.median() < 0.1
+        return
     with pytest.raises(SyncError, match=message), engine(tmp_path, spec):
         pass
 
