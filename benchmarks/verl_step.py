@@ -1,7 +1,7 @@
 """Whole verl steps at Qwen3-30B-A3B's widths, with 32 responses and 4 updates: ours beside stock BF16 and FP8.
 
 The runs start side by side, and each takes a short first step that compiles. Then they are timed in turn. Every learner
-keeps its weights in BF16, and stays on the GPU meanwhile: four runs of 9 layers fit an H200, or two of 14 layers.
+keeps its weights in BF16, and stays on the GPU meanwhile: four runs of 9 layers fit an H200.
 """
 
 import argparse

@@ -18,14 +18,14 @@ from .. import launch
 from .backward import backward
 from .decode import decode, decoder, plan_for
 from .prefill import prefill
+from .settings import HOPPER_HEAD_SIZE
 
 TESTED_TRITON = "3.6."
-HEAD_SIZE = 128
 
 
 def hopper_kernels(q: torch.Tensor) -> ModuleType | None:
     """The package `hopper`, if it serves these queries of [tokens, heads, size]."""
-    return _load(q.device) if len(q) and q.shape[2] == HEAD_SIZE and launch._is_hopper(q.device) else None
+    return _load(q.device) if len(q) and q.shape[2] == HOPPER_HEAD_SIZE and launch._is_hopper(q.device) else None
 
 
 @functools.cache
@@ -42,8 +42,8 @@ def _load(device: torch.device) -> ModuleType | None:
     if fault is None:
         return kernels
     print(
-        f"nvfp4: attention runs on the portable kernels, with the same results but slower, as Hopper's FAILED their "
-        f"self-check under Triton {triton.__version__}: {fault}",
+        f"nvfp4: attention runs on the portable kernels, which give the same bits but are slower, as Hopper's "
+        f"FAILED their self-check under Triton {triton.__version__}: {fault}",
         file=sys.stderr,
         flush=True,
     )
@@ -55,7 +55,7 @@ def find_fault(kernels: ModuleType, device: torch.device) -> str | None:
     """Runs each kernel on several segments of keys and a partial tile. Returns what is wrong, if anything."""
     length, pages, scale, generator = 1500, 24, 0.1, torch.Generator(device).manual_seed(0)
     q, k, v, grad = (
-        torch.randn(pages * 64, heads, HEAD_SIZE, generator=generator, device=device, dtype=torch.bfloat16)
+        torch.randn(pages * 64, heads, HOPPER_HEAD_SIZE, generator=generator, device=device, dtype=torch.bfloat16)
         for heads in (32, 4, 4, 32)
     )
     table = torch.arange(pages, dtype=torch.int32, device=device)

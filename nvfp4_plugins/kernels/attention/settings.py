@@ -8,6 +8,8 @@ from .. import launch
 from ..launch import Settings
 from ..sizes import next_power_of_2
 
+HOPPER_HEAD_SIZE = 128
+"""The package `hopper` is written for this head size alone."""
 FURTHER_PARTS = 4096
 """Of all key heads together. So many fill any GPU several times over, and they bound decode's scratch memory."""
 

@@ -3,8 +3,9 @@
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-HEAD_SIZE = gl.constexpr(128)
-"""These kernels are written for this head size alone."""
+from ..settings import HOPPER_HEAD_SIZE
+
+HEAD_SIZE = gl.constexpr(HOPPER_HEAD_SIZE)
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 """Of a BF16 tile in shared memory."""
 
