@@ -15,8 +15,10 @@ SHARE_OF_SPARE_MEMORY = 1 / 4
 class KeptAttention:
     """Attention for one forward pass of a model. The second call for a layer is its recomputation."""
 
-    def __init__(self, model: Any, sequences: Sequences) -> None:
-        recomputes = model.base_model.gradient_checkpointing and model.training and torch.is_grad_enabled()
+    def __init__(self, model: Any, sequences: Sequences, recomputes: bool | None = None) -> None:
+        """`recomputes` is for a model that is not transformers'."""
+        recomputes = model.base_model.gradient_checkpointing if recomputes is None else recomputes
+        recomputes = recomputes and model.training and torch.is_grad_enabled()
         self.sequences, self._room = sequences, _room(sequences.key_counts.device) if recomputes else 0
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 
