@@ -350,12 +350,13 @@ def score(
     *,
     recompute: bool = False,
     banned: Sequence[int] = (),
+    scorer: Callable[..., tuple[Tensor, Tensor]] = ops.score,
     **inputs: Any,
 ) -> tuple[Tensor, Tensor]:
     """The log-probability that a strict sampler gives each label, and the entropy, in the shape of `labels`.
 
     `limit` masks the ids from there on, and `banned` single ones. With `recompute` the logits are not kept for the
-    backward pass.
+    backward pass. `scorer` takes the place of `ops.score`, as for a sampler that truncates.
     """
     description = model.nvfp4_description
 
@@ -363,7 +364,7 @@ def score(
         values = forward.divided(ops.linear(hidden, *head), description.logits_divisor)
         for column in banned:
             values.data[:, column] = _BANNED  # its gradient is 0 anyway, so autograd need not know
-        return ops.score(values, ids, temperature, limit)
+        return scorer(values, ids, temperature, limit)
 
     def whole(hidden: Tensor, *head: Any) -> tuple[Tensor, ...]:
         training = torch.is_grad_enabled()
