@@ -14,6 +14,7 @@ from .launch import Launch
 if TYPE_CHECKING:
     import torch
 
+    from ..spec import ExecutionSpec
     from ..sync.sender import Share
 
 PROJECT = "nvfp4_plugins"
@@ -70,6 +71,13 @@ class OnLinears(NamedTuple):
     others: Experts
 
 
+class Strict(NamedTuple):
+    """Experts around which the strict decoder runs, in place of Megatron's forward pass."""
+
+    experts: Experts
+    spec: ExecutionSpec
+
+
 class Exporter(Protocol):
     statistics: dict[str, float]
 
@@ -108,7 +116,9 @@ def prepare_learner(model: torch.nn.Module, role: Literal["actor", "reference"],
 
 
 @hookspec
-def replace_experts(config: Any, role: Literal["actor", "reference"], settings: Any) -> Experts | OnLinears | None:
+def replace_experts(
+    config: Any, role: Literal["actor", "reference"], settings: Any
+) -> Experts | OnLinears | Strict | None:
     """Takes the place of `prepare_learner` under Megatron. Checkpoints keep changes to the transformers config."""
 
 

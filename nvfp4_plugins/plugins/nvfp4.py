@@ -17,7 +17,7 @@ from ..spec import OPTIONS, ExecutionSpec
 from ..sync.sender import Sender
 from ..vendors import transformer_engine
 from .gap import GapHistory, find_fault, gap_metrics, likely_cause
-from .hookspecs import Correction, Experts, OnLinears, Rollout, Step, hookimpl
+from .hookspecs import Correction, Experts, OnLinears, Rollout, Step, Strict, hookimpl
 from .launch import Launch, refuse
 from .policy import choose_policy, say
 from .ratio import Smoothing, choose_ratio, unquantized_rows
@@ -82,7 +82,9 @@ class Nvfp4:
             convert(model, spec)
 
     @hookimpl
-    def replace_experts(self, config: Any, role: str, settings: Mapping[str, Any]) -> Experts | OnLinears | None:
+    def replace_experts(
+        self, config: Any, role: str, settings: Mapping[str, Any]
+    ) -> Experts | OnLinears | Strict | None:
         if not (spec := _learner_spec(role, settings)):
             return None
         setattr(config, record.KEY, record.make_record(spec))
@@ -97,7 +99,7 @@ class Nvfp4:
             return layers[layer](*tensors)
 
         if spec.alignment != "quantizer":
-            return ours
+            return Strict(ours, spec) if spec.alignment == "strict" else ours
         for hidden, inner in settings["widths"]:
             transformer_engine.start(spec, hidden, inner, default_device())
         theirs = self._smoothing.either(functools.partial(transformer_engine.expert_rows, spec=spec), unquantized_rows)

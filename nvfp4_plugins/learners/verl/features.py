@@ -125,7 +125,6 @@ def _sampler_features(config: Any, environment: Mapping[str, str]) -> Iterator[F
 def _megatron_features(config: Any) -> Iterator[Feature]:
     for role in megatron_roles(config):
         engine = f"{role}.megatron"
-        yield Feature("blocks_strict", f"{role}.strategy=megatron", "use fsdp2")
         yield from _switched_on(config, ((f"{engine}.{key}", off, kind) for key, off, kind in _MEGATRON_RULES))
         # Left unset, it follows the size for the other layers.
         size = plain(config, f"{engine}.expert_tensor_parallel_size") or plain(

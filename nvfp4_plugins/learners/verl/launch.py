@@ -10,6 +10,7 @@ from .checkpoints import resumed_config
 from .features import read_features
 from .images import image_features
 from .keys import ACTOR, ENVIRONMENT, MODEL, ROLLOUT, SAMPLER_TP, engine_arguments, plain, was_given
+from .megatron_obstacles import megatron_obstacles
 from .model import Model
 
 DEFAULT_SAMPLER_TP = 2
@@ -23,7 +24,12 @@ def read_launch(config: Any, model: Model, overrides: Sequence[str]) -> Launch:
     cache = arguments.get("kv_cache_memory_bytes")
     return Launch(
         model_config=model.config,
-        features=[*read_features(config, environment), *model.features, *image_features(config, model.config)],
+        features=[
+            *read_features(config, environment),
+            *model.features,
+            *image_features(config, model.config),
+            *megatron_obstacles(config, model.config),
+        ],
         trust_remote_code=plain(config, f"{MODEL}.trust_remote_code"),
         sampler_memory=card_memory(share or plain(config, f"{ROLLOUT}.gpu_memory_utilization")),
         sampler_ranks=ranks,

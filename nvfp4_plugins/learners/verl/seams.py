@@ -58,7 +58,7 @@ LEARNER = (
 )
 MEGATRON = (
     *(f"{_MEGATRON}.{name}" for name in ("_build_megatron_module", "postprocess_micro_batch_func", "save_checkpoint")),
-    f"{_MEGATRON}._lm_head_logits_processor",
+    *(f"{_MEGATRON}.{name}" for name in ("_lm_head_logits_processor", "_maybe_enable_fused_kernels")),
     "verl.utils.megatron_utils:load_megatron_model_to_gpu",
     "verl.utils.megatron_utils:get_hf_model_checkpoint_path",
 )
