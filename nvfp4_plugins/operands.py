@@ -17,6 +17,26 @@ class SigmoidScores(NamedTuple):
     """Of the weights, after they are renormalized."""
 
 
+class Clamp(NamedTuple):
+    """gpt-oss's SwiGLU, `gate * sigmoid(alpha * gate) * (up + 1)`, with gate and the magnitude of up cut at `limit`."""
+
+    alpha: float
+    limit: float
+
+
+class ExpertExtras(NamedTuple):
+    """What an expert layer may have beyond its two weights. It has both biases or neither."""
+
+    gate_up_bias: Tensor | None = None
+    """[experts, 2I]: all of gate's, and then all of up's."""
+    down_bias: Tensor | None = None
+    """[experts, H]"""
+    clamp: Clamp | None = None
+
+
+NO_EXTRAS = ExpertExtras()
+
+
 class Rotation(NamedTuple):
     """What happens to queries and keys on their way into paged attention: a norm of each head, if any, then RoPE."""
 
@@ -25,6 +45,17 @@ class Rotation(NamedTuple):
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     eps: float = 0.0
+
+
+class LatentRotation(NamedTuple):
+    """What happens on the way into a latent cache: the latent's norm, and RoPE on the ends of queries and key."""
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool
+    """Whether RoPE pairs neighbours. They come out as two halves either way."""
+    norm: Tensor
+    eps: float
 
 
 class KvCache(NamedTuple):

@@ -97,6 +97,25 @@ def _weight_gradient(
         DW.store([expert, m, n], tl.reshape(result, (1, BM, BN)))
 
 
+@triton.jit
+def _bias_gradient(
+    G: tl.tensor, OFFSETS: tl.tensor, DB: tl.tensor, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+) -> None:
+    expert, n = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)
+    total, end = tl.zeros((BM, BN), tl.float32), tl.load(OFFSETS + expert + 1)
+    for first in range(tl.load(OFFSETS + expert), end, BM):
+        rows = (first + tl.arange(0, BM)).to(tl.int64)[:, None]
+        total += tl.load(G + rows * N + n[None, :], (rows < end) & (n < N)[None, :], 0.0).to(tl.float32)
+    tl.store(DB + expert * N + n, tl.sum(total, 0).to(tl.bfloat16), n < N)
+
+
+def bias_gradient(by_row: Tensor, routes: Routes) -> Tensor:
+    """The sum of each expert's rows."""
+    result = by_row.new_empty(len(routes.offsets) - 1, n := by_row.shape[1])
+    _bias_gradient[(triton.cdiv(n, 64), len(result))](by_row, routes.offsets, result, n, 128, 64)
+    return result
+
+
 def weight_gradient(by_token: Tensor, by_row: Tensor, routes: Routes, *, transpose: bool) -> Tensor:
     """by_token.T @ by_row over each expert's rows and their tokens, or its transpose. No rows give zeros."""
     experts, m, n = len(routes.offsets) - 1, by_token.shape[1], by_row.shape[1]

@@ -6,28 +6,33 @@ import triton.language as tl
 from torch import Tensor
 
 from ..format import TILE_ROWS, PackedWeight, Weight, experts_and_rows
+from ..operands import NO_EXTRAS, ExpertExtras
 from ..spec import ExecutionSpec
 from . import launch
-from .backward_gemm import input_gradient, weight_gradient
+from .backward_gemm import bias_gradient, input_gradient, weight_gradient
 from .gemm import grouped_gemm
 from .native_gemm import native_gemm
 from .packed_gemm import packed_gemm
 from .quantize import native_operand, operand, rounded, unpack
-from .rounding import dequantized, swiglu
+from .rounding import activation, clamped, dequantized, swiglu
 from .routing import Routes, combine, route
 from .sizes import next_power_of_2
 from .tensor_cores import is_native
 
 
-def expert_linear(x: Tensor, routes: Routes, weight: Weight, spec: ExecutionSpec, *, second: bool) -> Tensor:
+def expert_linear(
+    x: Tensor, routes: Routes, weight: Weight, spec: ExecutionSpec, extras: ExpertExtras = NO_EXTRAS, *, second: bool
+) -> Tensor:
     """FC1 on tokens, or FC2 on FC1's rows."""
+    bias, clamp = (extras.down_bias, extras.clamp) if second else (extras.gate_up_bias, None)
     if not isinstance(weight, PackedWeight):
-        return grouped_gemm(rounded(x, None, gated=second), routes, weight, by_token=not second)
+        return grouped_gemm(rounded(x, None, gated=second, clamp=clamp), routes, weight, by_token=not second, bias=bias)
     if is_native(spec, x.device):
-        rows = native_operand(x, gated=second, four_over_six=spec.four_over_six)
-        return native_gemm(rows, routes, weight, by_token=not second)
-    values, outer = operand(x, gated=second, quantize=spec.activation_scale != "none", four_over_six=spec.four_over_six)
-    return packed_gemm(values, outer, routes, weight, by_token=not second)
+        rows = native_operand(x, gated=second, four_over_six=spec.four_over_six, clamp=clamp)
+        return native_gemm(rows, routes, weight, by_token=not second, bias=bias)
+    quantize = spec.activation_scale != "none"
+    values, outer = operand(x, gated=second, quantize=quantize, four_over_six=spec.four_over_six, clamp=clamp)
+    return packed_gemm(values, outer, routes, weight, by_token=not second, bias=bias)
 
 
 def gemm_for(spec: ExecutionSpec, device: torch.device) -> launch.Gemm:
@@ -38,48 +43,79 @@ def gemm_for(spec: ExecutionSpec, device: torch.device) -> launch.Gemm:
 
 
 def packed_linears(
-    x: tuple[Tensor, Tensor], routes: Routes, gate_up_proj: PackedWeight, down_proj: PackedWeight, spec: ExecutionSpec
+    x: tuple[Tensor, Tensor],
+    routes: Routes,
+    gate_up_proj: PackedWeight,
+    down_proj: PackedWeight,
+    spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
 ) -> Tensor:
     """FC2's rows from FC1's operand. BF16 activations need no row's amax, so FC1 can write FC2's operand itself."""
     gated = spec.activation_scale == "none" and experts_and_rows(gate_up_proj)[1] % TILE_ROWS == 0
-    first = packed_gemm(*x, routes, gate_up_proj, by_token=True, gated=gated)
+    first = packed_gemm(
+        *x, routes, gate_up_proj, by_token=True, gated=gated, bias=extras.gate_up_bias, clamp=extras.clamp
+    )
     if gated:
-        return packed_gemm(first, None, routes, down_proj, by_token=False)
-    return expert_linear(first, routes, down_proj, spec, second=True)
+        return packed_gemm(first, None, routes, down_proj, by_token=False, bias=extras.down_bias)
+    return expert_linear(first, routes, down_proj, spec, extras, second=True)
 
 
 def _linears(
-    hidden: Tensor, index: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
+    hidden: Tensor,
+    index: Tensor,
+    gate_up_proj: Weight,
+    down_proj: Weight,
+    spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
 ) -> tuple[Routes, Tensor, Tensor]:
     routes = route(index, experts_and_rows(down_proj)[0], gemm_for(spec, hidden.device))
-    fc1 = expert_linear(hidden, routes, gate_up_proj, spec, second=False)
-    return routes, fc1, expert_linear(fc1, routes, down_proj, spec, second=True)
+    fc1 = expert_linear(hidden, routes, gate_up_proj, spec, extras, second=False)
+    return routes, fc1, expert_linear(fc1, routes, down_proj, spec, extras, second=True)
 
 
 def forward(
-    hidden: Tensor, index: Tensor, weights: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
+    hidden: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    gate_up_proj: Weight,
+    down_proj: Weight,
+    spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    routes, fc1, fc2 = _linears(hidden, index, gate_up_proj, down_proj, spec)
+    routes, fc1, fc2 = _linears(hidden, index, gate_up_proj, down_proj, spec, extras)
     return combine(fc2, routes.rows, routes.slots, weights), fc1, fc2
 
 
-def first_linear(hidden: Tensor, index: Tensor, gate_up_proj: Weight, spec: ExecutionSpec) -> Tensor:
+def first_linear(
+    hidden: Tensor, index: Tensor, gate_up_proj: Weight, spec: ExecutionSpec, extras: ExpertExtras = NO_EXTRAS
+) -> Tensor:
     routes = route(index, experts_and_rows(gate_up_proj)[0], gemm_for(spec, hidden.device))
-    return expert_linear(hidden, routes, gate_up_proj, spec, second=False)
+    return expert_linear(hidden, routes, gate_up_proj, spec, extras, second=False)
 
 
 def second_linear(
-    fc1: Tensor, index: Tensor, weights: Tensor, down_proj: Weight, spec: ExecutionSpec
+    fc1: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    down_proj: Weight,
+    spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
 ) -> tuple[Tensor, Tensor]:
     routes = route(index, experts_and_rows(down_proj)[0], gemm_for(spec, fc1.device))
-    fc2 = expert_linear(fc1, routes, down_proj, spec, second=True)
+    fc2 = expert_linear(fc1, routes, down_proj, spec, extras, second=True)
     return combine(fc2, routes.rows, routes.slots, weights), fc2
 
 
 def by_slot(
-    hidden: Tensor, index: Tensor, weights: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
+    hidden: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    gate_up_proj: Weight,
+    down_proj: Weight,
+    spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
 ) -> Tensor:
-    routes, _, fc2 = _linears(hidden, index, gate_up_proj, down_proj, spec)
+    routes, _, fc2 = _linears(hidden, index, gate_up_proj, down_proj, spec, extras)
     rows = torch.empty_like(routes.rows).scatter_(1, routes.slots.long(), routes.rows).view(-1, 1)
     return combine(fc2, rows, rows, None).view(*index.shape, -1)
 
@@ -90,11 +126,25 @@ def combine_slots(y: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec
     return combine(y.flatten(0, 1), rows.masked_fill_(ids < 0, -1), slots, weights)
 
 
+@triton.jit
+def _swiglu_backward(
+    d_h: tl.tensor, gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if LIMIT is None:
+        sigmoid = tl.sigmoid(gate)
+        return d_h * sigmoid * up * (1 + gate * (1 - sigmoid)), d_h * sigmoid * gate
+    else:
+        cut, factor = clamped(gate, up, LIMIT)
+        d_gate, d_up = _swiglu_backward(d_h, cut * ALPHA, factor, None, None)
+        return tl.where(gate > LIMIT, 0.0, d_gate), tl.where(tl.abs(up) > LIMIT, 0.0, d_up * (1 / ALPHA))
+
+
 @triton.jit(do_not_specialize=["count"])
 def _between_linears(
     DH: tl.tensor, FC1: tl.tensor, G: tl.tensor, FC2: tl.tensor, ROW_OF: tl.tensor, SLOT_OF: tl.tensor,
     WEIGHTS: tl.tensor, D_FC1: tl.tensor, D_WEIGHTS: tl.tensor, count: int, N: tl.constexpr, H: tl.constexpr,
-    TOP_K: tl.constexpr, QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr, QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """From the gradient of FC2's input, without the router's weight, to that of FC1's output and of that weight.
 
@@ -110,11 +160,11 @@ def _between_linears(
     d_h = tl.load(DH + at, live, 0.0).to(tl.float32)
     gate, up = tl.load(FC1 + gate_at, live, 0.0).to(tl.float32), tl.load(FC1 + gate_at + N, live, 0.0).to(tl.float32)
 
-    d_product, sigmoid = d_h * p * tl.sigmoid(gate), tl.sigmoid(gate)
-    tl.store(D_FC1 + gate_at, (d_product * up * (1 + gate * (1 - sigmoid))).to(tl.bfloat16), live)
-    tl.store(D_FC1 + gate_at + N, (d_product * gate).to(tl.bfloat16), live)
+    d_gate, d_up = _swiglu_backward(d_h * p, gate, up, ALPHA, LIMIT)
+    tl.store(D_FC1 + gate_at, d_gate.to(tl.bfloat16), live)
+    tl.store(D_FC1 + gate_at + N, d_up.to(tl.bfloat16), live)
 
-    h = swiglu(gate, up)
+    h = swiglu(gate, up, ALPHA, LIMIT)
     if QUANTIZE:
         h = tl.reshape(dequantized(tl.reshape(h, (ROWS, WIDTH // 16, 16)), None, rows, FOUR_OVER_SIX), h.shape)
     tl.store(DH + at, (h * p).to(tl.bfloat16), live)
@@ -138,7 +188,8 @@ def backward(
     fc1: Tensor,
     fc2: Tensor | None,
     spec: ExecutionSpec,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    extras: ExpertExtras = NO_EXTRAS,
+) -> list[Tensor]:
     def prime(x: Weight, scale: str, k: int) -> Tensor:
         if isinstance(x, PackedWeight):
             return unpack(x, k)
@@ -155,7 +206,7 @@ def backward(
     grid, settings = launch.rows(len(h), inner)
     _between_linears[grid](
         h, fc1, grad, fc2, routes.rows, routes.slots, weights, d_fc1, d_weights, len(h), inner, width, index.shape[1],
-        quantize, spec.four_over_six, **settings,
+        quantize, spec.four_over_six, *activation(extras.clamp), **settings,
     )  # fmt: skip
     d_down_proj = weight_gradient(grad, h, routes, transpose=False)
     del h
@@ -163,4 +214,10 @@ def backward(
     d_hidden = combine(d_rows, routes.rows, routes.slots, None)
     del d_rows
     d_gate_up_proj = weight_gradient(prime(hidden, spec.activation_scale, width), d_fc1, routes, transpose=True)
-    return d_hidden, d_weights, d_gate_up_proj, d_down_proj
+    if extras.down_bias is None:
+        return [d_hidden, d_weights, d_gate_up_proj, d_down_proj]
+    chosen = index[..., None] == torch.arange(len(extras.down_bias), device=index.device)
+    if fc2 is None:  # which would have held the bias
+        d_weights += (chosen * (grad @ extras.down_bias.T)[:, None]).sum(2)
+    d_down_bias = (chosen * weights[..., None]).sum(1).T @ grad
+    return [d_hidden, d_weights, d_gate_up_proj, d_down_proj, bias_gradient(d_fc1, routes), d_down_bias]

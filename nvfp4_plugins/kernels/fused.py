@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..format import Weight
-from ..operands import SigmoidScores
+from ..operands import NO_EXTRAS, ExpertExtras, SigmoidScores
 from ..spec import ExecutionSpec
 from . import launch
 from .experts import expert_linear, gemm_for, packed_linears
@@ -78,13 +78,14 @@ def add_and_norm(
 def run_experts(
     logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | None, slots: Tensor | None,
     x: Tensor, operand: tuple[Tensor, Tensor] | None, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
 ) -> ExpertRows:  # fmt: skip
     weights, routes = top_k_and_route(logits, k, renormalize, sigmoid, slots, gemm_for(spec, x.device))
     if operand is None or isinstance(gate_up_proj, Tensor) or isinstance(down_proj, Tensor):
-        fc1 = expert_linear(x, routes, gate_up_proj, spec, second=False)
-        y = expert_linear(fc1, routes, down_proj, spec, second=True)
+        fc1 = expert_linear(x, routes, gate_up_proj, spec, extras, second=False)
+        y = expert_linear(fc1, routes, down_proj, spec, extras, second=True)
     else:
-        y = packed_linears(operand, routes, gate_up_proj, down_proj, spec)
+        y = packed_linears(operand, routes, gate_up_proj, down_proj, spec, extras)
     return ExpertRows(y, routes.rows, routes.slots, weights)
 
 

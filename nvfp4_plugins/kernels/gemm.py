@@ -67,7 +67,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = 
 
 @triton.jit
 def _grouped_gemm(
-    X: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor, W: tl.tensor, Y: tl.tensor,
+    X: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor, W: tl.tensor, BIAS: tl.tensor, Y: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, N_STEP: tl.constexpr, K_STEP: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -82,12 +82,16 @@ def _grouped_gemm(
     w_at = W + expert * (N * K) + columns(column, N, BN) * N_STEP
     acc = _product(X + sources.to(tl.int64) * K, rows < end, w_at, K, K_STEP, BK)
     n = column + tl.arange(0, BN)
+    if BIAS is not None:
+        acc += tl.load(BIAS + expert * N + n, n < N, 0.0).to(tl.float32)[None, :]
     live = (rows < end)[:, None] & (n < N)[None, :]
     tl.store(Y + rows.to(tl.int64)[:, None] * N + n[None, :], acc.to(tl.bfloat16), live)
 
 
-def grouped_gemm(x: Tensor, routes: Routes, weight: Tensor, *, by_token: bool = False) -> Tensor:
-    """Each row of x, or the row of its token, times the transposed weight of its expert.
+def grouped_gemm(
+    x: Tensor, routes: Routes, weight: Tensor, *, by_token: bool = False, bias: Tensor | None = None
+) -> Tensor:
+    """Each row of x, or the row of its token, times the transposed weight of its expert, plus that one's bias.
 
     The weight is contiguous, or the transpose (`.mT`) of a contiguous one.
     """
@@ -95,5 +99,5 @@ def grouped_gemm(x: Tensor, routes: Routes, weight: Tensor, *, by_token: bool = 
     y, sources = x.new_empty(len(routes.tokens), n), routes.tokens if by_token else None
     grid = (len(routes.tiles) * triton.cdiv(n, routes.settings["BN"]),)
     settings = routes.settings | launch.overlap(x.device)
-    _grouped_gemm[grid](x, sources, routes.tiles, weight, y, n, k, *weight.stride()[1:], **settings)
+    _grouped_gemm[grid](x, sources, routes.tiles, weight, bias, y, n, k, *weight.stride()[1:], **settings)
     return y

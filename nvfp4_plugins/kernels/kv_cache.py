@@ -63,11 +63,8 @@ def code_of_pair(pairs: tl.tensor, scales: tl.tensor, SECOND: tl.constexpr) -> t
 
 
 @triton.jit
-def load_codes(
-    PAIRS: tl.tensor, SCALES: tl.tensor, count: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """BF16 [rows, WIDTH] from each row's place in the cache, with zeros from row `count` on."""
-    live = tl.arange(0, PAIRS.shape[0]) < count
+def load_codes(PAIRS: tl.tensor, SCALES: tl.tensor, live: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """BF16 [rows, WIDTH] from each row's place in the cache, with zeros in the rows that are not live."""
     scales = (tl.load(SCALES, live, 0.0).to(tl.float32) * 64).to(tl.bfloat16)[:, None]
     # It reads each pair twice. After a `tl.join` Triton would permute a product's inner dimension, and change its bits.
     d = tl.arange(0, WIDTH)[None, :]

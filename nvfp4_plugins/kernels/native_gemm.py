@@ -25,7 +25,7 @@ def _dot(w: tl.tensor, w_scales: tl.tensor, x: tl.tensor, x_scales: tl.tensor, a
 @triton.jit
 def _native_gemm(
     X_CODES: tl.tensor, X_SCALES: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor,
-    CODES: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, Y: tl.tensor,
+    CODES: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, BIAS: tl.tensor, Y: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     """K is padded, and BN is the height of the weight's tiles."""
@@ -49,15 +49,18 @@ def _native_gemm(
         w, w_scales = tl.load(w_at + step * (BN * BK // 2)), tl.load(w_scales_at + step * (BN * BK // 16))
         x, x_scales = tl.load(x_at + step * (BK // 2)), tl.load(x_scales_at + step * (BK // 16))
         acc = _dot(w, w_scales, x, x_scales, acc)
-    store_scaled(Y, acc, tl.load(X_OUTER + sources), W_OUTER, expert, band, rows, end, N)
+    store_scaled(Y, acc, tl.load(X_OUTER + sources), W_OUTER, BIAS, expert, band, rows, end, N)
 
 
-def native_gemm(x: QuantizedTensor, routes: Routes, weight: PackedWeight, *, by_token: bool) -> Tensor:
-    """Each row of x, or the row of its token, times the transposed weight of its expert."""
+def native_gemm(
+    x: QuantizedTensor, routes: Routes, weight: PackedWeight, *, by_token: bool, bias: Tensor | None = None
+) -> Tensor:
+    """Each row of x, or the row of its token, times the transposed weight of its expert, plus that one's bias."""
     n, k = weight.outer_scale.shape[1], 2 * x.codes.shape[1]
     y, sources = x.codes.new_empty(len(routes.tokens), n, dtype=torch.bfloat16), routes.tokens if by_token else None
     settings = {**routes.settings, "BK": math.gcd(k, routes.settings["BK"])}
     _native_gemm[(len(routes.tiles) * weight.codes.shape[1],)](
-        x.codes, x.block_scales.view(torch.uint8), x.outer_scale, sources, routes.tiles, *weight, y, n, k, **settings
-    )
+        x.codes, x.block_scales.view(torch.uint8), x.outer_scale, sources, routes.tiles, *weight, bias, y, n, k,
+        **settings,
+    )  # fmt: skip
     return y

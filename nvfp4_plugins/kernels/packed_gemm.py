@@ -19,10 +19,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..format import PackedWeight
+from ..operands import Clamp
 from . import launch
 from .overlap import wait_for_inputs
 from .quantize import in_k_order
-from .rounding import swiglu
+from .rounding import activation, swiglu
 from .routing import Routes, read_tile
 
 
@@ -79,28 +80,35 @@ def in_tiles(BN: tl.constexpr, COLUMNS: tl.constexpr, ACROSS: tl.constexpr) -> t
 
 @triton.jit
 def _scaled(
-    acc: tl.tensor, x_outer: tl.tensor, W_OUTER: tl.tensor, expert: tl.tensor, n: tl.tensor, N: tl.constexpr
-) -> tl.tensor:
-    """The sums of a weight's rows n with some rows of x, times both outer scales."""
-    return (acc * (x_outer[None, :] * tl.load(W_OUTER + expert * N + n, n < N, 0.0)[:, None])).to(tl.bfloat16)
+    acc: tl.tensor, x_outer: tl.tensor, W_OUTER: tl.tensor, BIAS: tl.tensor, expert: tl.tensor, n: tl.tensor,
+    N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The sums of a weight's rows n with some rows of x, times both outer scales, plus the bias."""
+    scale = x_outer[None, :] * tl.load(W_OUTER + expert * N + n, n < N, 0.0)[:, None]
+    if BIAS is None:
+        return (acc * scale).to(tl.bfloat16)
+    else:
+        bias = tl.load(BIAS + expert * N + n, n < N, 0.0).to(tl.float32)
+        return tl.fma(acc, scale, tl.broadcast_to(bias[:, None], acc.shape)).to(tl.bfloat16)
 
 
 @triton.jit
 def store_scaled(
-    Y: tl.tensor, acc: tl.tensor, x_outer: tl.tensor, W_OUTER: tl.tensor, expert: tl.tensor, band: tl.tensor,
-    rows: tl.tensor, end: tl.tensor, N: tl.constexpr,
+    Y: tl.tensor, acc: tl.tensor, x_outer: tl.tensor, W_OUTER: tl.tensor, BIAS: tl.tensor, expert: tl.tensor,
+    band: tl.tensor, rows: tl.tensor, end: tl.tensor, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """The epilogue for one band of a weight's rows."""
     n = band * acc.shape[0] + tl.arange(0, acc.shape[0])
     live = (rows < end)[None, :] & (n < N)[:, None]
-    tl.store(Y + rows.to(tl.int64)[None, :] * N + n[:, None], _scaled(acc, x_outer, W_OUTER, expert, n, N), live)
+    tl.store(Y + rows.to(tl.int64)[None, :] * N + n[:, None], _scaled(acc, x_outer, W_OUTER, BIAS, expert, n, N), live)
 
 
 @triton.jit
 def _tile(
     X: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor,
-    Y: tl.tensor, expert: tl.tensor, first: tl.tensor, end: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    BIAS: tl.tensor, Y: tl.tensor, expert: tl.tensor, first: tl.tensor, end: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     BANDS: tl.constexpr = (N + BN - 1) // BN
     band = tl.program_id(0) % BANDS
@@ -125,19 +133,20 @@ def _tile(
         scales = tl.load(SCALES + own * (BN * K // 16) + step * (BN * BK // 16) + scales_at)
         acc = _finished(tl.dot(decode(words, scales), tl.load(x_at + step * BK, live[:, None], 0.0).T, acc))
     if GATED:
-        y = _scaled(acc * 256.0, x_outer, W_OUTER, expert, n, N).T
+        y = _scaled(acc * 256.0, x_outer, W_OUTER, BIAS, expert, n, N).T
         gate, up = tl.split(tl.permute(tl.reshape(y, (BM, 2, BN // 2)), (0, 2, 1)))
         at = Y + rows.to(tl.int64)[:, None] * (N // 2) + band * (BN // 2) + tl.arange(0, BN // 2)[None, :]
-        tl.store(at, in_k_order(swiglu(gate, up).to(tl.bfloat16)), live[:, None])
+        tl.store(at, in_k_order(swiglu(gate, up, ALPHA, LIMIT).to(tl.bfloat16)), live[:, None])
     else:
-        store_scaled(Y, acc * 256.0, x_outer, W_OUTER, expert, band, rows, end, N)
+        store_scaled(Y, acc * 256.0, x_outer, W_OUTER, BIAS, expert, band, rows, end, N)
 
 
 @triton.jit
 def _packed_gemm(
     X: tl.tensor, X_OUTER: tl.tensor, SOURCES: tl.tensor, TILES: tl.tensor,
-    WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, Y: tl.tensor, N: tl.constexpr, K: tl.constexpr,
-    GATED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+    WORDS: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, BIAS: tl.tensor, Y: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """K is padded, and BN is the height of the weight's tiles."""
     wait_for_inputs(OVERLAP)
@@ -146,15 +155,22 @@ def _packed_gemm(
         return
     # The time of the tallest tile goes into multiplying, so an expert's last rows take half of one if they fit.
     if BM == 128 and end - first <= 64:
-        _tile(X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, Y, expert, first, end, N, K, GATED, 64, BN, BK)
+        _tile(
+            X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, BIAS, Y, expert, first, end,
+            N, K, GATED, ALPHA, LIMIT, 64, BN, BK,
+        )  # fmt: skip
     else:
-        _tile(X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, Y, expert, first, end, N, K, GATED, BM, BN, BK)
+        _tile(
+            X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, BIAS, Y, expert, first, end,
+            N, K, GATED, ALPHA, LIMIT, BM, BN, BK,
+        )  # fmt: skip
 
 
 def packed_gemm(
-    x: Tensor, x_outer: Tensor | None, routes: Routes, weight: PackedWeight, *, by_token: bool, gated: bool = False
-) -> Tensor:
-    """Each row of x, or the row of its token, times the transposed weight of its expert.
+    x: Tensor, x_outer: Tensor | None, routes: Routes, weight: PackedWeight, *, by_token: bool, gated: bool = False,
+    bias: Tensor | None = None, clamp: Clamp | None = None,
+) -> Tensor:  # fmt: skip
+    """Each row of x, or the row of its token, times the transposed weight of its expert, plus that one's bias.
 
     With `gated` it returns SwiGLU of that, in K order. The weight's tiles must then have no rows of padding.
     """
@@ -162,7 +178,7 @@ def packed_gemm(
     y, sources = x.new_empty(len(routes.tokens), n // 2 if gated else n), routes.tokens if by_token else None
     settings = {**routes.settings, "BK": math.gcd(k, routes.settings["BK"]), **launch.overlap(x.device)}
     _packed_gemm[(len(routes.tiles) * weight.codes.shape[1],)](
-        x, x_outer, sources, routes.tiles, weight.codes.view(torch.int32), weight.block_scales, weight.outer_scale, y,
-        n, k, gated, **settings,
+        x, x_outer, sources, routes.tiles, weight.codes.view(torch.int32), weight.block_scales, weight.outer_scale,
+        bias, y, n, k, gated, *activation(clamp), **settings,
     )  # fmt: skip
     return y

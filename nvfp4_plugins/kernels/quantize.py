@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..format import TILE_ROWS, TILE_VALUES, Domain, PackedWeight, QuantizedTensor
+from ..operands import Clamp
 from ..reference.quantize import domain_amax
 from . import launch
 from .overlap import wait_for_inputs
 from .rounding import (
+    activation,
     block_codes,
     block_maxima,
     block_values,
@@ -33,18 +35,20 @@ def _interleave(first: tl.tensor, second: tl.tensor, ROWS: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _load_values(at: tl.tensor, live: tl.tensor, UP: tl.constexpr) -> tl.tensor:
+def _load_values(
+    at: tl.tensor, live: tl.tensor, UP: tl.constexpr = None, ALPHA: tl.constexpr = None, LIMIT: tl.constexpr = None
+) -> tl.tensor:
     """BF16 values in FP32. Given the distance from gate to up, their SwiGLU."""
     if UP is None:
         return tl.load(at, live, 0.0).to(tl.bfloat16).to(tl.float32)
     else:
-        return swiglu(tl.load(at, live, 0.0), tl.load(at + UP, live, 0.0))
+        return swiglu(tl.load(at, live, 0.0), tl.load(at + UP, live, 0.0), ALPHA, LIMIT)
 
 
 @triton.jit
 def _load_rows(
-    X: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr, WHOLE_BLOCKS: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    X: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    WHOLE_BLOCKS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """This program's rows as FP32 [ROWS, WIDTH / 16, 16]. Past the end it repeats the last row, which needs no mask."""
     rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1).to(tl.int64)
@@ -53,19 +57,21 @@ def _load_rows(
     if WHOLE_BLOCKS:
         half = tl.arange(0, WIDTH // 2)[None, :]
         k, live = half // 8 * 16 + half % 8, half < K // 2
-        x = _interleave(_load_values(at + k, live, UP), _load_values(at + k + 8, live, UP), ROWS)
+        first = _load_values(at + k, live, UP, ALPHA, LIMIT)
+        x = _interleave(first, _load_values(at + k + 8, live, UP, ALPHA, LIMIT), ROWS)
     else:
         k = tl.arange(0, WIDTH)[None, :]
-        x = tl.reshape(_load_values(at + k, k < K, UP), (ROWS, WIDTH // 16, 16))
+        x = tl.reshape(_load_values(at + k, k < K, UP, ALPHA, LIMIT), (ROWS, WIDTH // 16, 16))
     return x, rows
 
 
 @triton.jit(do_not_specialize=["count"])
 def _pack(
     X: tl.tensor, AMAX: tl.tensor, CODES: tl.tensor, SCALES: tl.tensor, OUTER: tl.tensor, count: int, K: tl.constexpr,
-    PADDED: tl.constexpr, GATED: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    PADDED: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, FOUR_OVER_SIX: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    x, rows = _load_rows(X, count, K, GATED, True, ROWS, WIDTH)
+    x, rows = _load_rows(X, count, K, GATED, ALPHA, LIMIT, True, ROWS, WIDTH)
     value, _, scales, outer = round_rows(x, AMAX, rows, FOUR_OVER_SIX)
     finite, block = (outer == outer)[:, None], tl.arange(0, WIDTH // 16)[None, :]
     at, live = rows[:, None] * (PADDED // 16) + block, block < PADDED // 16
@@ -92,7 +98,7 @@ def _pack_tiles(
     parts, largest = (), tl.zeros((TILES * ROWS, 4), tl.int32)
     for step in tl.static_range(STEPS):
         live = ((N % ROWS == 0) | (first + row < N)) & (k < K - step * TILES * _TILE_VALUES)
-        x = _interleave(_load_values(at, live[:, None], None), _load_values(at + 8, live[:, None], None), TILES * ROWS)
+        x = _interleave(_load_values(at, live[:, None]), _load_values(at + 8, live[:, None]), TILES * ROWS)
         parts += (x,)  # type: ignore[assignment]
         largest = tl.maximum(largest, block_maxima(x))
         at += TILES * _TILE_VALUES
@@ -164,20 +170,22 @@ def store_operand(
 @triton.jit(do_not_specialize=["count"])
 def _operand(
     X: tl.tensor, AMAX: tl.tensor, Y: tl.tensor, OUTER: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr,
-    QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(OVERLAP)
-    x, rows = _load_rows(X, count, K, GATED, QUANTIZE and FOUR_OVER_SIX, ROWS, WIDTH)
+    x, rows = _load_rows(X, count, K, GATED, ALPHA, LIMIT, QUANTIZE and FOUR_OVER_SIX, ROWS, WIDTH)
     store_operand(x, AMAX, rows, Y, OUTER, K, QUANTIZE, FOUR_OVER_SIX)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _rounded(
     X: tl.tensor, AMAX: tl.tensor, Y: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr,
-    QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(OVERLAP)
-    x, rows = _load_rows(X, count, K, GATED, QUANTIZE and FOUR_OVER_SIX, ROWS, WIDTH)
+    x, rows = _load_rows(X, count, K, GATED, ALPHA, LIMIT, QUANTIZE and FOUR_OVER_SIX, ROWS, WIDTH)
     if QUANTIZE:
         x = dequantized(x, AMAX, rows, FOUR_OVER_SIX)
     k = tl.arange(0, WIDTH)[None, :]
@@ -188,12 +196,19 @@ def _amax(x: Tensor, domain: Domain) -> Tensor | None:
     return None if domain == "row" else domain_amax(x, domain)
 
 
-def _fill(result: QuantizedTensor, x: Tensor, domain: Domain, four_over_six: bool, gated: bool = False) -> None:
+def _fill(
+    result: QuantizedTensor,
+    x: Tensor,
+    domain: Domain,
+    four_over_six: bool,
+    gated: bool = False,
+    clamp: Clamp | None = None,
+) -> None:
     count, k, padded = result.outer_scale.numel(), x.shape[-1] // (2 if gated else 1), 2 * result.codes.shape[-1]
     codes, scales = result.codes.view(torch.int64), result.block_scales.view(torch.uint8)
     grid, settings = launch.rows(count, k)
-    amax = _amax(x, domain)
-    _pack[grid](x, amax, codes, scales, result.outer_scale, count, k, padded, gated, four_over_six, **settings)
+    amax, swiglu = _amax(x, domain), (gated, *activation(clamp))
+    _pack[grid](x, amax, codes, scales, result.outer_scale, count, k, padded, *swiglu, four_over_six, **settings)
 
 
 def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
@@ -225,25 +240,33 @@ def empty_operand(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def operand(
-    x: Tensor, *, gated: bool, quantize: bool, four_over_six: bool, amax: Tensor | None = None
+    x: Tensor,
+    *,
+    gated: bool,
+    quantize: bool,
+    four_over_six: bool,
+    amax: Tensor | None = None,
+    clamp: Clamp | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Rows of x, or of SwiGLU of x, as `packed_gemm` reads them, and their outer scales, by default from their amax."""
     count, k = len(x), x.shape[1] // (2 if gated else 1)
     y, outer = empty_operand(x, k)
     grid, settings = launch.rows(count, k)
     settings |= launch.overlap(x.device)
-    _operand[grid](x, amax, y, outer, count, k, gated, quantize, four_over_six, **settings)
+    _operand[grid](x, amax, y, outer, count, k, gated, *activation(clamp), quantize, four_over_six, **settings)
     return y, outer
 
 
-def native_operand(x: Tensor, *, gated: bool, four_over_six: bool) -> QuantizedTensor:
+def native_operand(x: Tensor, *, gated: bool, four_over_six: bool, clamp: Clamp | None = None) -> QuantizedTensor:
     """Rows of x, or of SwiGLU of x, as `native_gemm` reads them: padded with zeros to the weights' tiles."""
     padded = triton.cdiv(x.shape[1] // (2 if gated else 1), TILE_VALUES) * TILE_VALUES
-    _fill(result := QuantizedTensor.empty((len(x), padded), x.device), x, "row", four_over_six, gated)
+    _fill(result := QuantizedTensor.empty((len(x), padded), x.device), x, "row", four_over_six, gated, clamp)
     return result
 
 
-def rounded(x: Tensor, domain: Domain | None, *, gated: bool = False, four_over_six: bool = False) -> Tensor:
+def rounded(
+    x: Tensor, domain: Domain | None, *, gated: bool = False, four_over_six: bool = False, clamp: Clamp | None = None
+) -> Tensor:
     """x, or SwiGLU of x, quantized and dequantized to BF16. Without a domain it is not quantized."""
     if domain is None and not gated:
         return x
@@ -252,5 +275,7 @@ def rounded(x: Tensor, domain: Domain | None, *, gated: bool = False, four_over_
     grid, settings = launch.rows(y.numel() // k, k)
     amax = _amax(x, domain or "row")
     settings |= launch.overlap(x.device)
-    _rounded[grid](x, amax, y, y.numel() // k, k, gated, domain is not None, four_over_six, **settings)
+    _rounded[grid](
+        x, amax, y, y.numel() // k, k, gated, *activation(clamp), domain is not None, four_over_six, **settings
+    )
     return y

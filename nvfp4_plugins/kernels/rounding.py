@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
+from ..operands import Clamp
+
 FLT_MAX = tl.constexpr(3.4028234663852886e38)
+
+
+def activation(clamp: Clamp | None) -> tuple[float, float] | tuple[None, None]:
+    """A kernel's ALPHA and LIMIT, for `swiglu`."""
+    return (None, None) if clamp is None else (float(clamp.alpha), float(clamp.limit))
 
 
 @triton.jit
@@ -149,9 +156,19 @@ def decoded(words: tl.tensor, scale_bits: tl.tensor, outer: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    """BF16(BF16(silu(gate)) * up), as FP32."""
+def clamped(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Gate and up + 1 under a `Clamp`, in FP32. A float minimum would skip NaN."""
+    return tl.where(gate > LIMIT, LIMIT, gate), tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1.0
+
+
+@triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """BF16(BF16(silu(gate)) * up), as FP32. ALPHA and LIMIT are a `Clamp`'s, or None."""
     gate = gate.to(tl.float32)
-    # This division is approximate and has no branch. For every BF16 gate, it rounds as the exact one does.
-    silu = (gate / (1.0 + tl.exp(-gate))).to(tl.bfloat16)
+    if LIMIT is None:
+        # This division is approximate and has no branch. For every BF16 gate, it rounds as the exact one does.
+        silu = (gate / (1.0 + tl.exp(-gate))).to(tl.bfloat16)
+    else:
+        gate, up = clamped(gate, up.to(tl.float32), LIMIT)
+        silu, up = (gate / (1.0 + tl.exp(gate * -ALPHA))).to(tl.bfloat16), up.to(tl.bfloat16)
     return (silu.to(tl.float32) * up.to(tl.float32)).to(tl.bfloat16).to(tl.float32)

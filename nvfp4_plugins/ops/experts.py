@@ -1,6 +1,7 @@
 """The expert layer as torch operators: with a backward pass for the learner, on packed weights for the sampler."""
 
 import dataclasses
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import SettingError
 from ..format import PackedWeight, Weight, experts_and_rows, weight_from_parts, weight_parts
+from ..operands import NO_EXTRAS, Clamp, ExpertExtras
 from ..reference import experts as reference
 from ..spec import ExecutionSpec
 from .backend import backend, on_device
@@ -54,21 +56,23 @@ class PackedExperts:
     gate_up_proj: Weight
     down_proj: Weight
     spec: ExecutionSpec
+    extras: ExpertExtras = NO_EXTRAS
+    """Its biases are BF16 and contiguous."""
 
     def __call__(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         gate_up, down = weight_parts(self.gate_up_proj), weight_parts(self.down_proj)
         inputs = _inputs(hidden.detach(), top_k_index, top_k_weights.detach(), experts_and_rows(self.down_proj)[1])
-        return _packed(*inputs, gate_up, down, self.spec.key).to(hidden.dtype)
+        return _packed(*inputs, gate_up, down, self.spec.key, *self.extras).to(hidden.dtype)
 
     def by_slot(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """FC2's outputs as [T, K, H], for `combine`. An id outside these experts gets zeros."""
         inputs = _inputs(hidden, top_k_index, top_k_weights, experts_and_rows(self.down_proj)[1])
-        return _call("by_slot", self.spec.key, *inputs, self.gate_up_proj, self.down_proj)
+        return _call("by_slot", self.spec.key, *inputs, self.gate_up_proj, self.down_proj, extras=self.extras)
 
     def trace(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The output, with FC1's and FC2's for the rows of `reference.experts.route`."""
         inputs = _inputs(hidden, top_k_index, top_k_weights, experts_and_rows(self.down_proj)[1])
-        return _call("forward", self.spec.key, *inputs, self.gate_up_proj, self.down_proj)
+        return _call("forward", self.spec.key, *inputs, self.gate_up_proj, self.down_proj, extras=self.extras)
 
     @property
     def nbytes(self) -> int:
@@ -77,13 +81,18 @@ class PackedExperts:
 
 def combine(by_slot: Tensor, top_k_index: Tensor, top_k_weights: Tensor, spec: ExecutionSpec) -> Tensor:
     """The layer's output from its experts', wherever each of those ran."""
-    return _call("combine_slots", spec.key, by_slot, top_k_index.contiguous(), top_k_weights.bfloat16().contiguous())
+    routing = top_k_index.contiguous(), top_k_weights.bfloat16().contiguous()
+    with on_device(by_slot):
+        return _implementation(by_slot, spec).combine_slots(by_slot, *routing, spec)
 
 
-def pack_experts(gate_up_proj: Tensor, down_proj: Tensor, spec: ExecutionSpec) -> PackedExperts:
+def pack_experts(
+    gate_up_proj: Tensor, down_proj: Tensor, spec: ExecutionSpec, extras: ExpertExtras = NO_EXTRAS
+) -> PackedExperts:
     """Quantizes one layer's experts, given in transformers' shapes [E, 2I, H] and [E, H, I]."""
     check_shapes(gate_up_proj.shape, down_proj.shape)
-    packed = PackedExperts(pack_weight(gate_up_proj, spec), pack_weight(down_proj, spec), spec)
+    extras = _rounded_extras(extras, down_proj.shape, detach=True)
+    packed = PackedExperts(pack_weight(gate_up_proj, spec), pack_weight(down_proj, spec), spec, extras)
     for name in ("gate_up_proj", "down_proj"):
         if not is_finite(getattr(packed, name)):
             raise SettingError(f"{name} holds a NaN or an infinity")
@@ -102,17 +111,20 @@ def experts(
     gate_up_proj: Tensor,
     down_proj: Tensor,
     spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
 ) -> Tensor:
     """One expert layer, differentiable, with the bits that `pack_experts` of the same weights gives."""
     check_shapes(gate_up_proj.shape, down_proj.shape)
     inputs = _inputs(hidden, top_k_index, top_k_weights, down_proj.shape[1])
     weights = gate_up_proj.bfloat16().contiguous(), down_proj.bfloat16().contiguous()
     in_halves = _may_recompute() and not _needs_fc2(spec)
-    out, fc1, _, packed = _forward(*inputs, *weights, spec.key, in_halves)
+    extras = _rounded_extras(extras, down_proj.shape)
+    out, fc1, _, packed = _forward(*inputs, *weights, spec.key, in_halves, *extras)
     if in_halves:
         # torch.utils.checkpoint ends a recomputation with the last tensor that is saved, so this half runs only once.
         down = packed[len(packed) // 2 :] or [weights[1].detach()]
-        out = _second_half(out, fc1, inputs[1], inputs[2].detach(), down, spec.key)
+        bias = None if extras.down_bias is None else extras.down_bias.detach()
+        out = _second_half(out, fc1, inputs[1], inputs[2].detach(), down, spec.key, bias, extras.clamp)
     return out.to(hidden.dtype)
 
 
@@ -133,6 +145,21 @@ def check_shapes(gate_up: torch.Size, down: torch.Size) -> None:
     check_width("the experts' intermediate size", down[2])
 
 
+def _rounded_extras(extras: ExpertExtras, down: torch.Size, detach: bool = False) -> ExpertExtras:
+    if extras.gate_up_bias is None and extras.down_bias is None:
+        return extras
+    shapes = [None if bias is None else tuple(bias.shape) for bias in extras[:2]]
+    if shapes != (wanted := [(down[0], 2 * down[2]), (down[0], down[1])]):
+        raise SettingError(f"the experts' biases are {shapes[0]} and {shapes[1]}, not {wanted[0]} and {wanted[1]}")
+    first, second = ((b.detach() if detach else b).bfloat16().contiguous() for b in extras[:2] if b is not None)
+    return ExpertExtras(first, second, extras.clamp)
+
+
+def _extras(gate_up_bias: Tensor | None, down_bias: Tensor | None, clamp: Sequence[float] | None) -> ExpertExtras:
+    """From an operator's arguments."""
+    return ExpertExtras(gate_up_bias, down_bias, None if clamp is None else Clamp(*clamp))
+
+
 def _inputs(hidden: Tensor, index: Tensor, weights: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
     if hidden.dtype == torch.float16:
         raise SettingError("the experts got FP16 activations: run the model in BF16")
@@ -148,17 +175,19 @@ def _implementation(hidden: Tensor, spec: ExecutionSpec) -> ModuleType:
     return reference if spec.reference_only or not len(hidden) else backend("experts", hidden.device)
 
 
-def _call(name: str, key: str, first: Tensor, *rest: Weight | None) -> Any:
+def _call(name: str, key: str, first: Tensor, *rest: Weight | None, extras: ExpertExtras) -> Any:
     spec = ExecutionSpec.from_key(key)
     with on_device(first):
-        return getattr(_implementation(first, spec), name)(first, *rest, spec)
+        return getattr(_implementation(first, spec), name)(first, *rest, spec, extras)
 
 
 @torch.library.custom_op("nvfp4_plugins::packed_experts", mutates_args=())
 def _packed(
-    hidden: Tensor, index: Tensor, weights: Tensor, gate_up: list[Tensor], down: list[Tensor], spec: str
-) -> Tensor:
-    return _call("forward", spec, hidden, index, weights, weight_from_parts(gate_up), weight_from_parts(down))[0]
+    hidden: Tensor, index: Tensor, weights: Tensor, gate_up: list[Tensor], down: list[Tensor], spec: str,
+    gate_up_bias: Tensor | None, down_bias: Tensor | None, clamp: Sequence[float] | None,
+) -> Tensor:  # fmt: skip
+    matrices, extras = map(weight_from_parts, (gate_up, down)), _extras(gate_up_bias, down_bias, clamp)
+    return _call("forward", spec, hidden, index, weights, *matrices, extras=extras)[0]
 
 
 @_packed.register_fake
@@ -168,20 +197,23 @@ def _(hidden: Tensor, *unused: Any) -> Tensor:
 
 @torch.library.custom_op("nvfp4_plugins::experts", mutates_args=())
 def _forward(
-    hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, spec: str, half: bool
-) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, spec: str, half: bool,
+    gate_up_bias: Tensor | None, down_bias: Tensor | None, clamp: Sequence[float] | None,
+) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:  # fmt: skip
     """The output, FC1's, FC2's and the packed weights' parts. With `half`, the output is left to `_second_half`."""
     packed = [_pack_or_reuse(weight, ExecutionSpec.from_key(spec)) for weight in (gate_up, down)]
     parts = [part for weight in packed if isinstance(weight, PackedWeight) for part in weight]
+    extras = _extras(gate_up_bias, down_bias, clamp)
     if half:
-        return torch.empty_like(hidden), _call("first_linear", spec, hidden, index, packed[0]), down.new_empty(0), parts
-    out, fc1, fc2 = _call("forward", spec, hidden, index, weights, *packed)
+        fc1 = _call("first_linear", spec, hidden, index, packed[0], extras=extras)
+        return torch.empty_like(hidden), fc1, down.new_empty(0), parts
+    out, fc1, fc2 = _call("forward", spec, hidden, index, weights, *packed, extras=extras)
     return out, fc1, fc2, parts
 
 
 @_forward.register_fake
 def _(
-    hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, spec: str, half: bool
+    hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, spec: str, half: bool, *extras: Any
 ) -> tuple[Any, ...]:
     fc1, fc2 = (hidden.new_empty(index.numel(), w.shape[1]) for w in (gate_up, down))
     packed = [PackedWeight.empty(w.shape, w.device) for w in (gate_up, down) if ExecutionSpec.from_key(spec).quantized]
@@ -189,9 +221,14 @@ def _(
 
 
 @torch.library.custom_op("nvfp4_plugins::experts_second_half", mutates_args=())
-def _second_half(unset: Tensor, fc1: Tensor, index: Tensor, weights: Tensor, down: list[Tensor], spec: str) -> Tensor:
+def _second_half(
+    unset: Tensor, fc1: Tensor, index: Tensor, weights: Tensor, down: list[Tensor], spec: str,
+    bias: Tensor | None, clamp: Sequence[float] | None,
+) -> Tensor:  # fmt: skip
     """Saves nothing, and hands its gradient to the first half's unset output."""
-    return _call("second_linear", spec, fc1, index, weights, weight_from_parts(down))[0]
+    return _call(
+        "second_linear", spec, fc1, index, weights, weight_from_parts(down), extras=_extras(None, bias, clamp)
+    )[0]
 
 
 @_second_half.register_fake
@@ -202,40 +239,44 @@ def _(unset: Tensor, *unused: Any) -> Tensor:
 @torch.library.custom_op("nvfp4_plugins::experts_backward", mutates_args=())
 def _backward(
     grad: Tensor, hidden: Tensor, index: Tensor, weights: Tensor, fc1: Tensor, fc2: Tensor | None, parts: list[Tensor],
-    spec: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    spec: str, gate_up_bias: Tensor | None, down_bias: Tensor | None, clamp: Sequence[float] | None,
+) -> list[Tensor]:  # fmt: skip
     gate_up, down = weight_from_parts(parts[: len(parts) // 2]), weight_from_parts(parts[len(parts) // 2 :])
-    return _call("backward", spec, grad, hidden, index, weights, gate_up, down, fc1, fc2)
+    extras = _extras(gate_up_bias, down_bias, clamp)
+    return _call("backward", spec, grad, hidden, index, weights, gate_up, down, fc1, fc2, extras=extras)
 
 
 @_backward.register_fake
 def _(
     grad: Tensor, hidden: Tensor, index: Tensor, weights: Tensor, fc1: Tensor, fc2: Tensor | None, parts: list[Tensor],
-    spec: str,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    spec: str, *extras: Any,
+) -> list[Tensor]:  # fmt: skip
     experts, width, inner = len(parts[0]), hidden.shape[1], fc1.shape[1] // 2
     d_gate_up, d_down = grad.new_empty(experts, 2 * inner, width), grad.new_empty(experts, width, inner)
-    return torch.empty_like(hidden), torch.empty_like(weights), d_gate_up, d_down
+    d_biases = [torch.empty_like(bias) for bias in extras[:2] if bias is not None]
+    return [torch.empty_like(hidden), torch.empty_like(weights), d_gate_up, d_down, *d_biases]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    (hidden, index, weights, *parameters, ctx.spec, half), (_, fc1, fc2, packed) = inputs, output
+    (hidden, index, weights, *parameters, ctx.spec, half), (*biases, ctx.clamp) = inputs[:-3], inputs[-3:]
+    _, fc1, fc2, packed = output
     needs_fc2 = _needs_fc2(ExecutionSpec.from_key(ctx.spec))
     # FSDP frees the parameters and gathers them again. Packed copies stay unsharded, unless they are recomputed.
     reuse = packed and not needs_fc2 and (half or not _among_ranks())
-    ctx.save_for_backward(hidden, index, weights, fc1, fc2 if needs_fc2 else None, *(packed if reuse else parameters))
+    matrices = packed if reuse else parameters
+    ctx.save_for_backward(hidden, index, weights, fc1, fc2 if needs_fc2 else None, *matrices, *biases)
     ctx.mark_non_differentiable(fc1, fc2, *packed)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    d_hidden, d_weights, d_gate_up, d_down = _backward(grad.contiguous(), *saved[:5], list(saved[5:]), ctx.spec)
-    return d_hidden, None, d_weights, d_gate_up, d_down, None, None
+    grads = _backward(grad.contiguous(), *saved[:5], list(saved[5:-2]), ctx.spec, *saved[-2:], ctx.clamp)
+    return grads[0], None, *grads[1:4], None, None, *(grads[4:] or (None, None)), None
 
 
 def _hand_on(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return grad, None, None, None, [None] * len(ctx.needs_input_grad[4]), None
+    return grad, None, None, None, [None] * len(ctx.needs_input_grad[4]), None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -32,7 +32,7 @@ def run_experts(
 
     A token whose cache slot is -1 is padding. It gets zeros, and makes the GPU read no expert.
     """
-    weights = experts.gate_up_proj, experts.down_proj, experts.spec
+    weights = experts.gate_up_proj, experts.down_proj, experts.spec, experts.extras
     with on_device(x):
         return backend("fused", x.device).run_experts(logits, k, renormalize, sigmoid, slots, x, operand, *weights)
 

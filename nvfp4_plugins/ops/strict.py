@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import SettingError
 from ..operands import KvCache, Rotation, SigmoidScores
 from ..reference.strict import router_weights
 from ..sequences import Sequences
@@ -108,35 +109,53 @@ def top_k(logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | No
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, known: Any
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, known: Any,
+        window: int | None, sinks: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         out, lse = known or (torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32))
         if known is None:
-            _run("attention", q, k, v, sequences, scale, out, lse)
+            _run("attention", q, k, v, sequences, scale, out, lse, window, sinks)
         ctx.mark_non_differentiable(lse)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.arguments = sequences, scale
+        ctx.save_for_backward(q, k, v, out, lse, sinks)
+        ctx.arguments, ctx.window = (sequences, scale), window
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, out, lse, sinks = ctx.saved_tensors
         if len(q) != len(k):
             raise NotImplementedError("strict attention has no gradient through cached keys: pass use_cache=False")
-        return *_run("attention_backward", grad.contiguous(), q, k, v, *ctx.arguments, out, lse), None, None, None
+        grads = _run("attention_backward", grad.contiguous(), q, k, v, *ctx.arguments, out, lse, ctx.window, sinks)
+        return *grads[:3], None, None, None, None, None if sinks is None else grads[3]
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-    """Causal attention over flat tensors of [tokens, heads, size]."""
-    return attention_and_lse(q, k, v, sequences, scale)[0]
+def _window_and_sinks(q: Tensor, window: int | None, sinks: Tensor | None) -> tuple[int | None, Tensor | None]:
+    if window is not None and window < 1:
+        raise SettingError(f"attention's window is {window}: it must hold at least the query's own token")
+    if sinks is not None and sinks.shape != q.shape[1:2]:
+        raise SettingError(f"attention's sinks are {tuple(sinks.shape)}, not one for each of {q.shape[1]} heads")
+    return window, None if sinks is None else _bf16(sinks)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float,
+    *, window: int | None = None, sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Causal attention over flat tensors of [tokens, heads, size].
+
+    With a `window`, a query sees that many keys, its own among them. `sinks` of [heads] join each softmax as one more
+    score, which is not scaled and has no value.
+    """
+    return attention_and_lse(q, k, v, sequences, scale, window=window, sinks=sinks)[0]
 
 
 def attention_and_lse(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, known: tuple[Tensor, Tensor] | None = None
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, known: tuple[Tensor, Tensor] | None = None,
+    *, window: int | None = None, sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Also returns what the backward pass needs of the softmax. `known` is an earlier result for the same inputs."""
-    return _Attention.apply(_bf16(q), _bf16(k), _bf16(v), sequences, scale, known)
+    return _Attention.apply(_bf16(q), _bf16(k), _bf16(v), sequences, scale, known, *_window_and_sinks(q, window, sinks))
 
 
 class _AsCached(torch.autograd.Function):
@@ -162,12 +181,16 @@ def through_int8_cache(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor,
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: KvCache, slots: Tensor, sequences: Sequences,
     scale: float, out: Tensor, rotation: Rotation | None = None,
+    *, window: int | None = None, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Writes k and v to their slots in the cache, then attends to the cache.
 
-    q, k and v are BF16, and may be column ranges of one matrix. Slot -1 marks padding.
+    q, k and v are BF16, and may be column ranges of one matrix. Slot -1 marks padding. Keys before the window
+    of a sequence's first query are not read, so an engine may free their pages.
     """
-    _run("paged_attention", q, k, v, cache, slots, sequences, scale, out, rotation)
+    _run(
+        "paged_attention", q, k, v, cache, slots, sequences, scale, out, rotation, *_window_and_sinks(q, window, sinks)
+    )
 
 
 def log_softmax(logits: Tensor) -> Tensor:

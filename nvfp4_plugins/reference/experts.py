@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..format import Domain, PackedWeight, QuantizedTensor, Weight, experts_and_rows
+from ..operands import NO_EXTRAS, Clamp, ExpertExtras
 from ..spec import ExecutionSpec
 from .quantize import quantize
 
@@ -31,10 +32,11 @@ def operand(x: Tensor, spec: ExecutionSpec) -> Matrix:
     return x if spec.activation_scale == "none" else quantize(x, spec.activation_scale, spec.four_over_six)
 
 
-def linear(x: Matrix, weight: Matrix) -> Tensor:
-    """x @ weight.T in FP32. The sum is taken in FP64, where its order does not show."""
+def linear(x: Matrix, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias in FP32. The sum is taken in FP64, where its order does not show."""
     (a, a_outer), (b, b_outer) = _factors(x), _factors(weight)
-    return (a @ b.T).float() * (a_outer[:, None] * b_outer)
+    acc, scale = (a @ b.T).float(), a_outer[:, None] * b_outer
+    return acc * scale if bias is None else (acc.double() * scale + bias).float()  # one fused multiply-add
 
 
 def _factors(x: Matrix) -> tuple[Tensor, Tensor]:
@@ -47,14 +49,28 @@ def silu(gate: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate.double()).float()
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def swiglu(gate_up: Tensor, clamp: Clamp | None = None) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
-    return silu(gate).to(gate.dtype) * up
+    if clamp is None:
+        return silu(gate).to(gate.dtype) * up
+    gate, up = gate.double().clamp(max=clamp.limit), up.float().clamp(-clamp.limit, clamp.limit)
+    return (gate * (clamp.alpha * gate).sigmoid()).float().to(gate_up.dtype) * (up + 1).to(gate_up.dtype)
 
 
-def fc2_input(gate_up: Tensor, p: Tensor, spec: ExecutionSpec) -> Tensor:
+def _swiglu_backward(d_h: Tensor, gate_up: Tensor, clamp: Clamp | None) -> Tensor:
+    gate, up = gate_up.float().chunk(2, -1)
+    alpha, d_gate, d_up = 1.0, d_h, d_h
+    if clamp is not None:
+        alpha, limit = clamp
+        d_gate, d_up = d_h * (gate <= limit), d_h * (up.abs() <= limit)
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+    sigmoid = (alpha * gate).sigmoid()
+    return torch.cat([d_gate * up * sigmoid * (1 + alpha * gate * (1 - sigmoid)), d_up * gate * sigmoid], -1)
+
+
+def fc2_input(gate_up: Tensor, p: Tensor, spec: ExecutionSpec, clamp: Clamp | None = None) -> Tensor:
     """From FC1's output and the rows' router weights."""
-    h = swiglu(gate_up.bfloat16() if spec.swiglu_cast == "before" else gate_up)
+    h = swiglu(gate_up.bfloat16() if spec.swiglu_cast == "before" else gate_up, clamp)
     return (h.float() * p if spec.router_weight == "before_fc2" else h).bfloat16()
 
 
@@ -62,17 +78,28 @@ def _select(weight: Weight, expert: int, k: int) -> Matrix:
     return weight.expert(expert, k) if isinstance(weight, PackedWeight) else weight[expert]
 
 
-def first_linear(hidden: Tensor, index: Tensor, gate_up_proj: Weight, spec: ExecutionSpec) -> Tensor:
+def _expert_linear(x: Tensor, weight: Weight, bias: Tensor | None, expert: int, spec: ExecutionSpec) -> Tensor:
+    return linear(operand(x, spec), _select(weight, expert, x.shape[1]), None if bias is None else bias[expert])
+
+
+def first_linear(
+    hidden: Tensor, index: Tensor, gate_up_proj: Weight, spec: ExecutionSpec, extras: ExpertExtras = NO_EXTRAS
+) -> Tensor:
     """FC1's output by row, as SwiGLU takes it."""
     experts, width = experts_and_rows(gate_up_proj)
     fc1 = hidden.new_zeros(index.numel(), width, dtype=None if spec.swiglu_cast == "before" else torch.float32)
     for expert, rows, tokens, _ in route(index, experts):
-        fc1[rows] = linear(operand(hidden[tokens], spec), _select(gate_up_proj, expert, hidden.shape[1]))
+        fc1[rows] = _expert_linear(hidden[tokens], gate_up_proj, extras.gate_up_bias, expert, spec)
     return fc1
 
 
 def second_linear(
-    fc1: Tensor, index: Tensor, weights: Tensor, down_proj: Weight, spec: ExecutionSpec
+    fc1: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    down_proj: Weight,
+    spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
 ) -> tuple[Tensor, Tensor]:
     """The layer's output, and FC2's by row."""
     experts, width = experts_and_rows(down_proj)
@@ -80,24 +107,38 @@ def second_linear(
     fc2 = fc1.new_zeros(len(fc1), width, dtype=torch.bfloat16)
     for expert, rows, tokens, slots in route(index, experts):
         p = weights[tokens, slots, None].float()
-        fc2[rows] = linear(operand(fc2_input(fc1[rows], p, spec), spec), _select(down_proj, expert, fc1.shape[1] // 2))
+        fc2[rows] = _expert_linear(
+            fc2_input(fc1[rows], p, spec, extras.clamp), down_proj, extras.down_bias, expert, spec
+        )
         out.index_add_(0, tokens, fc2[rows].float() * (p if spec.router_weight == "after_fc2" else 1.0))
     return out.bfloat16(), fc2
 
 
 def forward(
-    hidden: Tensor, index: Tensor, weights: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
+    hidden: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    gate_up_proj: Weight,
+    down_proj: Weight,
+    spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the layer's output, and FC1's and FC2's by row."""
-    fc1 = first_linear(hidden, index, gate_up_proj, spec)
-    out, fc2 = second_linear(fc1, index, weights, down_proj, spec)
+    fc1 = first_linear(hidden, index, gate_up_proj, spec, extras)
+    out, fc2 = second_linear(fc1, index, weights, down_proj, spec, extras)
     return out, fc1.bfloat16(), fc2
 
 
 def by_slot(
-    hidden: Tensor, index: Tensor, weights: Tensor, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec
+    hidden: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    gate_up_proj: Weight,
+    down_proj: Weight,
+    spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
 ) -> Tensor:
-    fc2 = forward(hidden, index, weights, gate_up_proj, down_proj, spec)[2]
+    fc2 = forward(hidden, index, weights, gate_up_proj, down_proj, spec, extras)[2]
     y = hidden.new_zeros(*index.shape, hidden.shape[1])
     for _, rows, tokens, slots in route(index, experts_and_rows(down_proj)[0]):
         y[tokens, slots] = fc2[rows]
@@ -123,8 +164,9 @@ def backward(
     fc1: Tensor,
     fc2: Tensor | None,
     spec: ExecutionSpec,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gradients of hidden, weights, gate_up_proj and down_proj. Casts and quantizers have derivative 1.
+    extras: ExpertExtras = NO_EXTRAS,
+) -> list[Tensor]:
+    """Gradients of hidden, weights, gate_up_proj, down_proj and any biases. Casts and quantizers have derivative 1.
 
     With dequantized operands the weights may be packed, and FC2's output may be left out: its product with
     the gradient is that of FC2's input with its own gradient.
@@ -138,19 +180,22 @@ def backward(
     (experts, width), inner = experts_and_rows(down_proj), fc1.shape[1] // 2
     d_hidden, d_weights = torch.zeros_like(hidden, dtype=torch.float32), torch.zeros_like(weights)
     d_gate_up_proj, d_down_proj = hidden.new_zeros(experts, 2 * inner, width), hidden.new_zeros(experts, width, inner)
+    d_biases = [torch.zeros_like(bias) for bias in extras[:2] if bias is not None]
     after = spec.router_weight == "after_fc2"
     for expert, rows, tokens, slots in route(index, experts):
         g, p = grad[tokens].float(), weights[tokens, slots, None].float()
         d_h = g @ prime(_select(down_proj, expert, inner), spec.weight_scale)
-        h = prime(fc2_input(fc1[rows].float(), p, spec), spec.activation_scale)
+        h = prime(fc2_input(fc1[rows].float(), p, spec, extras.clamp), spec.activation_scale)
         d_down_proj[expert] = g.T @ (h * p if after else h)
-        d_p = d_h * swiglu(fc1[rows]) if not after else d_h * h if fc2 is None else g * fc2[rows]
-        d_weights[tokens, slots] = d_p.sum(-1).to(weights.dtype)
+        d_p = d_h * swiglu(fc1[rows], extras.clamp) if not after else d_h * h if fc2 is None else g * fc2[rows]
+        d_p = d_p.sum(-1)
+        if extras.down_bias is not None and after and fc2 is None:
+            d_p += g @ extras.down_bias[expert].float()
+        d_weights[tokens, slots] = d_p.to(weights.dtype)
 
-        d_h *= p
-        gate, up = fc1[rows].float().chunk(2, -1)
-        sigmoid = gate.sigmoid()
-        d_fc1 = torch.cat([d_h * up * sigmoid * (1 + gate * (1 - sigmoid)), d_h * gate * sigmoid], -1)
+        d_fc1 = _swiglu_backward(d_h * p, fc1[rows], extras.clamp)
+        if d_biases:
+            d_biases[0][expert], d_biases[1][expert] = d_fc1.sum(0), (g * p if after else g).sum(0)
         d_gate_up_proj[expert] = d_fc1.T @ prime(hidden[tokens], spec.activation_scale)
         d_hidden.index_add_(0, tokens, d_fc1 @ prime(_select(gate_up_proj, expert, width), spec.weight_scale))
-    return d_hidden.bfloat16(), d_weights, d_gate_up_proj, d_down_proj
+    return [d_hidden.bfloat16(), d_weights, d_gate_up_proj, d_down_proj, *d_biases]

@@ -76,54 +76,68 @@ def spans(sequences: Sequences) -> Iterator[tuple[int, slice, int]]:
             yield sequence, slice(max(start, end - keys), end), keys
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """The last len(q) queries of one sequence."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None, sinks: Tensor | None = None
+) -> Tensor:
+    """The last len(q) queries of one sequence. A head's sink is one more score, whose value is zero."""
     position = torch.arange(len(k), device=q.device)
-    visible = position <= position[len(k) - len(q) :, None]
+    age = position[len(k) - len(q) :, None] - position
+    mask = age >= 0 if window is None else (age >= 0) & (age < window)
+    if sinks is not None:
+        hidden = q.new_zeros(mask.shape).masked_fill(~mask, -torch.inf).expand(len(sinks), -1, -1)
+        mask = torch.cat([hidden, sinks.to(q.dtype)[:, None, None].expand(-1, len(q), 1)], 2)[None]
+        k, v = (torch.cat([x, torch.zeros_like(x[:1])]) for x in (k, v))
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     return out[0].transpose(0, 1)
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None = None
-) -> None:
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None = None,
+    window: int | None = None, sinks: Tensor | None = None,
+) -> None:  # fmt: skip
     out.zero_()
     for sequence, queries, count in spans(sequences):
         keys, values = (x.narrow(0, int(sequences.keys[sequence]), count) for x in (k, v))
-        out[queries] = _attend(q[queries].double(), keys.double(), values.double(), scale).float()
+        out[queries] = attend(q[queries].double(), keys.double(), values.double(), scale, window, sinks).float()
 
 
-def _read(x: Tensor, scales: Tensor | None, pages: Tensor, count: int) -> Tensor:
-    """A sequence's first `count` keys or values."""
-    pages = pages[: -(-count // x.shape[1])]
+def read_pages(x: Tensor, scales: Tensor | None, pages: Tensor, first: int, end: int) -> Tensor:
+    """A range of a sequence's keys or values."""
+    pages, skipped = pages[first // x.shape[1] : -(-end // x.shape[1])], first % x.shape[1]
     rows = x[pages] if scales is None else kv_cache.dequantize(kv_cache.unpack(x[pages]), scales[pages])
-    return rows.flatten(0, 1)[:count]
+    return rows.flatten(0, 1)[skipped : skipped + end - first]
 
 
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: KvCache, slots: Tensor, sequences: Sequences,
-    scale: float, out: Tensor, rotation: Rotation | None,
+    scale: float, out: Tensor, rotation: Rotation | None, window: int | None = None, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
     q = rotate_into_cache(q, k, v, cache, slots, rotation)
     out.zero_()
     for sequence, queries, count in spans(sequences):
-        keys, values = (_read(x, scales, sequences.keys[sequence], count) for x, scales in zip(cache[:2], cache[2:]))
-        out[queries] = _attend(q[queries].double(), keys.double(), values.double(), scale).float()
+        first = 0 if window is None else max(0, count - (queries.stop - queries.start) - window + 1)
+        keys, values = (read_pages(x, s, sequences.keys[sequence], first, count) for x, s in zip(cache[:2], cache[2:]))
+        out[queries] = attend(q[queries].double(), keys.double(), values.double(), scale, window, sinks).float()
 
 
 def attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For sequences whose keys are their queries' own tokens."""
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor,
+    window: int | None = None, sinks: Tensor | None = None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Gradients of q, k, v and any sinks, for sequences whose keys are their queries' own tokens."""
     grads = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
+    shared = [] if sinks is None else [sinks.detach().float().requires_grad_()]
+    totals = [torch.zeros_like(x) for x in shared]
     for _, tokens, _ in spans(sequences):
         with torch.enable_grad():
             inputs = [x[tokens].detach().float().requires_grad_() for x in (q, k, v)]
-            parts = torch.autograd.grad(_attend(inputs[0], inputs[1], inputs[2], scale), inputs, grad[tokens].float())
+            result = attend(inputs[0], inputs[1], inputs[2], scale, window, *shared)
+            parts = torch.autograd.grad(result, inputs + shared, grad[tokens].float())
         for whole, part in zip(grads, parts):
             whole[tokens] = part
-    return grads
+        totals = [total + part for total, part in zip(totals, parts[3:])]
+    return *grads, *totals
 
 
 def rotate_into_cache(

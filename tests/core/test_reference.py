@@ -136,7 +136,8 @@ def test_operators_pass_torchs_checks_and_take_no_tokens():
     (hidden, index, weights), matrices = routed(4, 32, 3, 2), layer_weights(3, 32, 16)
     assert experts(hidden[:0], index[:0], weights[:0], *matrices, DEFAULT).shape == (0, 32)
     arguments = hidden.requires_grad_(), index, weights, *matrices, DEFAULT.key, False
-    assert set(torch.library.opcheck(torch.ops.nvfp4_plugins.experts, arguments).values()) == {"SUCCESS"}
+    for extras in ((None, None, None), (*torch.randn(2, 3, 32, device=hidden.device).bfloat16(), (1.702, 7.0))):
+        assert set(torch.library.opcheck(torch.ops.nvfp4_plugins.experts, arguments + extras).values()) == {"SUCCESS"}
 
 
 def test_bad_arguments_are_named():

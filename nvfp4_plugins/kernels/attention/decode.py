@@ -23,7 +23,7 @@ def _decode(
     Q: tl.tensor, keys: Keys, OUT: tl.tensor, SCRATCH: tl.tensor, SUMS: tl.tensor, PARTS: tl.tensor,
     COUNTERS: tl.tensor, scale: float, table_width: int,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    SINKS: tl.tensor, WINDOW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(OVERLAP)
     KV_HEADS: tl.constexpr = HEADS // GROUP
@@ -33,9 +33,11 @@ def _decode(
         m, d = tl.arange(0, BM), tl.arange(0, WIDTH)
         head, live, position = job % KV_HEADS * GROUP + m, m < GROUP, tl.zeros_like(m) + end - 1
         q = tl.load(Q + (token.to(tl.int64) * HEADS + head)[:, None] * D + d[None, :], inside(live, d, D), 0.0)
-        top, total, acc = walk(q, position, None, keys, sequence * table_width, job % KV_HEADS, segment, end, scale, D)
+        top, total, acc = walk(
+            q, position, None, keys, sequence * table_width, job % KV_HEADS, segment, end, scale, D, WINDOW
+        )
         if slot < 0:
-            store_result(OUT, None, top, total, acc, token, head, live, 0, HEADS, D)
+            store_result(OUT, None, SINKS, top, total, acc, token, head, live, 0, HEADS, D)
         else:
             at = slot * HEADS + head
             tl.store(SCRATCH + at[:, None] * D + d[None, :], acc, inside(live, d, D))
@@ -48,9 +50,9 @@ def _decode(
 
 
 @triton.jit
-def _merge_parts(
+def merge_parts(
     SCRATCH: tl.tensor, SUMS: tl.tensor, OUT: tl.tensor, STARTS: tl.tensor, SLOTS: tl.tensor, COUNTERS: tl.tensor,
-    HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, BH: tl.constexpr, AHEAD: tl.constexpr,
+    SINKS: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, BH: tl.constexpr, AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence = tl.program_id(0)
@@ -73,7 +75,7 @@ def _merge_parts(
             loaded += ((part_top, part_total, part),)
         for ahead in tl.static_range(AHEAD):
             top, total, acc = merge(top, total, acc, *loaded[ahead])
-    store_result(OUT, None, top, total, acc, token, head, head < HEADS, 0, HEADS, D)
+    store_result(OUT, None, SINKS, top, total, acc, token, head, head < HEADS, 0, HEADS, D)
 
 
 class Decoder(NamedTuple):
@@ -88,10 +90,10 @@ def _width(size: int) -> int:
     return max(16, next_power_of_2(size))
 
 
-def decoder(q: Tensor, cache: KvCache) -> Decoder:
+def decoder(q: Tensor, cache: KvCache, window: int | None = None, sinks: Tensor | None = None) -> Decoder:
     """For at most as many decoding sequences as q has tokens."""
     _, heads, size = q.shape
-    tiles = settings.decode(heads // cache.keys.shape[2], size, q.device)
+    tiles = settings.decode(heads // cache.keys.shape[2], size, q.device) | {"WINDOW": window, "SINKS": sinks}
     return Decoder(_decode, {"D": size, "WIDTH": _width(size), **tiles}, 3 * settings.sm_count(q.device))
 
 
@@ -99,6 +101,8 @@ def plan_for(sequences: Sequences, cache: KvCache, chosen: Decoder) -> Plan:
     """Kernels read the plan before they wait for the kernel before them, so call this before that one's launch."""
     _, page, kv_heads, _ = cache.keys.shape
     pool = min(settings.FURTHER_PARTS // kv_heads, len(sequences.key_counts) * (most_segments(sequences, page) - 1))
+    if chosen.settings.get("WINDOW"):  # a plan would share out the keys before it too
+        pool = 0
     shares = max(1, chosen.programs // kv_heads)
     return sequences.once(("decode", shares, pool), lambda: make_plan(sequences, shares, pool))
 
@@ -118,7 +122,7 @@ def decode(
     )  # fmt: skip
     if pool:
         merging = settings.merge(count)
-        _merge_parts[(count, triton.cdiv(heads, merging["BH"]))](
-            scratch, sums, out, sequences.query_starts, plan.slots, plan.counters, heads, size, _width(size),
-            **merging, **common,
+        merge_parts[(count, triton.cdiv(heads, merging["BH"]))](
+            scratch, sums, out, sequences.query_starts, plan.slots, plan.counters, chosen.settings.get("SINKS"),
+            heads, size, _width(size), **merging, **common,
         )  # fmt: skip

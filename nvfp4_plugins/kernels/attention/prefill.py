@@ -19,7 +19,7 @@ def _prefill(
     Q: tl.tensor, keys: Keys, OUT: tl.tensor, LSE: tl.tensor, STARTS: tl.tensor, KEY_COUNTS: tl.tensor,
     TILE_ENDS: tl.tensor, scale: float, tokens: int, table_width: int, sequences: int,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    SINKS: tl.tensor, WINDOW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Only the GPU knows the number of tiles, so a program may have to take several."""
     wait_for_inputs(OVERLAP)
@@ -36,12 +36,15 @@ def _prefill(
         q = tl.load(Q + row[:, None] * D + d[None, :], inside(live, d, D), 0.0)
         end = tl.minimum(length, cached + first + BQ)
         top, total, acc = walk(
-            q, cached + query, cached + first, keys, sequence * table_width, kv_head, 0, end, scale, D
+            q, cached + query, cached + first, keys, sequence * table_width, kv_head, 0, end, scale, D, WINDOW
         )
-        store_result(OUT, LSE, top, total, acc, start + query, head, live, tokens, HEADS, D)
+        store_result(OUT, LSE, SINKS, top, total, acc, start + query, head, live, tokens, HEADS, D)
 
 
-def prefill(q: Tensor, cache: KvCache, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None) -> None:
+def prefill(
+    q: Tensor, cache: KvCache, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None,
+    window: int | None = None, sinks: Tensor | None = None,
+) -> None:  # fmt: skip
     """In a paged cache, it leaves the sequences of one query to `decode`. `scale` is for powers of 2."""
     (tokens, heads, size), kv_heads, count = q.shape, cache.keys.shape[-2], len(sequences.key_counts)
     group = heads // kv_heads
@@ -52,5 +55,6 @@ def prefill(q: Tensor, cache: KvCache, sequences: Sequences, scale: float, out: 
     _prefill[(programs, kv_heads)](
         q, describe_keys(cache, sequences), out, lse, sequences.query_starts, sequences.key_counts,
         sequences.tile_ends(queries), scale, tokens, sequences.keys.stride(0), count,
-        heads, group, size, max(16, next_power_of_2(size)), enable_fp_fusion=False, **tiles, **launch.overlap(q.device),
+        heads, group, size, max(16, next_power_of_2(size)), SINKS=sinks, WINDOW=window,
+        enable_fp_fusion=False, **tiles, **launch.overlap(q.device),
     )  # fmt: skip

@@ -9,7 +9,7 @@ import triton.language as tl
 from ...operands import KvCache
 from ...sequences import Sequences
 from ..kv_cache import load_codes
-from .softmax import LN_2, NO_SCORE, TILE, first_key, merge, normalize, segments
+from .softmax import LN_2, LOG2_E, NO_SCORE, TILE, first_key, merge, merge_weights, normalize, segments
 
 
 class Keys(NamedTuple):
@@ -49,35 +49,40 @@ def inside(live: tl.tensor, d: tl.tensor, D: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _tile(
-    X: tl.tensor, SCALES: tl.tensor, keys: Keys, base: tl.tensor, scale_base: tl.tensor, count: tl.tensor,
+    X: tl.tensor, SCALES: tl.tensor, keys: Keys, base: tl.tensor, scale_base: tl.tensor, live: tl.tensor,
     D: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """BF16 [TILE, WIDTH], with zeros from row `count` on."""
+    """BF16 [TILE, WIDTH], with zeros in the rows that are not live."""
     n, d = tl.arange(0, TILE), tl.arange(0, WIDTH)
     if not keys.CODES:
-        return tl.load(X + base + (n[:, None] * keys.KEY_STEP + d[None, :]), inside(n < count, d, D), 0.0)
+        return tl.load(X + base + (n[:, None] * keys.KEY_STEP + d[None, :]), inside(live, d, D), 0.0)
     else:
-        return load_codes(X + base + n * keys.KEY_STEP, SCALES + scale_base + n * keys.SCALE_KEY_STEP, count, D, WIDTH)
+        return load_codes(X + base + n * keys.KEY_STEP, SCALES + scale_base + n * keys.SCALE_KEY_STEP, live, D, WIDTH)
 
 
 @triton.jit
 def walk(
     q: tl.tensor, position: tl.tensor, first_position: tl.tensor, keys: Keys, row: tl.tensor, kv_head: tl.tensor,
-    first_segment: tl.tensor, end: tl.tensor, scale: float, D: tl.constexpr,
+    first_segment: tl.tensor, end: tl.tensor, scale: float, D: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The merged softmax of one key head's segments, up to key `end`. `row` is the sequence's offset in the table.
 
-    Tiles that end before `first_position`, the earliest query's, need no causal mask.
+    Tiles that end before `first_position`, the earliest query's, need no causal mask. Without it, all queries are the
+    last key's. Keys before the earliest query's window are not read. For a later query such a tile changes nothing.
     """
     BM: tl.constexpr = q.shape[0]
     n, TABLE, head = tl.arange(0, TILE), keys.TABLE + row, kv_head.to(tl.int64)
     if keys.PAGE == 0:
         first_row = tl.load(TABLE).to(tl.int64)
     top, total, acc = tl.full((BM,), NO_SCORE, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros(q.shape, tl.float32)
+    if WINDOW is not None:
+        start = tl.maximum((end if first_position is None else first_position + 1) - WINDOW, 0)
+        first_segment = tl.maximum(first_segment, segments(start + 1) - 1)
     for segment in range(first_segment, segments(end)):
         part_top = tl.full((BM,), NO_SCORE, tl.float32)
         sums, part = tl.zeros((BM, 16), tl.float32), tl.zeros(q.shape, tl.float32)
-        for tile in range(first_key(segment) // TILE, tl.cdiv(tl.minimum(end, first_key(segment + 1)), TILE)):
+        first = first_key(segment) if WINDOW is None else tl.maximum(first_key(segment), start)
+        for tile in range(first // TILE, tl.cdiv(tl.minimum(end, first_key(segment + 1)), TILE)):
             key = tile * TILE
             if keys.PAGE == 0:
                 page, within = 0, first_row + key
@@ -85,14 +90,18 @@ def walk(
                 page, within = tl.load(TABLE + key // keys.PAGE).to(tl.int64), key % keys.PAGE
             base = page * keys.PAGE_STEP + within * keys.KEY_STEP + head * keys.HEAD_STEP
             scale_base = page * keys.SCALE_PAGE_STEP + within * keys.SCALE_KEY_STEP + head * keys.SCALE_HEAD_STEP
-            scores = tl.dot(q, _tile(keys.K, keys.K_SCALES, keys, base, scale_base, end - key, D, q.shape[1]).T)
-            if first_position is None or key + TILE > first_position + 1:
+            live = n < end - key if WINDOW is None else (n < end - key) & (n >= start - key)
+            scores = tl.dot(q, _tile(keys.K, keys.K_SCALES, keys, base, scale_base, live, D, q.shape[1]).T)
+            if WINDOW is not None:
+                age = (position - key)[:, None] - n[None, :]
+                scores = tl.where((age >= 0) & (age < WINDOW), scores, -float("inf"))
+            elif first_position is None or key + TILE > first_position + 1:
                 scores = tl.where(n[None, :] <= (position - key)[:, None], scores, -float("inf"))
             new_top = tl.maximum(part_top, tl.max(scores, 1) * scale)
             p = tl.exp2(tl.fma(scores, scale, -new_top[:, None])).to(tl.bfloat16)
             shrink, part_top = tl.exp2(part_top - new_top)[:, None], new_top
             sums = tl.dot(p, tl.full((TILE, 16), 1, tl.bfloat16), sums * shrink)
-            values = _tile(keys.V, keys.V_SCALES, keys, base, scale_base, end - key, D, q.shape[1])
+            values = _tile(keys.V, keys.V_SCALES, keys, base, scale_base, live, D, q.shape[1])
             part = tl.dot(p, values, part * shrink)
         top, total, acc = merge(top, total, acc, part_top, tl.max(sums, 1), part)
     return top, total, acc
@@ -100,9 +109,13 @@ def walk(
 
 @triton.jit
 def store_result(
-    OUT: tl.tensor, LSE: tl.tensor, top: tl.tensor, total: tl.tensor, acc: tl.tensor, token: tl.tensor,
-    head: tl.tensor, live: tl.tensor, tokens: int, HEADS: tl.constexpr, D: tl.constexpr,
+    OUT: tl.tensor, LSE: tl.tensor, SINKS: tl.tensor, top: tl.tensor, total: tl.tensor, acc: tl.tensor,
+    token: tl.tensor, head: tl.tensor, live: tl.tensor, tokens: int, HEADS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A head's sink is merged last, as a segment of one key without a value."""
+    if SINKS is not None:
+        top, old, new = merge_weights(top, tl.load(SINKS + head, live, 0.0).to(tl.float32) * LOG2_E)
+        total, acc = total * old + new, acc * old[:, None]
     d, row = tl.arange(0, acc.shape[1]), token.to(tl.int64) * HEADS + head
     tl.store(OUT + row[:, None] * D + d[None, :], normalize(total, acc), inside(live, d, D))
     if LSE is not None:
