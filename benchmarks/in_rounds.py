@@ -2,21 +2,24 @@
 
 It writes `waiting` before it touches the GPU, `started` when it has started, and `step.N` after each step. It waits for
 `written` before it loads the model, and for `go.N` before each step. With a file `warm-up`, which holds a number of
-tokens, it takes little memory until step 2: it waits with its sampler asleep, and step 1 is that short and changes no
-weight.
+tokens, it takes little memory until step 2: it waits with its sampler asleep and its learner parked, and step 1 is that
+short and changes no weight.
 """
 
+import fcntl
 import functools
-import gc
 import json
 import os
 import sys
 import time
 from pathlib import Path
 
+import parking
+
 from nvfp4_plugins.seams import wraps
 
 FOLDER = Path(os.environ["RUN_FOLDER"])
+WARMS_UP = (FOLDER / "warm-up").exists()
 
 
 def _wait_for(name):
@@ -39,13 +42,11 @@ def _measure_weights(worker):
 
 def _skip_updates(skip):
     """Runs in the learner. Without gradients the optimizer makes no state."""
-    torch = sys.modules["torch"]
-    for optimizer in (found for found in gc.get_objects() if issubclass(type(found), torch.optim.Optimizer)):
+    for optimizer in parking.optimizers():
         if skip:
             optimizer.skipping = optimizer.register_step_pre_hook(lambda own, *arguments: own.zero_grad())
         else:
             optimizer.skipping.remove()
-    torch.cuda.empty_cache()
 
 
 def _set_warming_up(trainer, warming_up):
@@ -56,13 +57,16 @@ def _set_warming_up(trainer, warming_up):
 
 
 def _wait_for_turn(trainer, number, name, report):
-    parked = number <= 2 and (FOLDER / "warm-up").exists()
+    parked = WARMS_UP and number <= 2
     if parked:
-        trainer.checkpoint_manager.sleep_replicas()
         _set_warming_up(trainer, number == 1)
+    if parked and number == 2:
+        trainer.checkpoint_manager.sleep_replicas()
+        trainer.actor_rollout_wg.execute_func_rank_zero(parking.park)
     _report(name, report)
     _wait_for(f"go.{number}")
     if parked:
+        trainer.actor_rollout_wg.execute_func_rank_zero(parking.unpark)
         trainer.checkpoint_manager.update_weights(number - 1)
     trainer.step_began = time.time()
 
@@ -95,8 +99,20 @@ def _begin(begin, trainer):
     begin(trainer)
 
 
+def _load_in_turn(load, engine):
+    """Runs in the learner. FSDP holds the weights twice while it loads them."""
+    with (FOLDER.parent / "loading").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        load(engine)
+        parking.park()
+
+
 if module := sys.modules.get("verl.trainer.ppo.v1.trainer_sync"):
     wraps(module.PPOTrainerSync, "on_train_begin")(_begin)
+    if WARMS_UP:
+        module.PPOTrainerSync.on_init_end = lambda trainer: None  # its sync waits for the first turn
 else:
+    if WARMS_UP and (engine := sys.modules.get("verl.workers.engine.fsdp.transformer_impl")):
+        wraps(engine.FSDPEngine, "initialize")(_load_in_turn)
     (FOLDER / "waiting").touch()
     _wait_for("written")

@@ -64,9 +64,12 @@ class VerlRun:
         return (self.folder / "log.txt").read_text(errors="replace")
 
     def stop(self):
+        children = []
         with contextlib.suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self.process.pid).children(recursive=True) if self.running() else ():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    child.kill()
+            children += psutil.Process(self.process.pid).children(recursive=True) if self.running() else ()
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
         self.process.kill()
         self.process.wait()
+        psutil.wait_procs(children, timeout=3)  # the next run needs their GPU memory

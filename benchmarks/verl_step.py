@@ -1,7 +1,7 @@
 """Whole verl steps at Qwen3-30B-A3B's widths, with 32 responses and 4 updates: ours beside stock BF16 and FP8.
 
 The runs start side by side, and each takes a short first step that compiles. Then they are timed in turn. Every learner
-keeps its weights in BF16, and stays on the GPU meanwhile: four runs of 9 layers fit an H200.
+keeps its weights in BF16. A run that waits holds no weights, so 18 layers fit an H200.
 """
 
 import argparse
@@ -177,7 +177,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--arms", nargs="+", choices=ARMS, default=["nvfp4", "fast", "fp8", "bf16"], help="timed in this order")
-    add("--layers", type=int, default=9)
+    add("--layers", type=int, default=18)
     add("--tokens", type=int, default=3072, help="of each response")
     add("--steps", type=int, default=3, help="that are timed")
     add("--stock-server", action="store_true", help="stock keeps verl's own loop in the vLLM server, which is slower")
