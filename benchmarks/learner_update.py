@@ -1,7 +1,6 @@
 """One whole update of 8 layers: scoring, backward pass with recompute, and AdamW."""
 
 import argparse
-import contextlib
 import gc
 import time
 from statistics import median
@@ -15,13 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.models import strict
 
-ARMS = {
-    "stock": None,
-    "cudnn": None,
-    "experts": ExecutionSpec(alignment="experts"),
-    "strict": ExecutionSpec(alignment="strict"),
-}
-"""In the order in which one model can be converted. `cudnn` is stock with cuDNN's attention in place of the default."""
+ARMS = {"stock": None, "experts": ExecutionSpec(alignment="experts"), "strict": ExecutionSpec(alignment="strict")}
+"""In the order in which one model can be converted."""
 SHAPES = "8x2048", "2x8192", "1x32768"
 
 
@@ -54,12 +48,11 @@ def measure(arms, shapes):
             convert(model, ARMS[name])
         for shape, row in results.items():
             ids = torch.randint(model.config.vocab_size, tuple(map(int, shape.split("x"))), device=model.device)
-            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if name == "cudnn" else contextlib.nullcontext():
-                update(model, optimizer, ids)
-                torch.cuda.reset_peak_memory_stats()
-                taken = median(milliseconds(model, optimizer, ids) for _ in range(3))
+            update(model, optimizer, ids)
+            torch.cuda.reset_peak_memory_stats()
+            taken = median(milliseconds(model, optimizer, ids) for _ in range(3))
             row[name] = {"ms": taken, "peak GiB": torch.cuda.max_memory_allocated() / 2**30}
-            speed = ", ".join(f"{row[own]['ms'] / taken:.2f}x {own}" for own in row if not ARMS[own] and own != name)
+            speed = f"{row['stock']['ms'] / taken:.2f}x" if "stock" in row else ""
             print(f"{name:>8} {shape:>8} {taken:8.1f} ms {row[name]['peak GiB']:6.1f} GiB  {speed}", flush=True)
             save("learner_update", results)
 
@@ -69,7 +62,9 @@ def main():
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="SEQUENCESxLENGTH")
     arguments = parser.parse_args()
-    with gpu_lock.exclusive():
+    # cuDNN's is the fastest attention that PyTorch has on Hopper. Only some releases choose it by themselves.
+    fastest = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
+    with gpu_lock.exclusive(), sdpa_kernel(fastest, set_priority=True):
         measure(arguments.arms, arguments.shapes)
         gc.collect()
         torch.cuda.empty_cache()  # before the next holder of the lock needs the memory
