@@ -78,10 +78,15 @@ def with_evidence(fault: GapError, sequence: Scored, folder: Path, checkpointed:
 
 
 def as_rollout(
-    step: int, sequences: Sequence[Scored], clip_range: tuple[float, float], share: float = 1.0, loop: bool = False
+    step: int,
+    sequences: Sequence[Scored],
+    clip_range: tuple[float, float],
+    share: float = 1.0,
+    loop: bool = False,
+    cause: str = "",
 ) -> Rollout:
     learner, sampler, mask = (
         pad_sequence([getattr(sequence, name) for sequence in sequences], batch_first=True)
         for name in ("learner", "sampler", "mask")
     )
-    return Rollout(step, learner, sampler, mask.bool(), clip_range, share, loop)
+    return Rollout(step, learner, sampler, mask.bool(), clip_range, share, loop, cause)

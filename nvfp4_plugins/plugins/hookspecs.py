@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import pluggy
 
+from ..truncation import Truncation
 from .launch import Launch
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ class Rollout:
     """Of the step's trajectories. Below 1, each had this chance to be among the sequences."""
     custom_loop: bool = False
     """Whether the host has seen a multi-turn or custom agent loop at work."""
+    cause: str = ""
+    """What the host has seen that would explain a gap."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +111,11 @@ def sampler_arguments(settings: Any) -> Mapping[str, Any] | None:
 @hookspec
 def correction(settings: Any) -> Correction | None:
     """The host's own correction to switch on, unless the user chose one."""
+
+
+@hookspec
+def truncation(settings: Any) -> Truncation | None:
+    """What the host then asks of the sampler, and what a strict learner rebuilds. One plugin at most may."""
 
 
 @hookspec

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..errors import SettingError
+from ..truncation import Truncation
 
 Kind = Literal[
     "lora",
@@ -27,6 +28,7 @@ Kind = Literal[
     "8bit_cache",
     "blocks_8bit_cache",
     "modified_distribution",
+    "truncation",
     "stale_rollouts",
     "custom_loop",
 ]
@@ -59,6 +61,7 @@ _REFUSED: dict[Kind, str] = {
     "sampler_parallel": "inside a sampler only plain tensor and expert parallelism are supported",
     "speculative_decoding": "speculative decoding is not supported, as the sync does not reach a draft model",
 }
+_UNTRUNCATED = Truncation()
 
 
 def refuse(features: Iterable[Feature]) -> None:
@@ -94,6 +97,8 @@ class Launch:
     """The length of the longest request that the sampler's KV cache must hold."""
     sampler_cache_memory: int | None = None
     """The bytes of KV cache on one GPU, if the user has fixed them."""
+    truncation: Truncation = _UNTRUNCATED
+    """That of the training requests. The features of this kind name its settings."""
 
     def having(self, kind: Kind) -> list[Feature]:
         return [feature for feature in self.features if feature.kind == kind]

@@ -15,12 +15,14 @@ from ..models.loading import default_device
 from ..ops.experts import experts
 from ..spec import OPTIONS, ExecutionSpec
 from ..sync.sender import Sender
+from ..truncation import Truncation
 from ..vendors import transformer_engine
 from .gap import GapHistory, find_fault, gap_metrics, likely_cause
 from .hookspecs import Correction, Experts, OnLinears, Rollout, Step, Strict, hookimpl
-from .launch import Launch, refuse
+from .launch import Feature, Launch, refuse
 from .policy import choose_policy, say
 from .ratio import Smoothing, choose_ratio, unquantized_rows
+from .truncation import TRUNCATION_OPTIONS, choose_truncation
 
 _CHOICES = {"reference": ("actor", "bf16"), "on_gap": ("stop", "warn"), "ratio": ("auto", "own", "smooth")}
 """Options beside the spec's. The first choice is the default."""
@@ -45,7 +47,7 @@ class Nvfp4:
 
     @hookimpl
     def options(self) -> Sequence[str]:
-        return (*OPTIONS, *_CHOICES, "allow_spec_change")
+        return (*OPTIONS, *_CHOICES, *TRUNCATION_OPTIONS, "allow_spec_change")
 
     @hookimpl
     def configure(self, launch: Launch, options: Mapping[str, str]) -> dict[str, Any]:
@@ -59,7 +61,9 @@ class Nvfp4:
         settings["ratio"] = choose_ratio(settings["ratio"], launch, spec)
         if spec.reference_only:
             say(f"{', '.join(spec.reference_only)} has no kernels and runs the slow PyTorch reference")
-        return {**settings, **facts, "spec": spec.to_dict(), **_choose_guard(launch, spec, options.get("on_gap"))}
+        settings["truncation"], one_sided = choose_truncation(launch, spec, options)
+        guard = _choose_guard(launch, spec, options.get("on_gap"), one_sided)
+        return {**settings, **facts, "spec": spec.to_dict(), **guard}
 
     @hookimpl
     def sampler_arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,6 +79,10 @@ class Nvfp4:
     def correction(self) -> Correction:
         # Under strict every weight is 1, until a setting or a fault opens a gap.
         return Correction("token", 2.0)
+
+    @hookimpl
+    def truncation(self, settings: Mapping[str, Any]) -> Truncation | None:
+        return settings["truncation"] and Truncation(*settings["truncation"])
 
     @hookimpl
     def prepare_learner(self, model: nn.Module, role: str, settings: Mapping[str, Any]) -> None:
@@ -116,7 +124,7 @@ class Nvfp4:
     @hookimpl
     def rollout_metrics(self, rollout: Rollout, settings: Mapping[str, Any]) -> dict[str, float]:
         metrics = gap_metrics(rollout)
-        cause = likely_cause(settings["custom_loop"] or rollout.custom_loop)
+        cause = rollout.cause or likely_cause(settings["custom_loop"] or rollout.custom_loop)
         if settings["guarded"] and (fault := find_fault(rollout, _spec(settings), settings["known_cause"] or cause)):
             if settings["on_gap"] == "stop":
                 raise fault
@@ -147,15 +155,15 @@ class Nvfp4:
         return {f"nvfp4/{name}": value for name, value in metrics.items()}
 
 
-def _choose_guard(launch: Launch, spec: ExecutionSpec, on_gap: str | None) -> dict[str, Any]:
+def _choose_guard(launch: Launch, spec: ExecutionSpec, on_gap: str | None, one_sided: list[Feature]) -> dict[str, Any]:
     """Announces which gap this launch can have, and what one does. `on_gap` is the user's own choice, if any."""
-    modified, stale = launch.having("modified_distribution"), launch.having("stale_rollouts")
+    modified, stale = [*launch.having("modified_distribution"), *one_sided], launch.having("stale_rollouts")
     loops = launch.having("custom_loop")
     causes = [feature.setting for feature in (*modified, *stale)]
     causes += [] if spec.alignment == "strict" else [f"alignment={spec.alignment}"]
     known_cause, guarded = " or ".join(causes), not causes or on_gap == "stop"
     for feature in modified:
-        excuse = "" if guarded else ". A gap is then no fault, and the correction absorbs it"
+        excuse = "" if guarded else ". A gap then does not stop the run"
         say(
             f"{feature} can make the sampler's distribution differ from the learner's, which biases the "
             f"importance ratio{excuse}"

@@ -19,6 +19,7 @@ from nvfp4_plugins.ops.experts import experts
 from nvfp4_plugins.plugins import Feature, Launch, Rollout, hookspecs
 from nvfp4_plugins.plugins.hookspecs import Step
 from nvfp4_plugins.plugins.manager import Plugins, split_command_line
+from nvfp4_plugins.truncation import Truncation
 
 OUTSIDER = """
 from nvfp4_plugins.plugins import hookimpl
@@ -241,7 +242,7 @@ def test_the_smooth_ratio_runs_unquantized_experts_and_then_w4a4_again():
 
 def test_the_smooth_ratio_also_switches_the_experts_that_megatron_gets():
     plugins, spec = configured(updates_per_rollout=2, has_ratio_pass=True, learner="megatron"), ExecutionSpec()
-    layer = plugins.single("replace_experts", config=tiny_config(), role="actor")
+    layer = plugins.single("replace_experts", config=tiny_config(), role="actor").experts
     inputs = randn(5, 32), torch.arange(5)[:, None] % 2, randn(5, 1), randn(2, 64, 32), randn(2, 32, 32)
     with plugins.single("ratio_pass")(torch.nn.ModuleList()):
         smooth = layer(0, *inputs)
@@ -252,3 +253,32 @@ def test_the_smooth_ratio_also_switches_the_experts_that_megatron_gets():
 def test_a_model_that_does_not_fit_one_card_is_refused():
     with pytest.raises(SettingError, match="of one card"):
         configured(sampler_memory=1000)
+
+
+TRUNCATED = {"truncation": Truncation(top_p=0.9), "features": [Feature("truncation", "top_p=0.9", "set it to 1")]}
+
+
+def test_strict_shares_the_truncation_and_still_promises_no_gap(capsys):
+    plugins = configured("--nvfp4=top_k=20", "--nvfp4=min_p=0.05", **TRUNCATED)
+    assert plugins.single("truncation") == (0.05, 20, 0.9) and plugins.single("stops_on_any_gap")
+    said = capsys.readouterr().out
+    assert "truncation min_p=0.05, top_k=20, top_p=0.9" in said and "exactly 0" in said
+    assert configured().single("truncation") is None
+
+
+def test_elsewhere_truncation_is_named_as_a_bias(capsys):
+    assert configured("--nvfp4=alignment=experts", **TRUNCATED).single("truncation") is None
+    assert "top_p=0.9 (set it to 1: the learner does not truncate under alignment=experts)" in capsys.readouterr().out
+    with pytest.raises(SettingError, match="top_k=20 would open a gap"):
+        configured("--nvfp4=alignment=experts", "--nvfp4=top_k=20")
+
+
+@pytest.mark.parametrize("option", ["top_k=1", "top_k=-1", "top_k=", "top_k=2.5", "min_p=1", "min_p=nan", "min_p=x"])
+def test_bad_truncation_options_are_named(option):
+    with pytest.raises(SettingError, match=f"^{option[:6]}"):
+        configured("--nvfp4", option)
+
+
+def test_an_option_may_not_contradict_the_trainer():
+    with pytest.raises(SettingError, match="contradicts the trainer's top_k=5"):
+        configured("--nvfp4=top_k=20", truncation=Truncation(top_k=5))

@@ -101,7 +101,7 @@ def test_the_users_correction_wins(launch, choice, result):
     assert correction(launch(f"{CORRECTION}_{choice}")) == result
 
 
-@pytest.mark.parametrize("setting", ["--rollout.top_p=0.9", "--train.async_enable"])
+@pytest.mark.parametrize("setting", ["--rollout.temperature=0.001", "--train.async_enable"])
 def test_a_gap_that_a_setting_explains_is_no_fault(launch, capsys, setting):
     assert settings(launch())["exact"] and not settings(launch(setting))["exact"]
     assert setting in capsys.readouterr().out

@@ -24,6 +24,7 @@ def first(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
     write_task(folder, 3)
     more = f"{ZERO3} --rollout.temperature 0.7 --actor.entropy_coef 0.001 --actor.aux_loss_coef 0.001 --ckpt.save_hf"
+    more += " --rollout.top_p 0.95 --nvfp4 top_k=20"
     return train(folder, more, PATCHED, gpus=(2, 1), base=patched("openrlhf", folder / "site"))
 
 
@@ -35,6 +36,7 @@ def test_zero3_trains_with_no_gap(first):
         set(first.series("nvfp4/clipped_first_update")) == {0} and max(first.series("nvfp4/clipped_later_updates")) > 0
     )
     assert "set --algo.advantage.is_correction_mode=clip (was mask)" in first.output
+    assert "truncation top_k=20, top_p=0.95" in first.output
     assert first.series("nvfp4/ratio_passes") == [1] * 3 and min(first.series("nvfp4/ratio_pass_seconds")) > 0
 
 

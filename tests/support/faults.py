@@ -94,6 +94,11 @@ if FAULTS.get("editing_loop"):
             output.prompt_ids = [2, *output.prompt_ids]
             return output
 
+    @register("penalized")
+    class PenalizedLoop(SingleTurnAgentLoop):
+        async def run(self, sampling_params, **row):
+            return await super().run({**sampling_params, "presence_penalty": 0.5}, **row)
+
 
 if FAULTS.get("count_replays"):
 

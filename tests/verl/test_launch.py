@@ -94,8 +94,8 @@ def test_the_users_correction_wins(launch, choice, level, threshold):
 @pytest.mark.parametrize(
     "arguments",
     [
-        [f"{ROLLOUT}.top_p=0.9"],
-        [f"{ROLLOUT}.top_k=20"],
+        ["--nvfp4=alignment=experts", f"{ROLLOUT}.top_p=0.9"],
+        [f"{ROLLOUT}.top_k=1"],
         [f"{ROLLOUT}.logprobs_mode=raw_logprobs"],
         [f"{ENGINE}.logprobs_mode=raw_logprobs"],
         ["skip.rollout_tq.enable=True"],
@@ -124,6 +124,12 @@ def test_an_agent_loop_is_named_and_scored_in_full(launch, capsys, setting):
     config, said = launch(setting), capsys.readouterr().out
     assert settings(config)["custom_loop"] and setting.lstrip("+") in said and ANNOUNCEMENT not in said
     assert json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])["scoring"] == "own"
+
+
+def test_truncation_is_shared_and_an_option_sets_verls_key(launch):
+    config = launch(f"{ROLLOUT}.top_p=0.9", "--nvfp4=top_k=20")
+    assert settings(config)["exact"] and settings(config)["truncation"] == [0, 20, 0.9]
+    assert config.actor_rollout_ref.rollout.top_k == 20
 
 
 def test_settings_that_leave_the_rollouts_as_they_are_keep_the_gap_at_zero(launch):
@@ -410,7 +416,7 @@ def test_resuming_under_another_spec_is_refused_unless_asked_for(launch, tmp_pat
     [
         ([], "skipped"),
         ([f"{ACTOR}.ppo_epochs=2"], "skipped"),
-        ([f"{ROLLOUT}.top_p=0.9"], "own"),
+        ([f"{ROLLOUT}.top_p=0.9"], "skipped"),
         (["--nvfp4", "on_gap=warn"], "own"),
         (["trainer.v1.trainer_mode=colocate_async"], "own"),
         (["--nvfp4", "alignment=experts"], "own"),

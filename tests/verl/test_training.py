@@ -3,24 +3,27 @@
 import json
 import os
 import re
+import runpy
 import shlex
+import types
 from statistics import mean
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed.tensor
-from clusters import cluster, quickstart_environment
+from clusters import QUICKSTART, cluster, quickstart_environment
 from exports import export, loaded, tensors_in
 from helpers import DEVICE
 from runs import ACTOR, ENGINE, MODEL, ROLLOUT, UNCOMPILED, train, variables
 from samplers import sync_checksum
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from nvfp4_plugins import ExecutionSpec, cli, record
 from nvfp4_plugins.learners.verl import job
 from nvfp4_plugins.learners.verl.batches import MiniBatches
 
+echo_task = types.SimpleNamespace(**runpy.run_path(str(QUICKSTART / "echo_task.py")))
 REWARD = "critic/score/mean"
 
 
@@ -49,7 +52,7 @@ def test_the_server_skips_to_whole_responses_and_the_trainer_polls_for_them_ofte
 
 
 def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
-    """Also other paths: a scoring pass, padding, fused scoring, a temperature, a reference, a shuffle, 8-bit keys."""
+    """Also other paths: a scoring pass, padding, fused scoring, a temperature, a reference, 8-bit keys, top-p."""
     control = train(
         tmp_path,
         *("--nvfp4", "bf16_last_layers=0.5"),
@@ -62,6 +65,7 @@ def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
         f"{MODEL}.use_remove_padding=False",
         f"{MODEL}.use_fused_kernels=True",
         f"{ROLLOUT}.temperature=0.7",
+        f"{ROLLOUT}.top_p=0.95",
     )
     assert control.code == 0 and "selects kv_cache=int8" in control.log, control.output
     assert mean(quickstart.series(REWARD)[-5:]) > max(control.series(REWARD)) + 0.3
@@ -71,6 +75,8 @@ def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
         assert set(control.series(name)) == {0}, name
     # So the ratio of 1 was measured, by passes that found each sequence again after the shuffle.
     assert set(control.series("nvfp4/ratio_passes")) == {1} and control.series("rollout_corr/kl") == [0] * 5
+    assert {*control.series("rollout_corr/rollout_is_min"), *control.series("rollout_corr/rollout_is_max")} == {1}
+    assert "truncation top_p=0.95" in control.log and set(control.series("nvfp4/clipped_first_update")) == {0}
 
 
 def test_the_export_has_the_bytes_that_the_sampler_held(quickstart, tmp_path):
@@ -118,13 +124,35 @@ def test_a_gap_at_the_first_step_stops_the_run_even_under_bypass_mode(tmp_path):
     assert cli.main([*command, "--sampler=transformers", "--sequences=2", "--tokens=2", "--no-control"]) == 0
 
 
+def with_one_loop(folder, name):
+    """Settings under which the last prompt of step 3 names this agent loop."""
+    row = {"data_source": "echo", "prompt": [{"role": "user", "content": "1"}], "reward_model": {"ground_truth": "1"}}
+    rows = (row | {"agent_name": name if index == 47 else "single_turn_agent"} for index in range(64))
+    (path := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return f"data.train_files={path}", "data.shuffle=False"
+
+
+@pytest.mark.extended
+def test_truncation_clips_nothing_under_bypass_mode_and_a_penalty_stops_the_run_by_name(tmp_path):
+    """With GSPO's narrow range, and with 32 tokens, so that 20 are not all of them."""
+    echo_task.write_model(model := tmp_path / "wider")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(list("abcdefghijklmnopqr"))
+    tokenizer.save_pretrained(model)
+    truncation = f"{ROLLOUT}.top_k=20", f"{ROLLOUT}.top_p=0.95", "--nvfp4=min_p=0.6", f"{MODEL}.path={model}"
+    gspo = f"{ACTOR}.policy_loss.loss_mode=gspo", *(f"{ACTOR}.clip_ratio_{side}=0.0003" for side in ("low", "high"))
+    bypass = "algorithm.rollout_correction.bypass_mode=True"
+    run = train(tmp_path, *truncation, *gspo, bypass, *with_one_loop(tmp_path, "penalized"), editing_loop=True)
+    assert run.series("nvfp4/logprob_gap_max") == run.series("nvfp4/clipped_first_update") == [0, 0], run.output
+    assert run.series("nvfp4/compared_share") == [1, 0.5] and "the gap is exactly 0" in run.output
+    assert min(run.series("nvfp4/clipped_later_updates")) > 0 and min(run.series("actor/grad_norm")) > 0
+    assert run.code != 0 and re.search(r"step 3: .* of 128 trajectories,.* with presence_penalty=0.5,", run.output)
+
+
 @pytest.mark.extended
 def test_a_loop_that_one_row_of_the_dataset_names_is_compared_whole(tmp_path):
-    """No setting shows it at start-up. It is the last prompt of step 3."""
-    row = {"data_source": "echo", "prompt": [{"role": "user", "content": "1"}], "reward_model": {"ground_truth": "1"}}
-    rows = (row | {"agent_name": "editing" if index == 47 else "single_turn_agent"} for index in range(64))
-    (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    run = train(tmp_path, f"data.train_files={path}", "data.shuffle=False", f"{ACTOR}.shuffle=True", editing_loop=True)
+    """No setting shows it at start-up."""
+    run = train(tmp_path, *with_one_loop(tmp_path, "editing"), f"{ACTOR}.shuffle=True", editing_loop=True)
     assert run.code != 0 and run.series("nvfp4/compared_share") == [1, 0.5], run.output
     assert re.search(r"step 3: alignment is strict, but .* in 8 of 128 trajectories,.* an edited context", run.output)
 

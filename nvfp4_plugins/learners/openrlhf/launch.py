@@ -12,6 +12,7 @@ from ...models.loading import card_memory
 from ...plugins.launch import Feature, Launch
 from ...samplers.settings import Rule, find_features
 from ...samplers.vllm.arguments import engine_features
+from ...truncation import Truncation
 from .checkpoints import resumed_folder
 
 RECORD_FILE = "config.json"
@@ -26,7 +27,7 @@ _RULES: list[Rule] = [
     ("other_learner", "ds.deepcompile", (False,), "remove it"),
     ("blocks_strict", "ds.ring_attn_size", (1,), "set it to 1"),
     ("blocks_strict", "data.max_images_per_prompt", (0,), "strict runs text only"),
-    ("modified_distribution", "rollout.top_p", (1,), "set it to 1"),
+    ("truncation", "rollout.top_p", (1,), "set it to 1"),
     # An agent can pass penalties per request, or edit the context.
     ("custom_loop", "train.agent_func_path", (), "remove it"),
     ("stale_rollouts", "train.async_enable", (False,), "remove it"),
@@ -51,6 +52,7 @@ def read_launch(settings: Mapping[str, Any]) -> Launch:
         environment=dict(os.environ),
         has_ratio_pass=True,
         request_tokens=settings["data.max_len"],
+        truncation=Truncation(top_p=settings["rollout.top_p"]),
     )
 
 

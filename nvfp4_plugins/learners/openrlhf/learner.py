@@ -13,7 +13,7 @@ from openrlhf.utils.deepspeed import DeepspeedStrategy
 from torch import Tensor
 
 from ...models import strict
-from ...ops.strict import score
+from ...ops.truncation import scorer
 from ...seams import wraps
 from ..status import Status
 from . import sync
@@ -40,7 +40,7 @@ def _strict_forward(
     """In the place of `Actor.forward`, whose log-softmax is not the sampler's. It always packs the batch."""
     real = attention_mask.bool()
     output = actor.model(sequences[real][None], position_ids=(real.cumsum(-1) - 1)[real][None])
-    packed = score(output.logits[0], sequences.roll(-1, 1)[real], actor.temperature)
+    packed = actor.plugin_scorer(output.logits[0], sequences.roll(-1, 1)[real], actor.temperature)
     logprobs, output.entropy = (part.new_zeros(real.shape).masked_scatter(real, part)[:, :-1] for part in packed)
     logprobs = logprobs[:, -action_mask.shape[1] :] * action_mask
     return (logprobs, output) if return_output else logprobs
@@ -57,6 +57,7 @@ def _prepare(prepare: Any, strategy: Any, *entries: Any) -> Any:
         role = "actor" if trains or hasattr(strategy, "plugin_exporter") else "reference"
         plugins.call("prepare_learner", model=actor.model, role=role)
         if strict.is_installed(actor.model):
+            actor.plugin_scorer = scorer(plugins.single("truncation"))
             actor.forward = MethodType(_strict_forward, actor)
         if trains:
             strategy.plugin_exporter = plugins.single("export_weights", model=actor.model)

@@ -10,6 +10,7 @@ from openrlhf.trainer.ppo_trainer import BasePPOTrainer
 from ...errors import GapError
 from ...plugins.hookspecs import Step
 from ...seams import wraps
+from ..requests import foreign_cause
 from ..scored import SamplerSetup, Scored, as_rollout, with_evidence
 from .learner import current_status
 
@@ -57,8 +58,10 @@ class _Watch:
             return experiences
         sequences = [sequence for experience in experiences for sequence in _scored(experience)]
         low, high = self._trainer.args.actor.eps_clip_low_high
+        foreign = ray.get([engine.foreign_settings.remote() for engine in self._trainer.vllm_engines])
+        cause = foreign_cause(setting for settings in foreign for setting in settings)
         try:
-            rollout = as_rollout(self._step, sequences, (1 - low, 1 + high))
+            rollout = as_rollout(self._step, sequences, (1 - low, 1 + high), cause=cause)
             self._metrics = self._plugins.merged("rollout_metrics", rollout=rollout)
         except GapError as fault:
             trained = self._client_states is not None

@@ -49,8 +49,8 @@ _RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
     # A replay buffer of the user's own can keep rollouts for later steps. verl's discards what it oversampled.
     ("trainer.v1.sampler.custom_sampler.path", (None,), "stale_rollouts"),
     ("skip.rollout_tq.enable", (False,), "stale_rollouts"),
-    (f"{ROLLOUT}.top_p", (1,), "modified_distribution"),
-    (f"{ROLLOUT}.top_k", (-1, 0), "modified_distribution"),
+    (f"{ROLLOUT}.top_p", (1,), "truncation"),
+    (f"{ROLLOUT}.top_k", (-1, 0), "truncation"),
     # A custom loop can pass penalties per request, or edit the context.
     (f"{ROLLOUT}.agent.agent_loop_config_path", (None,), "custom_loop"),
     (f"{ROLLOUT}.agent.agent_loop_manager_class", (None,), "custom_loop"),

@@ -4,10 +4,13 @@ import dataclasses
 import functools
 import json
 import os
+from collections.abc import Callable
 from typing import Any, Literal
 
 from ...errors import SettingError
+from ...ops.truncation import scorer
 from ...plugins.manager import Plugins
+from ...truncation import Truncation
 
 VARIABLE = "NVFP4_PLUGINS_JOB"
 VENDOR = "nvfp4_plugins"
@@ -28,8 +31,18 @@ class Job:
     """Whether the sampler hides the ids that the tokenizer lacks, as verl has vLLM do."""
     replays_routes: bool
 
+    @functools.cached_property
+    def truncation(self) -> Truncation | None:
+        return self.plugins.single("truncation")
+
+    @property
+    def scorer(self) -> Callable[..., Any]:
+        """What a strict learner calls in the place of `ops.strict.score`."""
+        return scorer(self.truncation)
+
     def environment(self) -> dict[str, str]:
-        text = json.dumps({**vars(self), "plugins": self.plugins.settings})
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        text = json.dumps({**fields, "plugins": self.plugins.settings})
         return {VARIABLE: text, "VERL_ENGINE_VENDOR": VENDOR}
 
 

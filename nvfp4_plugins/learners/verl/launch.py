@@ -6,6 +6,7 @@ from typing import Any
 
 from ...models.loading import card_memory
 from ...plugins.launch import Launch
+from ...truncation import Truncation
 from .checkpoints import resumed_config
 from .features import read_features
 from .images import image_features
@@ -42,7 +43,13 @@ def read_launch(config: Any, model: Model, overrides: Sequence[str]) -> Launch:
         and not plain(config, "algorithm.rollout_correction.bypass_mode"),
         request_tokens=_request_tokens(config, model),
         sampler_cache_memory=cache if isinstance(cache, int) else None,
+        truncation=read_truncation(config),
     )
+
+
+def read_truncation(config: Any) -> Truncation:
+    rollout = config.actor_rollout_ref.rollout
+    return Truncation(top_k=max(rollout.top_k or 0, 0), top_p=rollout.top_p or 1.0)
 
 
 def _sampler_ranks(config: Any, overrides: Sequence[str]) -> tuple[int, bool]:

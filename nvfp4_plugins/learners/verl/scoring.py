@@ -17,6 +17,8 @@ def plan_job(config: Any, plugins: Plugins, overrides: Sequence[str]) -> tuple[J
     bucket = plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
     rollout = config.actor_rollout_ref.rollout
     job = Job(plugins, bucket, _scoring(config, plugins), rollout.name == "vllm", rollout.enable_rollout_routing_replay)
+    if job.truncation and job.truncation.top_k:
+        changes[f"{ROLLOUT}.top_k"] = job.truncation.top_k
     share = min(1, plain(config, f"{ACTOR}.ppo_mini_batch_size") / config.data.train_batch_size)
     covers = f"each rollout's first update compares a random {share:.0%} of the trajectories with the sampler"
     if job.scoring == "skipped":

@@ -20,6 +20,7 @@ DRIVER = (
     *(
         f"{_TRAINER}.{name}"
         for name in (
+            "get_llm_client",
             "on_init_end",
             "on_step_end",
             "_submit_batch_to_rollout",
@@ -30,6 +31,7 @@ DRIVER = (
             "_save_checkpoint",
         )
     ),
+    *(f"verl.workers.rollout.llm_server:{kind}LLMServerClient.generate" for kind in ("", "FullyAsync")),
     "verl.workers.rollout.utils:get_vision_placeholder_token_ids",
     "verl.workers.rollout.replica:RolloutReplicaRegistry.register",
     # Wrapped on each instance.

@@ -13,6 +13,7 @@ from verl.workers.rollout.replica import RolloutReplicaRegistry
 from ...errors import GapError
 from ...plugins.hookspecs import Step
 from ...seams import wraps
+from ..requests import foreign_cause
 from ..scored import SamplerSetup, Scored, as_rollout, with_evidence
 from .batches import MiniBatches, fetch, names_custom_loop, score, shows_custom_loop, store
 from .hooked import COMPARED, FIELDS, read_scored, take_first_update, take_status
@@ -20,6 +21,7 @@ from .job import current_job
 from .keys import ROLLOUT, SAMPLER_TP
 from .polling import poll_promptly
 from .ratio import score_before_updates
+from .requests import noting_requests, read_requests
 
 
 class Trainer(PPOTrainer):
@@ -32,7 +34,11 @@ class Trainer(PPOTrainer):
         self._syncs: list[Step] = []
         self._exports, self._has_trained = 0, False
         self._custom_loop, self._compares_all = False, True
+        self._cause = ""
         poll_promptly(self.replay_buffer)
+
+    def get_llm_client(self) -> Any:
+        return noting_requests(super().get_llm_client())
 
     def on_init_end(self) -> None:
         # The separate trainer has a second manager, for the samplers on their own cards.
@@ -87,6 +93,8 @@ class Trainer(PPOTrainer):
 
     def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
         self._note_loop(self._custom_loop or shows_custom_loop(fetch(batch, "num_turns", "response_mask")))
+        requests = read_requests(batch) if self._custom_loop or any(self._plugins.call("needs_every_token")) else []
+        self._cause = foreign_cause(setting for row in requests for request in row for setting in request.foreign)
         self._compares_all = self._must_compare_all()
         if self._skips_scoring():
             store(batch, fetch(batch, "rollout_log_probs").rename_key_("rollout_log_probs", "old_log_probs"))
@@ -131,7 +139,7 @@ class Trainer(PPOTrainer):
     def _compare(self, sequences: list[Scored], share: float = 1.0) -> None:
         actor = self.config.actor_rollout_ref.actor
         low, high = (actor.clip_ratio if x is None else x for x in (actor.clip_ratio_low, actor.clip_ratio_high))
-        rollout = as_rollout(self.global_steps, sequences, (1 - low, 1 + high), share, self._custom_loop)
+        rollout = as_rollout(self.global_steps, sequences, (1 - low, 1 + high), share, self._custom_loop, self._cause)
         try:
             self._plugin_metrics |= self._plugins.merged("rollout_metrics", rollout=rollout)
         except GapError as fault:

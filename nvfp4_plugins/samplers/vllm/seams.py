@@ -51,15 +51,21 @@ _V1_RUNNER = (
     # Wrapped, to choose this runner.
     "vllm.config:VllmConfig.use_v2_model_runner",
     "vllm.v1.sample.sampler:Sampler.compute_logprobs",
+    # The first is wrapped on the strict worker's instance, to draw a token in one launch.
+    *(f"vllm.v1.sample.sampler:Sampler.{name}" for name in ("forward", "apply_logits_processors", "apply_temperature")),
     # Wrapped on the strict worker's instance, to add graphs of mixed batches.
     "vllm.v1.cudagraph_dispatcher:CudagraphDispatcher.initialize_cudagraph_keys",
     "vllm.v1.cudagraph_dispatcher:CudagraphDispatcher._create_padded_batch_descriptor",
     "vllm.v1.sample.ops.topk_topp_sampler:TopKTopPSampler.forward_native",
+    # Replaced, in a strict worker's process.
+    "vllm.v1.sample.logits_processor.builtin:MinPLogitsProcessor.apply",
+    "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p",
 )
 # Replaced, in a strict worker's process.
 _V2_RUNNER = (
     "vllm.v1.worker.gpu.sample.logprob:compute_token_logprobs",
-    "vllm.v1.worker.gpu.sample.states:apply_temperature",
+    "vllm.v1.worker.gpu.sample.sampler:apply_top_k_top_p",
+    *(f"vllm.v1.worker.gpu.sample.states:apply_{name}" for name in ("temperature", "min_p", "top_k_top_p")),
 )
 
 

@@ -1,4 +1,4 @@
-"""vLLM's worker, with the strict log-softmax in its sampler."""
+"""vLLM's worker, with the strict truncation and log-softmax in its sampler."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.platforms import current_platform
 
 from ...ops.strict import log_softmax
+from ...ops.truncation import truncate
 from . import graphs
 from .sync import take_over_loading
 
@@ -20,11 +21,22 @@ def _normalize(module: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> tuple
     return output[0], log_softmax(output[1])
 
 
+def _min_p(processor: Any, logits: Tensor) -> Tensor:
+    return truncate(logits, min_p=processor.min_p[:, 0]) if processor.min_p_count else logits
+
+
 def _change_v1(sampler: Any) -> None:
+    from vllm.v1.sample.logits_processor.builtin import MinPLogitsProcessor
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    from .sampling import draw_in_one_launch
+
+    MinPLogitsProcessor.apply, topk_topp_sampler.apply_top_k_top_p = _min_p, truncate
     sampler.compute_logprobs = log_softmax
     if sampler.topk_topp_sampler.logprobs_mode == "processed_logprobs":
         sampler.topk_topp_sampler.logprobs_mode = "processed_logits"
         sampler.topk_topp_sampler.register_forward_hook(_normalize)
+    draw_in_one_launch(sampler)
 
 
 def _divide(logits: Tensor, requests: Tensor, temperatures: Tensor) -> None:
@@ -34,10 +46,12 @@ def _divide(logits: Tensor, requests: Tensor, temperatures: Tensor) -> None:
 
 
 def _change_v2() -> None:
-    from vllm.v1.worker.gpu.sample import logprob, states
+    from vllm.v1.worker.gpu.sample import logprob, sampler, states
 
     logprob.compute_token_logprobs = lambda logits, ids: log_softmax(logits).gather(1, ids.long())
     states.apply_temperature = _divide
+    states.apply_min_p = lambda logits, requests, min_p: truncate(logits, min_p=min_p[requests])
+    states.apply_top_k_top_p = sampler.apply_top_k_top_p = truncate
 
 
 class StrictWorker(Worker):

@@ -1,0 +1,51 @@
+"""Decides at start-up whether the learner rebuilds the sampler's truncation."""
+
+from collections.abc import Mapping
+
+from ..errors import SettingError
+from ..spec import ExecutionSpec
+from ..truncation import Truncation
+from .launch import Feature, Launch
+from .policy import say
+
+TRUNCATION_OPTIONS = ("top_k", "min_p")
+"""OpenRLHF has an argument for neither, and verl none for the second."""
+
+
+def _with_options(truncation: Truncation, options: Mapping[str, str]) -> Truncation:
+    if (text := options.get("top_k")) is not None:
+        if not text.isdecimal() or not 2 <= int(text) < 1 << 31:
+            raise SettingError(f"top_k={text!r} is not a whole number of 2 or more")
+        if truncation.top_k not in (0, int(text)):
+            raise SettingError(f"--nvfp4 top_k={text} contradicts the trainer's top_k={truncation.top_k}: remove one")
+        truncation = truncation._replace(top_k=int(text))
+    try:
+        min_p = float(options.get("min_p", 0))
+    except ValueError:
+        min_p = -1
+    if not 0 <= min_p < 1:
+        raise SettingError(f"min_p={options['min_p']!r} is not a number from 0 to below 1")
+    return truncation._replace(min_p=min_p)
+
+
+def choose_truncation(
+    launch: Launch, spec: ExecutionSpec, options: Mapping[str, str]
+) -> tuple[Truncation | None, list[Feature]]:
+    """The truncation that both sides share, if any, and the settings that truncate in the sampler alone."""
+    truncation = _with_options(launch.truncation, options)
+    if not truncation.settings():
+        return None, []
+    obstacle = None
+    if spec.alignment != "strict":
+        obstacle = f"the learner does not truncate under alignment={spec.alignment}"
+    elif launch.learner == "megatron":
+        obstacle = "the Megatron learner does not truncate"
+    elif truncation.top_k == 1:
+        obstacle = "top_k=1 is greedy decoding, which has no policy gradient"
+    if obstacle is None:
+        say(f"truncation {truncation}: the learner rebuilds the kept tokens, and trains the truncated policy")
+        return truncation, []
+    for name in TRUNCATION_OPTIONS:
+        if name in options:
+            raise SettingError(f"--nvfp4 {name}={options[name]} would open a gap, as {obstacle}: remove it")
+    return None, [feature._replace(remedy=f"{feature.remedy}: {obstacle}") for feature in launch.having("truncation")]
