@@ -8,6 +8,7 @@ from torch import Tensor
 from . import launch
 from .overlap import prefetch, wait_for_inputs
 from .routing import Routes, read_tile
+from .sizes import ceil_div
 
 
 @triton.jit
@@ -17,7 +18,7 @@ def columns(first: tl.tensor, N: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _product(
+def product(
     x_at: tl.tensor, x_live: tl.tensor, w_at: tl.tensor, K: tl.constexpr, W_STEP: tl.constexpr, BK: tl.constexpr
 ) -> tl.tensor:
     """Rows of x that are not live are masked: many threads that read one repeated row would wait for each other."""
@@ -49,7 +50,7 @@ def _linear(
     wait_for_inputs(OVERLAP)
     rows, n = (i * BM + tl.arange(0, BM)).to(tl.int64), j * BN + tl.arange(0, BN)
     w_rows = columns(j * BN, N, BN).to(tl.int64)
-    acc = _product(X + rows * K, rows < count, W + w_rows * K, K, 1, BK)
+    acc = product(X + rows * K, rows < count, W + w_rows * K, K, 1, BK)
     if BIAS is not None:
         acc += tl.load(BIAS + w_rows).to(tl.float32)[None, :]
     live = (rows < count)[:, None] & (n < N)[None, :]
@@ -60,7 +61,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = 
     count, (n, k) = len(x), weight.shape
     y = x.new_empty(count, n, dtype=dtype)
     settings = launch.linear(count, n, k, x.device)
-    grid = (triton.cdiv(count, settings["BM"]) * triton.cdiv(n, settings["BN"]),)
+    grid = (ceil_div(count, settings["BM"]) * ceil_div(n, settings["BN"]),)
     _linear[grid](x, weight, bias, y, count, n, k, **settings, **launch.overlap(x.device))
     return y
 
@@ -80,7 +81,7 @@ def _grouped_gemm(
     sources = rows if SOURCES is None else tl.load(SOURCES + rows, rows < end, 0)
     column = tl.program_id(0) % COLUMN_TILES * BN
     w_at = W + expert * (N * K) + columns(column, N, BN) * N_STEP
-    acc = _product(X + sources.to(tl.int64) * K, rows < end, w_at, K, K_STEP, BK)
+    acc = product(X + sources.to(tl.int64) * K, rows < end, w_at, K, K_STEP, BK)
     n = column + tl.arange(0, BN)
     if BIAS is not None:
         acc += tl.load(BIAS + expert * N + n, n < N, 0.0).to(tl.float32)[None, :]
@@ -97,7 +98,7 @@ def grouped_gemm(
     """
     _, n, k = weight.shape
     y, sources = x.new_empty(len(routes.tokens), n), routes.tokens if by_token else None
-    grid = (len(routes.tiles) * triton.cdiv(n, routes.settings["BN"]),)
+    grid = (len(routes.tiles) * ceil_div(n, routes.settings["BN"]),)
     settings = routes.settings | launch.overlap(x.device)
     _grouped_gemm[grid](x, sources, routes.tiles, weight, bias, y, n, k, *weight.stride()[1:], **settings)
     return y

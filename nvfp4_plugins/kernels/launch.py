@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import triton
 
 from ..format import TILE_ROWS, TILE_VALUES
-from .sizes import next_power_of_2
+from .sizes import ceil_div, next_power_of_2
 
 Settings = dict[str, Any]
 Tile = tuple[int, int, int, int, int]
@@ -49,7 +48,7 @@ def rows(count: int, width: int) -> tuple[tuple[int], Settings]:
     per_warp = 1024 if count > 2048 else 128 if padded == 1024 and count <= 1024 else 256
     warps = min(16, per_program * padded // per_warp)
     settings = {"ROWS": per_program, "WIDTH": padded, "num_warps": warps, "enable_fp_fusion": False}
-    return (triton.cdiv(count, per_program),), settings
+    return (ceil_div(count, per_program),), settings
 
 
 def pack(width: int) -> Settings:
@@ -115,13 +114,17 @@ def weight_gradient(device: torch.device) -> Settings:
     return _tiles(128, 256, 64, 8, 5) if _is_hopper(device) else _tiles(64, 128, 64, 4, 5)
 
 
+def head_linear(rows: int) -> Settings:
+    return _tiles(16 if rows <= 16 else 64, 64, 64, 4, 4) if rows <= 512 else _tiles(128, 128, 64, 8, 3)
+
+
 def linear(rows: int, n: int, k: int, device: torch.device) -> Settings:
     if not _is_hopper(device):
         narrow = rows * n <= 1 << 19 and n <= 8192
         return (_tiles(64, 32, 128, 4, 3) if narrow else _tiles(64, 128, 64, 4, 4)) | {"PREFETCH": False}
     # The smallest tile that needs no second wave of programs.
     tiles: Iterable[Tile] = _FEW_ROWS if rows <= 16 else _FEW_COLUMNS if n <= 256 else _SOME_ROWS
-    fitting = (tile for tile in tiles if triton.cdiv(rows, tile[0]) * triton.cdiv(n, tile[1]) <= _HOPPER_SMS)
+    fitting = (tile for tile in tiles if ceil_div(rows, tile[0]) * ceil_div(n, tile[1]) <= _HOPPER_SMS)
     many = next(tile for tile in _MANY_WAVES if rows <= tile[0] or tile is _MANY_WAVES[-1])
     tile = next(fitting, many)
     # Such programs wait for memory most of the time, so they ask for all their weights at once, if L2 has room.

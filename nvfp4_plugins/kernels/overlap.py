@@ -34,5 +34,5 @@ mov.u32 $0, 0;
 @triton.jit
 def prefetch(first: tl.tensor, size: tl.tensor) -> None:
     """Starts to bring `size` bytes into L2, at most 8 KiB for each thread. It may come before the wait."""
-    arguments = [first.to(tl.int64), tl.full((), 0, tl.int32) + size]
+    arguments = [first.to(tl.int64), size.to(tl.int32)]
     tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", arguments, tl.int32, is_pure=False, pack=1)

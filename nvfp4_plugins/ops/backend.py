@@ -46,5 +46,9 @@ def describe(device: torch.device, spec: ExecutionSpec | None = None) -> dict[st
 @contextlib.contextmanager
 def on_device(tensor: torch.Tensor) -> Iterator[None]:
     """Triton launches on the current device, wherever its arguments are. A host's autocast would change roundings."""
-    with torch.cuda.device(tensor.device if tensor.is_cuda else -1), torch.autocast(tensor.device.type, enabled=False):
+    device = tensor.device
+    if torch.is_autocast_enabled(device.type) or (tensor.is_cuda and device.index != torch.cuda.current_device()):
+        with torch.cuda.device(device if tensor.is_cuda else -1), torch.autocast(device.type, enabled=False):
+            yield
+    else:
         yield

@@ -3,6 +3,7 @@
 Inputs are rounded to BF16. Only the forward passes are invariant; the backward passes use library kernels.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -44,7 +45,8 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """x @ weight.T + bias, added up in FP32 and then rounded to `dtype`."""
-    y = _Linear.apply(_bf16(x).view(-1, x.shape[-1]), _bf16(weight), None if bias is None else _bf16(bias), dtype)
+    run = _Linear.apply if torch.is_grad_enabled() else functools.partial(_run, "linear")  # which takes less CPU time
+    y = run(_bf16(x).view(-1, x.shape[-1]), _bf16(weight), None if bias is None else _bf16(bias), dtype)
     return y.view(*x.shape[:-1], len(weight))
 
 

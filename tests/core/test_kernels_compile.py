@@ -9,9 +9,19 @@ from compiler import compile_only
 from sass import overwritten_operands
 
 from nvfp4_plugins import ExecutionSpec
-from nvfp4_plugins.kernels import delta_net, experts, fused, launch, packed_gemm, router, strict
+from nvfp4_plugins.kernels import delta_net, experts, fused, latent, launch, layout, packed_gemm, router, strict
 from nvfp4_plugins.kernels.quantize import empty_operand, pack
-from nvfp4_plugins.operands import DeltaCache, DeltaWeights, KvCache, Rotation, SigmoidScores, delta_page_size
+from nvfp4_plugins.operands import (
+    Clamp,
+    DeltaCache,
+    DeltaWeights,
+    ExpertExtras,
+    KvCache,
+    LatentRotation,
+    Rotation,
+    SigmoidScores,
+    delta_page_size,
+)
 from nvfp4_plugins.sequences import Sequences
 
 # sm_86 and sm_89 have the least of the cards that take sm_80's tiles.
@@ -146,6 +156,49 @@ def test_attention(monkeypatch, capability, size):
     assert {width for kernel in compiled for width in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])} <= {"2"}
     names = {kernel.name for kernel in compiled if "hopper" in kernel.name}
     assert names == ({"_hopper_prefill", "_hopper_decode", "_hopper_backward"} if on_hopper else set())
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("capability", "heads"), [(90, 20), (90, 128), (80, 20), (100, 16), (120, 20)])
+def test_latent_attention(monkeypatch, capability, heads):
+    compiled, (plain, value) = compile_only(monkeypatch, capability), (192, 256) if heads == 20 else (128, 128)
+    counts, table = empty(9, dtype=torch.int32), empty(9, 128, dtype=torch.int32)
+    for count in (9, 1024):
+        inputs = empty(count, heads, plain + 64), empty(count, 576), empty(heads * (plain + value), 512)
+        out, lse = empty(count, heads, value), empty(heads, count, dtype=torch.float32)
+        latent.attention(*inputs, Sequences(counts, counts, counts, 9), 0.1, out, lse)
+    rotation, slots = LatentRotation(*empty(2, count, 32), True, empty(512), 1e-6), empty(count, dtype=torch.int64)
+    latent.paged_attention(*inputs, empty(99, 64, 576), slots, Sequences(counts, counts, table, 9), 0.1, out, rotation)
+    check(compiled, capability)
+    assert {width for kernel in compiled for width in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])} <= {"2"}
+    assert (latent.choose(inputs[1], 512).__name__.endswith("hopper")) == (capability == 90)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("capability", [90, 120])
+def test_gpt_oss(monkeypatch, capability):
+    compiled, q, k = compile_only(monkeypatch, capability), empty(9, 64, 64), empty(9, 8, 64)
+    counts, table, slots = empty(9, dtype=torch.int32), empty(9, 128, dtype=torch.int32), empty(9, dtype=torch.int64)
+    for window in (None, 128):
+        flat, paged = Sequences(counts, counts, counts, 9), Sequences(counts, counts, table, 9)
+        strict.attention(q, k, k, flat, 0.1, q, empty(64, 9, dtype=torch.float32), window, empty(64))
+        strict.paged_attention(
+            q, k, k, KvCache(*empty(2, 99, 64, 8, 64)), slots, paged, 0.1, q, None, window, empty(64)
+        )
+    assert {width for kernel in compiled for width in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])} <= {"2"}
+
+    weights = layout.transposed(empty(32, 2880, 5760), True), layout.transposed(empty(32, 2880, 2880), False)
+    layout.restored(weights[0], True)
+    spec, extras = ExecutionSpec(), ExpertExtras(empty(32, 5760), empty(32, 2880), Clamp(1.702, 7.0))
+    packed = [pack(weight, "row", False) for weight in weights]
+    for count in (64, 8192):
+        inputs = empty(count, 2880), empty(count, 4, dtype=torch.int64), empty(count, 4)
+        experts.forward(*inputs, *weights, spec.unquantized(), extras)
+        out, fc1, _ = experts.forward(*inputs, *packed, spec, extras)
+        operand, fast = empty_operand(out, 2880), ExecutionSpec.preset("fast")
+        fused.run_experts(empty(count, 32), 4, True, None, None, out, operand, *packed, fast, extras)
+    experts.backward(out, *inputs, *packed, fc1, None, spec, extras)
+    check(compiled, capability)
 
 
 @pytest.mark.extended

@@ -1,7 +1,6 @@
-from itertools import accumulate
-
 import pytest
 import torch
+from attending import ints, packed, page_table, paged_batch
 from helpers import DEVICE, GPU, needs_gpu, randn, relative_error, same_bits
 from paged import dirty_cache
 
@@ -13,15 +12,6 @@ from nvfp4_plugins.reference import strict as reference
 from nvfp4_plugins.sequences import Sequences
 
 needs_hopper = pytest.mark.skipif(not GPU or torch.cuda.get_device_capability()[0] != 9, reason="needs an H100 or H200")
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
-
-
-def packed(lengths):
-    starts = [0, *accumulate(lengths)]
-    return Sequences(ints(starts), ints(lengths), ints(starts[:-1]), max(lengths))
 
 
 SHAPES = [(32, 4, 128), (12, 1, 128), (3, 3, 128), (9, 3, 80), (4, 4, 64)]
@@ -43,21 +33,15 @@ def test_attention_is_the_same_packed_chunked_and_decoded(heads, kv_heads, size,
     else:
         assert 0 < relative_error(whole, strict.attention(q, k, v, sequences, scale)) < 0.05
 
-    width, starts = -(-max(lengths) // 64), sequences.keys.tolist()
-    table = torch.randperm(len(lengths) * width, device=DEVICE).int().view(-1, width)
+    table = page_table(lengths)
     cache = dirty_cache(table.numel(), kv_heads, size, kind, DEVICE, heads_first=heads != kv_heads)
     if (heads, kind) == (32, "bf16"):  # as newer vLLM lays it out, with each key beside its value
         cache = KvCache(*torch.cat([x.transpose(1, 2) for x in cache[:2]], -1).transpose(1, 2).chunk(2, -1))
 
     def check(spans):
         """Each span is (sequence, first query, end). The second pass over them is another layer's."""
-        which, ends = [s for s, _, _ in spans], [end for _, _, end in spans]
-        owner = torch.cat([torch.full((b - a,), s) for s, a, b in spans]).to(DEVICE)
-        position = torch.cat([torch.arange(a, b) for _, a, b in spans]).to(DEVICE)
-        rows, slots = ints(starts)[owner] + position, table[owner, position // 64].long() * 64 + position % 64
-        sizes = [b - a for _, a, b in spans]
-        batch = Sequences(ints([0, *accumulate(sizes)]), ints(ends), table[which], max(sizes))
-        for out in (q[rows] * torch.nan for _ in range(2 if GPU or max(sizes) == 1 else 1)):
+        rows, slots, batch = paged_batch(spans, lengths, table)
+        for out in (q[rows] * torch.nan for _ in range(2 if GPU or batch.longest_query == 1 else 1)):
             strict.paged_attention(q[rows], k[rows], v[rows], cache, slots, batch, scale, out)
             assert same_bits(out, whole[rows])
 

@@ -6,6 +6,7 @@ after they have matched the portable ones.
 
 import functools
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 
@@ -30,19 +31,23 @@ def hopper_kernels(q: torch.Tensor) -> ModuleType | None:
 
 @functools.cache
 def _load(device: torch.device) -> ModuleType | None:
+    return load_checked(f"{__package__}.hopper", "attention", find_fault, device)
+
+
+def load_checked(
+    module: str, what: str, check: Callable[[ModuleType, torch.device], str | None], device: torch.device
+) -> ModuleType | None:
+    """A module of Gluon kernels, or None after a message if they fail."""
     try:
-        kernels = import_module(".hopper", __package__)
-        fault = (
-            None
-            if triton.__version__.startswith(TESTED_TRITON) or device.type != "cuda"
-            else find_fault(kernels, device)
-        )
+        kernels = import_module(module)
+        trusted = triton.__version__.startswith(TESTED_TRITON) or device.type != "cuda"
+        fault = None if trusted else check(kernels, device)
     except Exception as error:  # Triton fails in many ways
         fault = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
     if fault is None:
         return kernels
     print(
-        f"nvfp4: attention runs on the portable kernels, which give the same bits but are slower, as Hopper's "
+        f"nvfp4: {what} runs on the portable kernels, which give the same bits but are slower, as Hopper's "
         f"FAILED their self-check under Triton {triton.__version__}: {fault}",
         file=sys.stderr,
         flush=True,
