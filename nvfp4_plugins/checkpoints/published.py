@@ -10,11 +10,10 @@ import transformers
 from .. import record
 from ..errors import SettingError
 from ..models.loading import first_line
+from ..models.remote_code import drop_remote_code
 
 FP8, MXFP4, INT4 = "block FP8", "MXFP4", "INT4"
 _KEY = "quantization_config"
-_ALIASES = {"kimi_k2": "deepseek_v3"}
-"""Model types that need remote code under their published names. transformers itself reads Kimi-K2.5's text so."""
 
 
 class Published(NamedTuple):
@@ -54,10 +53,7 @@ def remove_quantization(entries: dict[str, Any]) -> None:
     """Turns the entries of a published config.json into those of the same model in BF16, for stock transformers."""
     for part in _parts(entries):
         part.pop(_KEY, None)
-    if alias := _ALIASES.get(str(entries.get("model_type"))):
-        entries["model_type"] = alias
-        # Its tokenizer needs trust_remote_code, which would then choose the remote model too.
-        entries.pop("auto_map", None)
+    drop_remote_code(entries)
 
 
 def _parts(entries: dict[str, Any]) -> tuple[dict[str, Any], ...]:

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Literal, TypeVar
 
-from ..operands import delta_page_size
+from ..operands import Clamp, delta_page_size
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -96,10 +96,60 @@ class Attention(Block):
     """Of the scores, in place of 1 / sqrt(head_size)."""
     gated: bool = False
     """Whether `q` gives each head a gate after its query. The gate's sigmoid scales the head's output."""
+    window: int | None = None
+    """How many keys a query sees, its own included."""
+    sinks: bool = False
+    """Whether each head's softmax has one more, learned score, without a value."""
+
+    def tensors(self) -> Shapes:
+        return {"sinks": (self.heads,)} if self.sinks else {}
 
     @property
     def scale(self) -> float:
         return self.head_size**-0.5 if self.multiplier is None else self.multiplier
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LatentAttention(Block):
+    """Causal multi-head latent attention. Its cache holds each token's latent and one rotated key for all heads.
+
+    A sampler's ranks split the heads, and each holds the whole cache.
+    """
+
+    layer: int
+    heads: int
+    rank: int
+    """The size of the latent."""
+    plain_size: int
+    rotated_size: int
+    """A head's query and key have `plain_size` values without RoPE, and then this many with it."""
+    value_size: int
+    q: Linear
+    kv_down: Linear
+    """Gives the latent before its norm, and then the rotated part of the key."""
+    kv_norm: Norm
+    kv_up: Linear
+    """From the latent to each head's plain key and its value. It is absorbed into queries and outputs."""
+    output: Linear
+    q_down: Linear | None = None
+    q_norm: Norm | None = None
+    """With these two, `q` reads a latent of its own."""
+    interleaved: bool = False
+    """Whether RoPE rotates neighbouring values, and not two halves."""
+    sharpening: float = 1.0
+    """A further factor of the scores."""
+
+    @property
+    def head_size(self) -> int:
+        return self.plain_size + self.rotated_size
+
+    @property
+    def cached_size(self) -> int:
+        return self.rank + self.rotated_size
+
+    @property
+    def scale(self) -> float:
+        return self.head_size**-0.5 * self.sharpening
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -139,7 +189,7 @@ class DeltaNet(Block):
         return delta_page_size(self.heads // ranks, self.head_size, channels // ranks, taps)
 
 
-Mixer = TypeVar("Mixer", Attention, DeltaNet)
+Mixer = TypeVar("Mixer", Attention, LatentAttention, DeltaNet)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -161,15 +211,18 @@ class Router(Block):
     renormalize: bool = False
     """Whether the chosen experts' weights are scaled to a sum of 1."""
     scoring: Literal["softmax", "sigmoid"] = "softmax"
-    """A sigmoid takes its logits in FP32. The fields below are for it alone."""
+    """A sigmoid takes its logits in FP32. The next three fields are for it alone."""
     bias: str | None = None
     """The name of an FP32 buffer that is added to the scores for the choice, but not for the weights."""
     groups: tuple[int, int] | None = None
     """The experts form this many groups, and only that many of them, by their two best scores, may be chosen."""
     scale: float = 1.0
+    biased: bool = False
+    """Whether the logits of either kind have a learned `bias`, as a linear's outputs do."""
 
     def tensors(self) -> Shapes:
-        return {"weight": (self.experts, self.inputs), **({self.bias: (self.experts,)} if self.bias else {})}
+        biases = filter(None, (self.bias, "bias" if self.biased else None))
+        return {"weight": (self.experts, self.inputs), **dict.fromkeys(biases, (self.experts,))}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -179,12 +232,18 @@ class Experts(Block):
     count: int
     width: int
     inner: int
+    biased: bool = False
+    transposed: bool = False
+    """Whether the module's matrices are [inputs, outputs], with the outputs of gate and up interleaved."""
+    clamp: Clamp | None = None
 
     def tensors(self) -> Shapes:
-        return {
-            "gate_up_proj": (self.count, 2 * self.inner, self.width),
-            "down_proj": (self.count, self.width, self.inner),
-        }
+        shapes: Shapes = {}
+        for name, size in (("gate_up_proj", (2 * self.inner, self.width)), ("down_proj", (self.width, self.inner))):
+            shapes[name] = (self.count, *(reversed(size) if self.transposed else size))
+            if self.biased:
+                shapes[f"{name}_bias"] = (self.count, size[0])
+        return shapes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -202,7 +261,7 @@ class Layer(Block):
     """Two branches, each of which reads the residual stream through a norm and adds its output to it."""
 
     attention_norm: Norm
-    attention: Attention | DeltaNet
+    attention: Attention | LatentAttention | DeltaNet
     mlp_norm: Norm
     mlp: Mlp | Moe
     branch_scale: float = 1.0
@@ -218,7 +277,7 @@ class Body(Block):
     norm: Norm
 
     def mixers(self, kind: type[Mixer]) -> list[Mixer]:
-        """The layers' attention blocks, or their delta nets."""
+        """The layers' attention blocks of one kind, or their delta nets."""
         return [layer.attention for layer in self.layers if isinstance(layer.attention, kind)]
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ..operands import SigmoidScores
 from ..ops import strict as ops
-from .blocks import Attention, DeltaNet, Experts, Layer, Linear, Mlp, Moe, Norm, Router
+from ..ops.latent import rotate_latent
+from .blocks import Attention, DeltaNet, Experts, LatentAttention, Layer, Linear, Mlp, Moe, Norm, Router
 
 Waves = tuple[Tensor, Tensor]
 """RoPE's cosines and sines, as BF16 [tokens, frequencies]."""
@@ -76,13 +77,22 @@ class Decoder(abc.ABC):
     def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """`ops.delta_net` with the block's weights and cache."""
 
+    def attend_latent(self, block: LatentAttention, q: Tensor, latent: Tensor) -> Tensor:
+        """Adds `latent`, [tokens, cached size], to the cache and attends to it, with the weight of `block.kv_up`."""
+        raise NotImplementedError(f"{type(self).__name__} has no latent attention")
+
     def all_heads(self, x: Tensor) -> Tensor:
         """From [tokens, the values of the heads that this binding holds]."""
         return x
 
     def layer(self, block: Layer, stream: Stream) -> Stream:
         (residual, x), mixer = self.add_and_norm(block.attention_norm, stream), block.attention
-        branch = self.delta_net(mixer, x) if isinstance(mixer, DeltaNet) else self.attention(mixer, x)
+        if isinstance(mixer, DeltaNet):
+            branch = self.delta_net(mixer, x)
+        elif isinstance(mixer, LatentAttention):
+            branch = self.latent_attention(mixer, x)
+        else:
+            branch = self.attention(mixer, x)
         return self.feed_forward(block, Stream(residual, branch, block.branch_scale))
 
     def feed_forward(self, block: Layer, stream: Stream) -> Stream:
@@ -109,6 +119,17 @@ class Decoder(abc.ABC):
     def attend_and_gate(self, block: Attention, queries_and_gates: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, gates = queries_and_gates[:, 0::2].contiguous(), queries_and_gates[:, 1::2]
         return self.rotate_and_attend(block, q, k, v).flatten(1) * self.all_heads(gates.sigmoid().flatten(1))
+
+    def latent_attention(self, block: LatentAttention, x: Tensor) -> Tensor:
+        q, compressed = self.project((block.q_down or block.q, block.kv_down), x.flatten(0, -2))
+        if block.q_down and block.q_norm:
+            q = self.linear(block.q, self.norm(block.q_norm, q))
+        out = self.rotate_and_attend_latent(block, q.unflatten(1, (-1, block.head_size)), compressed)
+        return self.linear(block.output, out.view(*x.shape[:-1], -1))
+
+    def rotate_and_attend_latent(self, block: LatentAttention, q: Tensor, compressed: Tensor) -> Tensor:
+        normed, key = self.norm(block.kv_norm, compressed[:, : block.rank]), compressed[:, block.rank :]
+        return self.attend_latent(block, *rotate_latent(q, normed, key, *self.waves, block.interleaved))
 
     def delta_net(self, block: DeltaNet, x: Tensor) -> Tensor:
         projected = self.project(block.projections, x.flatten(0, -2))
@@ -161,8 +182,9 @@ def centred_factor(weight: Tensor) -> Tensor:
     return 1 + weight.bfloat16().float()
 
 
-def router_logits(block: Router, x: Tensor, weight: Tensor) -> Tensor:
-    return ops.linear(x, weight, dtype=torch.float32 if block.scoring == "sigmoid" else torch.bfloat16)
+def router_logits(block: Router, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`bias` is that of a `biased` router."""
+    return ops.linear(x, weight, bias, dtype=torch.float32 if block.scoring == "sigmoid" else torch.bfloat16)
 
 
 def sigmoid_scores(block: Router, bias: Tensor | None) -> SigmoidScores | None:

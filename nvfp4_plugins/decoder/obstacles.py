@@ -7,19 +7,23 @@ from typing import Any
 import transformers
 from torch import nn
 
+from ..models.experts import clamp
 from ..models.layout import transformers_config
+from ..models.remote_code import ignored_options
+from ..models.unused import DRAFT_LAYERS
 from ..ops.delta_net import HEAD_SIZES
 from ..ops.strict import MAX_HEAD_SIZE, MAX_VOCABULARY
-from .blocks import Attention, Block, DeltaNet, Description, Experts, Mlp, Multimodal
+from .blocks import Attention, Block, DeltaNet, Description, Experts, LatentAttention, Mlp, Multimodal
 from .families import FAMILIES
 
+_MAX_LATENT, _MAX_ROTATED = 512, 64
 _STATIC_ROPE = ("default", "linear", "yarn", "llama3")
 # Config fields that change no log-probability, or only through a field that is read.
 _HARMLESS = {
     *(field.name for field in dataclasses.fields(transformers.PreTrainedConfig)),
     *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "use_cache", "tie_word_embeddings"),
     *("output_router_logits", "router_aux_loss_coef", "max_position_embeddings", "intermediate_size"),
-    *("use_sliding_window", "max_window_layers", "layer_types", "num_mtp_layers"),
+    *("use_sliding_window", "max_window_layers", "layer_types", "pretraining_tp", *DRAFT_LAYERS),
 }
 
 
@@ -36,20 +40,27 @@ class _Watched:
 
 def in_config(config: Any) -> list[str]:
     """Why no description covers a transformers config. Each reason has its remedy in brackets, where there is one."""
+    config = transformers_config(config)
     if config.model_type not in FAMILIES:
         return [f"the model is {config.model_type} (strict covers {', '.join(FAMILIES)})"]
     # Beside its text model's, a multimodal config has only settings for images.
-    config = transformers_config(config).get_text_config()
+    config = config.get_text_config()
     watched: Any = _Watched(config)
     if (rope := watched.rope_parameters["rope_type"]) not in _STATIC_ROPE:
         return [f"the model's RoPE is {rope} (strict covers {', '.join(_STATIC_ROPE)})"]
     body = FAMILIES[config.model_type](watched).body
-    if not (attention := body.mixers(Attention)):
+    if not (attention := body.mixers(Attention) or body.mixers(LatentAttention)):
         return ["the model has no layer with full attention (strict needs one)"]
     size, kinds = attention[0].head_size, set(getattr(config, "layer_types", None) or ())
+    windows = "sliding_window" in watched.read  # by the description
     activation, largest = watched.hidden_act, MAX_HEAD_SIZE
     checks = {
-        "the model has a sliding window (strict needs full attention)": getattr(watched, "sliding_window", None),
+        "the model has a sliding window (strict has one for gpt-oss only)": (
+            getattr(watched, "sliding_window", None) and not windows
+        ),
+        "the model's sliding layers have no sliding_window (set it, and drop vLLM's disable_sliding_window)": (
+            windows and "sliding_attention" in kinds and not config.sliding_window
+        ),
         "the model has is_causal=False (strict needs causal attention)": getattr(config, "is_causal", True) is False,
         f"the model's hidden_act is {activation} (strict needs silu)": activation not in ("silu", "swish"),
         f"the head size is {size} (strict needs a multiple of 8 up to {largest})": size % 8 or size > largest,
@@ -65,13 +76,31 @@ def in_config(config: Any) -> list[str]:
             ),
             f"the model has layer_types {sorted(kinds)}": kinds - {"linear_attention", "full_attention"},
         }
+    if isinstance(latent := attention[0], LatentAttention):
+        checks |= _latent_checks(latent, watched.num_key_value_heads, 2 * len(body.rope.frequencies))
     found = [text for text, holds in checks.items() if holds]
+    found += [f"the model has {option}, which strict does not compute" for option in ignored_options(config.to_dict())]
     # A field that a later transformers adds is taken to change nothing only at its default.
     for field in dataclasses.fields(config):
         value, known = getattr(config, field.name, field.default), _HARMLESS | watched.read
         if config.attribute_map.get(field.name, field.name) not in known and value != field.default:
             found.append(f"the model has {field.name}={value}, which strict does not compute")
     return found
+
+
+def _latent_checks(block: LatentAttention, kv_heads: int, rope: int) -> dict[str, bool]:
+    sizes = {
+        "kv_lora_rank": (block.rank, _MAX_LATENT),
+        "qk_rope_head_dim": (block.rotated_size, _MAX_ROTATED),
+        "v_head_dim": (block.value_size, MAX_HEAD_SIZE),
+    }
+    return {
+        f"the model has {kv_heads} KV heads (latent attention needs {block.heads})": kv_heads != block.heads,
+        f"RoPE spans {rope} values (latent attention needs {block.rotated_size})": rope != block.rotated_size,
+    } | {
+        f"the model has {name}={size} (strict needs a multiple of 8 up to {most})": size not in range(8, most + 1, 8)
+        for name, (size, most) in sizes.items()
+    }
 
 
 def described_modules(description: Description, model: Any) -> dict[str, Block]:
@@ -102,6 +131,8 @@ def _differences(description: Description, model: Any) -> Iterator[str]:
             yield f"{path} is a {kind}, which strict does not compute"
         elif block is not description and "forward" in vars(module) and "nvfp4_block" not in vars(module):
             yield f"{path} had its forward replaced by another library"
+        elif isinstance(block, Experts) and clamp(module) != block.clamp:
+            yield f"the config gives {path} the activation {block.clamp}, but the model has {clamp(module)}"
         else:
             yield from _tensor_differences(path, block, module)
     yield from (f"the model lacks the module {path}" for path in blocks if path not in modules)

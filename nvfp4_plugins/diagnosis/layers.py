@@ -63,7 +63,7 @@ def look_inside(packed: PackedExperts, calls: Calls) -> Inside:
     if spec.activation_scale != "none":
         routes = reference.route(index, len(weight_parts(packed.down_proj)[0]))
         p = torch.cat([weights[tokens, slots, None] for _, _, tokens, slots in routes]).float()
-        for x in (hidden, reference.fc2_input(fc1[: len(p)].float(), p, spec)):
+        for x in (hidden, reference.fc2_input(fc1[: len(p)].float(), p, spec, packed.extras.clamp)):
             operands.append(
                 QuantizedTensor(*(part.cpu() for part in quantize(x, spec.activation_scale, spec.four_over_six)))
             )

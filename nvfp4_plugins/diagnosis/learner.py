@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from ..models import strict
 from ..models.convert import convert, restore
+from ..models.experts import operands
 from ..models.layout import expert_modules
 from ..models.loading import load_model
 from ..ops.experts import PackedExperts, pack_experts
@@ -98,7 +99,7 @@ class Learner:
     def packed(self, layer: int) -> PackedExperts:
         module = self.layers[layer][1]
         spec = module.nvfp4_spec if self.spec else ExecutionSpec().unquantized()
-        return pack_experts(module.gate_up_proj, module.down_proj, spec)
+        return pack_experts(*operands(module, spec))
 
     @torch.no_grad()
     def run_experts(self, layer: int, calls: Calls) -> Tensor:

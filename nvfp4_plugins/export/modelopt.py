@@ -12,6 +12,7 @@ from .. import __version__
 from ..checkpoints.files import Entry, read_weights
 from ..errors import SettingError
 from ..format import BLOCK, QuantizedTensor
+from ..models.experts import is_gpt_oss
 from ..models.layout import PROJECTIONS
 from ..spec import ExecutionSpec
 from ..sync.checkpoint import expert_matrix
@@ -117,6 +118,8 @@ def _configs(weights: Weights) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def write(weights: Weights, folder: Path, prompts: Path | None, sequences: int, tokens: int) -> list[str]:
     """Returns what to tell the user."""
+    if any(is_gpt_oss(module) for _, module in weights.layers.values()):
+        raise SettingError("--format modelopt does not cover gpt-oss's experts: use --format plugin")
     own, inline = _configs(weights)
     lost = losses(weights.spec)
     measurement = Measurement(weights, prompts, sequences, tokens) if lost else None

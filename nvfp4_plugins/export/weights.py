@@ -13,6 +13,7 @@ from ..checkpoints.files import Entry
 from ..checkpoints.tensors import Located
 from ..errors import SettingError
 from ..format import QuantizedTensor
+from ..models.experts import from_gpt_oss, is_gpt_oss
 from ..models.layout import PROJECTIONS, checkpoint_names, find_experts, layer_count, layer_index
 from ..models.loading import default_device, load_skeleton
 from ..models.unused import DRAFT_LAYERS, FREQUENCIES, Unused
@@ -94,6 +95,8 @@ class Weights:
         name = f"{self.layers[layer][0]}.{projection}"
         if name in self._located.whole:
             fused = _floats(self._located.whole[name], name)
+            if is_gpt_oss(self.layers[layer][1]):
+                return (_finite(from_gpt_oss(matrix, projection)[0], name) for matrix in fused.split(1))
             return (_finite(matrix.to(torch.bfloat16, copy=True).contiguous(), name) for matrix in fused)
         pieces = self._located.by_expert[name]
         return (torch.cat([_bf16(self.source.tensors[part], part) for part in parts]) for parts in pieces)

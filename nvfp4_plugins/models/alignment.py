@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..decoder.families import has_delta_nets
+from ..decoder.families import has_delta_nets, has_latent_attention
 from ..decoder.obstacles import in_config
 from ..errors import SettingError
 from ..spec import ExecutionSpec
@@ -30,9 +30,10 @@ def resolve_alignment(
             f"kv_cache=int8, which preset=fast includes, needs strict alignment. That is ruled out, as {reason}. "
             "Change that, or set kv_cache=bf16"
         )
-    if spec.kv_cache == "int8" and has_delta_nets(config):
+    if spec.kv_cache == "int8" and (has_delta_nets(config) or has_latent_attention(config)):
+        kind = "delta nets" if has_delta_nets(config) else "latent attention"
         raise SettingError(
-            "kv_cache=int8, which preset=fast includes, is not for models with delta nets: set kv_cache=bf16"
+            f"kv_cache=int8, which preset=fast includes, is not for models with {kind}: set kv_cache=bf16"
         )
     if spec.alignment == "quantizer":
         if not vendors:

@@ -17,6 +17,7 @@ from ..ops.experts import experts
 from ..spec import ExecutionSpec
 from . import strict
 from .alignment import resolve_alignment
+from .experts import operands
 from .layout import expert_modules, find_experts, layer_count
 
 IMPLEMENTATION = "nvfp4"
@@ -28,7 +29,7 @@ def _experts_forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_wei
     # The implementation is chosen per config, so each layer's spec is a mark on its module.
     if not hasattr(module, "nvfp4_spec"):
         raise SettingError("this model was built from a converted model's config: call convert(model, spec) on it too")
-    return experts(hidden, top_k_index, top_k_weights, module.gate_up_proj, module.down_proj, module.nvfp4_spec)
+    return experts(hidden, top_k_index, top_k_weights, *operands(module, module.nvfp4_spec))
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)

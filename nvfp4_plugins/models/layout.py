@@ -1,6 +1,7 @@
 """Finds a model's routed experts, and accepts them by their layout."""
 
 import copy
+import math
 import re
 from typing import Any
 
@@ -13,6 +14,8 @@ from ..errors import SettingError
 from ..format import PackedWeight
 from ..ops.experts import check_shapes
 from ..spec import ExecutionSpec
+from . import experts as layouts
+from . import remote_code
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 UNTIE = "set tie_word_embeddings to false in config.json"
@@ -63,8 +66,7 @@ def find_experts(model: nn.Module, spec: ExecutionSpec) -> dict[int, tuple[str, 
     for name, module in found.values():
         if reason := _foreign_layout(module):
             raise SettingError(f"the experts of {config.model_type} are not supported: {name} {reason}")
-        # ZeRO-3 empties a parameter, and keeps its shape beside it.
-        check_shapes(*(getattr(weight, "ds_shape", weight.shape) for weight in (module.gate_up_proj, module.down_proj)))
+        check_shapes(*map(torch.Size, layouts.shapes(module)))
     if spec.quantized and not any(spec.for_layer(index, layer_count(config)).quantized for index in found):
         raise SettingError(f"bf16_last_layers={spec.bf16_last_layers} leaves no expert layer to quantize: lower it")
     return found
@@ -72,7 +74,8 @@ def find_experts(model: nn.Module, spec: ExecutionSpec) -> dict[int, tuple[str, 
 
 def _foreign_layout(module: Any) -> str | None:
     activation = type(getattr(module, "act_fn", None)).__name__
-    extras = sorted(set(module.state_dict()) ^ set(PROJECTIONS))
+    gpt_oss = layouts.is_gpt_oss(module)
+    extras = sorted(set(module.state_dict()) ^ {*PROJECTIONS, *layouts.BIASES * gpt_oss})
     reasons = {
         "has no gate projection": not module.has_gate,
         "has biases": module.has_bias,
@@ -81,6 +84,8 @@ def _foreign_layout(module: Any) -> str | None:
         "interleaves gate and up": not getattr(module, "is_concatenated", True),
         "has a gate function of its own": module._apply_gate.__name__ != "_default_apply_gate",
         f"uses {activation}, not SiLU": activation not in ("SiLU", "SiLUActivation"),
+    }
+    reasons = ({} if gpt_oss else reasons) | {
         f"differs in the tensors {extras}": bool(extras),
         "had its forward replaced by another library": "forward" in vars(module),
     }
@@ -88,7 +93,14 @@ def _foreign_layout(module: Any) -> str | None:
 
 
 def transformers_config(config: Any) -> Any:
-    """The config in transformers' own class. Engines have classes of their own for some families."""
+    """The config in transformers' own class. For some families, engines have their own or take remote code's."""
+    if config.model_type in remote_code.MODEL_TYPES:
+        settings = {key: value for key, value in config.to_dict().items() if key not in ("model_type", "auto_map")}
+        # vLLM's own model renames YaRN in the config, and vLLM may rename transformers' class for Kimi-K2.
+        if (settings.get("rope_parameters") or {}).get("rope_type") == "deepseek_yarn":
+            settings["rope_parameters"]["rope_type"] = "yarn"
+        (own := transformers.DeepseekV3Config(**settings)).model_type = remote_code.FAMILY
+        return own
     if not type(config).__module__.startswith(("vllm.", "sglang.")) or config.model_type not in CONFIG_MAPPING_NAMES:
         return config
     settings = config.to_dict()
@@ -116,8 +128,8 @@ def sampler_bytes(model: nn.Module, spec: ExecutionSpec) -> int:
     total, meta = sum(2 * parameter.numel() for parameter in model.parameters()), torch.device("meta")
     for index, (_, module) in find_experts(model, spec).items():
         if spec.for_layer(index, layer_count(model.config)).quantized:
-            for weight in module.parameters():
-                total += sum(part.nbytes for part in PackedWeight.empty(weight.shape, meta)) - 2 * weight.numel()
+            for shape in layouts.shapes(module):
+                total += sum(part.nbytes for part in PackedWeight.empty(shape, meta)) - 2 * math.prod(shape)
     return total
 
 
@@ -133,11 +145,11 @@ def tied_head(model: Any) -> tuple[str, str] | None:
 
 
 def checkpoint_names(model: nn.Module, spec: ExecutionSpec) -> dict[str, str]:
-    """The name in a checkpoint, which is what engines load by, of each tensor outside the routed experts."""
+    """The name in a checkpoint, which is what engines load by, of each tensor but the routed experts' matrices."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    experts = tuple(f"{name}." for name, _ in find_experts(model, spec).values())
-    state = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(experts)}
+    experts = {f"{name}.{part}" for name, _ in find_experts(model, spec).values() for part in PROJECTIONS}
+    state = {name: tensor for name, tensor in model.state_dict().items() if name not in experts}
     if tied := tied_head(model):
         del state[tied[0]]
     saved = {id(tensor): name for name, tensor in revert_weight_conversion(model, dict(state)).items()}

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..decoder.blocks import Attention
+from ..decoder.blocks import Attention, LatentAttention
 from ..ops import strict as ops
+from ..ops.latent import latent_attention_and_lse
 from ..sequences import Sequences
 
 SHARE_OF_SPARE_MEMORY = 1 / 4
@@ -22,9 +23,17 @@ class KeptAttention:
         self.sequences, self._room = sequences, _room(sequences.key_counts.device) if recomputes else 0
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(
+        self, block: Attention | LatentAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        """For latent attention, `k` is the latent and `v` the weight that expands it."""
         known = self._kept.pop(block.layer, None)
-        out, lse = ops.attention_and_lse(q, k, v, self.sequences, block.scale, known)
+        if isinstance(block, LatentAttention):
+            out, lse = latent_attention_and_lse(q, k, v, self.sequences, block.scale, known)
+        else:
+            out, lse = ops.attention_and_lse(
+                q, k, v, self.sequences, block.scale, known, window=block.window, sinks=sinks
+            )
         if known is not None:
             self._room = 0
         elif out.nbytes + lse.nbytes <= self._room:

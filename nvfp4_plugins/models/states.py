@@ -1,14 +1,26 @@
-"""Keeps the delta nets' states beside a transformers cache, which has no place for a chunk's rows."""
+"""Keeps strict's keys and values in a transformers cache, and beside it the delta nets' states with their rows."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer
 
 from ..decoder.blocks import DeltaNet
 from ..errors import SettingError
 from ..operands import DeltaCache
 from ..sequences import Sequences
+
+
+def extend(cache: Any, layer: int, batch: int, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Adds keys and values of [batch * tokens, heads, size] to the cache. Returns all that it holds, in that form."""
+    if layer < len(cache.layers) and getattr(cache.layers[layer], "is_sliding", False):
+        # Attention's tiles count from a sequence's start, so the keys before the window must keep their places.
+        if cache.layers[layer].get_seq_length():
+            raise SettingError("strict alignment cannot follow a cache that another model filled: start a new one")
+        cache.layers[layer] = DynamicLayer()
+    new = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in (k, v))
+    return [x.transpose(1, 2).flatten(0, 1) for x in cache.update(*new, layer)]
 
 
 def _keys(cache: Any) -> Tensor | None:

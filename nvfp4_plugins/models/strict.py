@@ -24,6 +24,7 @@ from ..decoder.blocks import (
     Description,
     Embedding,
     Experts,
+    LatentAttention,
     Layer,
     Linear,
     Mlp,
@@ -44,8 +45,11 @@ from . import states
 from .batches import find_sequences
 from .recompute import KeptAttention
 
-Attend = Callable[[Attention, Tensor, Tensor, Tensor, Any], Tensor]
-"""(block, q, k, v, transformers' cache) to attention's output. All tensors are [tokens, heads, head size]."""
+Attend = Callable[..., Tensor]
+"""(block, q, k, v, transformers' cache) to attention's output. All tensors are [tokens, heads, head size].
+
+For latent attention, k is the latent of [tokens, cached size], and v the weight that expands it.
+A block with sinks adds those as a last argument."""
 
 Recur = Callable[[DeltaNet, Tensor, Tensor, Tensor, DeltaWeights, Any], Tensor]
 """(block, x, a, b, weights, transformers' cache) to the result of `delta_net`."""
@@ -72,8 +76,10 @@ class _Children(Decoder):
 
     linear = norm = mlp = moe = _call
 
-    def attention(self, block: Attention, x: Tensor) -> Tensor:
+    def attention(self, block: Attention | LatentAttention, x: Tensor) -> Tensor:
         return _child(self._module, block)(x, self.waves, self._attend, self._cache)[0]
+
+    latent_attention = attention
 
     def delta_net(self, block: DeltaNet, x: Tensor) -> Tensor:
         return _child(self._module, block)(x, self._recur, self._cache)
@@ -93,7 +99,14 @@ class _Children(Decoder):
         return getattr(self._module, block.name)(x, index, weights)
 
     def attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return self._attend(block, q, k, v, self._cache)
+        sinks = [self._module.sinks] if block.sinks else []
+        return self._attend(block, q, k, v, self._cache, *sinks)
+
+    def attend_latent(self, block: LatentAttention, q: Tensor, latent: Tensor) -> Tensor:
+        def use(latent: Tensor, up: Tensor, bias: None) -> Tensor:
+            return self._attend(block, q, latent, up, self._cache)
+
+        return _child(self._module, block.kv_up)(latent, use)
 
 
 def _child(parent: nn.Module, block: Block) -> Any:
@@ -130,7 +143,8 @@ def _norm(module: Any, x: Tensor) -> Tensor:
 
 
 def _router(module: Any, x: Tensor) -> Tensor:
-    return forward.router_logits(module.nvfp4_block, x, module.weight)
+    block: Router = module.nvfp4_block
+    return forward.router_logits(block, x, module.weight, module.bias if block.biased else None)
 
 
 @functools.lru_cache(16)
@@ -160,6 +174,10 @@ def _attention(module: Any, x: Tensor, waves: Waves, attend: Attend, cache: Any)
     return Decoder.attention(decoder, module.nvfp4_block, x), None
 
 
+def _latent_attention(module: Any, x: Tensor, waves: Waves, attend: Attend, cache: Any) -> tuple[Tensor, None]:
+    return Decoder.latent_attention(_Children(module, waves, attend, cache), module.nvfp4_block, x), None
+
+
 def _delta_net(module: Any, x: Tensor, recur: Recur, cache: Any) -> Tensor:
     return Decoder.delta_net(_Children(module, cache=cache, recur=recur), module.nvfp4_block, x)
 
@@ -181,11 +199,15 @@ def _kv_cache(keywords: dict[str, Any]) -> Any:
     return keywords.get("cache", keywords.get("past_key_values"))
 
 
-def _attend(run: KeptAttention, batch: int, block: Attention, q: Tensor, k: Tensor, v: Tensor, cache: Any) -> Tensor:
-    if cache is not None:
-        new = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in (k, v))
-        k, v = (x.transpose(1, 2).flatten(0, 1) for x in cache.update(*new, block.layer))
-    return run(block, q, k, v)
+def _attend(
+    run: KeptAttention, batch: int, block: Any, q: Tensor, k: Tensor, v: Tensor, cache: Any, sinks: Tensor | None = None
+) -> Tensor:
+    if cache is not None and isinstance(block, LatentAttention):
+        parts = k[:, None].split([block.rank, block.rotated_size], 2)
+        k = torch.cat(states.extend(cache, block.layer, batch, *parts), 2)[:, 0]
+    elif cache is not None:
+        k, v = states.extend(cache, block.layer, batch, k, v)
+    return run(block, q, k, v, sinks)
 
 
 def _recur(
@@ -286,6 +308,7 @@ _FORWARDS: dict[type[Block], Callable[..., Any]] = {
     Norm: _norm,
     Linear: _linear,
     Attention: _attention,
+    LatentAttention: _latent_attention,
     DeltaNet: _delta_net,
     Convolution: _convolution,
     Mlp: _mlp,

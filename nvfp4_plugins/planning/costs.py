@@ -86,7 +86,8 @@ class Costs:
     def decode(self, batch: Numbers, cached: Numbers, ranks: int = 1) -> Numbers:
         """One decode step of a sampler whose sequences have `cached` tokens in all. GPU and CPU time overlap."""
         shape, cpu, kv_cache = self._shape, self._job.cpu, self._setting.kv_cache
-        moved = _SLOWER_CACHE[kv_cache] * cached * shape.cache_bytes(ranks, kv_cache)
+        fixed = batch * shape.sequence_bytes(ranks, self._setting.strict, kv_cache)
+        moved = _SLOWER_CACHE[kv_cache] * (cached * shape.cache_bytes(ranks, kv_cache) + fixed)
         moved = moved + batch * shape.vocabulary * _SAMPLED_LOGIT_BYTES
         head = self._multiply(shape.head, batch * shape.head, "bf16") / ranks
         gpu = self._layers(batch, ranks) + head + moved / self._gpu.bandwidth

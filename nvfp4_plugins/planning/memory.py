@@ -27,6 +27,8 @@ class Placement(NamedTuple):
     weight_bytes: float
     cache_tokens: int
     """How many tokens one sampler's KV cache holds."""
+    sequence_tokens: int = 0
+    """The room that a sequence takes there whatever its length, in tokens."""
 
 
 def learner_bytes(job: Job, tokens: int) -> float:
@@ -43,7 +45,7 @@ def kept_attention(job: Job, tokens: float) -> float:
 
 
 def _attention_bytes(job: Job, tokens: float) -> float:
-    return 2 * tokens * job.shape.attention_width * job.shape.attention_layers
+    return 2 * tokens * job.shape.attention_width * (job.shape.attention_layers + job.shape.window_layers)
 
 
 def _peak_bytes(job: Job, tokens: float, kept: float) -> float:
@@ -79,8 +81,10 @@ def placements(job: Job) -> list[Placement]:
         if job.sampler_gpus % ranks == job.learner_gpus % ranks == 0 and shape.splits_over(ranks):
             whole = 2 * shape.head * job.setting.strict  # the embedding is not split
             weights = whole + (job.weight_bytes - whole) / ranks
-            cache = cache_tokens(share * memory, weights, shape.cache_bytes(ranks, job.setting.kv_cache))
-            found.append(Placement(learner_bytes(job, tokens), tokens, offload, ranks, share, weights, cache))
+            token = shape.cache_bytes(ranks, job.setting.kv_cache)
+            cache = cache_tokens(share * memory, weights, token)
+            fixed = math.ceil(shape.sequence_bytes(ranks, job.setting.strict, job.setting.kv_cache) / token)
+            found.append(Placement(learner_bytes(job, tokens), tokens, offload, ranks, share, weights, cache, fixed))
     return found
 
 
@@ -90,4 +94,4 @@ def misfit(job: Job, placement: Placement) -> str | None:
         return "learner"
     if job.work.batch % job.work.batch_unit(job.learner_gpus, job.setting.updates):
         return "batch"
-    return "sampler" if placement.cache_tokens < job.work.longest else None
+    return "sampler" if placement.cache_tokens < job.work.longest + placement.sequence_tokens else None

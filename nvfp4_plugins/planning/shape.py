@@ -5,10 +5,13 @@ from typing import Any
 
 from ..decoder.families.common import head_size
 from ..errors import SettingError
+from ..models.experts import shapes
 from ..models.layout import find_experts, layer_count, sampler_bytes
 from ..models.loading import load_skeleton
+from ..operands import delta_page_size
 from ..pages import stored_head_size
 from ..ranks import check_heads
+from ..sequences import KEY_TILE
 from ..spec import ExecutionSpec
 
 
@@ -24,7 +27,7 @@ class Shape:
             if type(value := getattr(text, name, None)) is not int or value < 1:
                 raise SettingError(f"the model's config has {name}={value}, and a plan needs a positive whole number")
         self.layers, self.expert_layers = layer_count(config), sorted(found)
-        self.experts, self.hidden, self.inner = found[self.expert_layers[0]][1].down_proj.shape
+        self.experts, self.hidden, self.inner = shapes(found[self.expert_layers[0]][1])[1]
         self.top_k: int = text.num_experts_per_tok
         if self.top_k > self.experts:
             raise SettingError(f"the model's config has num_experts_per_tok={self.top_k}, but {self.experts} experts")
@@ -40,10 +43,13 @@ class Shape:
         routed = self.expert * self.experts * len(found)
         self.dense = self.parameters - routed - self.shared - self.embeddings
 
-        kinds = getattr(text, "layer_types", None) or ()
-        self.attention_layers = max(
-            1, self.layers - sum(kind in ("linear_attention", "mamba", "conv") for kind in kinds)
-        )
+        kinds = list(getattr(text, "layer_types", None) or ())
+        self._window = getattr(text, "sliding_window", None) or 0
+        self.window_layers = kinds.count("sliding_attention") if self._window else 0
+        self._delta_nets = kinds.count("linear_attention") if hasattr(text, "linear_num_value_heads") else 0
+        recurrent = sum(kind in ("linear_attention", "mamba", "conv") for kind in kinds)
+        self.attention_layers = max(1, self.layers - recurrent - self.window_layers)
+        """Those that attend to the whole sequence."""
         self.heads: int = text.num_attention_heads
         if latent := getattr(text, "kv_lora_rank", None):
             self.attention_width = self.heads * (text.qk_nope_head_dim + text.qk_rope_head_dim + text.v_head_dim) // 2
@@ -64,6 +70,21 @@ class Shape:
         """The KV cache of one token on one rank. Where KV heads are too few, several ranks hold each."""
         width = 2 * stored_head_size(self._kv_width // 2) if kv_cache == "int8" else self._kv_width
         return 2 * self.attention_layers * max(1, self._kv_heads // ranks) * width
+
+    def sequence_bytes(self, ranks: int, strict: bool, kv_cache: str = "bf16") -> int:
+        """What a sequence of any length adds to the cache on one rank: its windows and its delta nets' states."""
+        one_layer = self.cache_bytes(ranks, kv_cache) // self.attention_layers
+        windows = self.window_layers * (self._window + KEY_TILE) * one_layer  # a window starts inside a block
+        if not self._delta_nets:
+            return windows
+        text = self.config.get_text_config()
+        heads, key, value = text.linear_num_value_heads, text.linear_key_head_dim, text.linear_value_head_dim
+        channels, taps = 2 * text.linear_num_key_heads * key + heads * value, text.linear_conv_kernel_dim
+        # vLLM's own model has an FP32 state and the convolution's earlier inputs.
+        page = (
+            delta_page_size(heads, value, channels, taps) if strict else 2 * heads * key * value + (taps - 1) * channels
+        )
+        return windows + 2 * self._delta_nets * page // ranks
 
     def quantized_layers(self, spec: ExecutionSpec | None) -> int:
         """How many expert layers the spec quantizes."""

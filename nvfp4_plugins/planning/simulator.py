@@ -59,7 +59,8 @@ class _Samplers:
         first = lengths[: job.work.batch]
         # A long response stays longer, so the running ones are longer than the average.
         self._context = job.work.prompt + (first**2).sum() / (2 * first.sum())
-        self.slots = self._count * int(min(MAX_SEQUENCES, placement.cache_tokens // self._context))
+        room = placement.cache_tokens // (self._context + placement.sequence_tokens)
+        self.slots = self._count * int(min(MAX_SEQUENCES, room))
         self._free = [0.0] * min(self.slots, lengths.size)
         self.starts, self.ends = np.empty((2, 0, job.work.samples))
         self.iteration, self.seconds = 0.0, 0.0

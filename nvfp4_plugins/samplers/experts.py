@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
+from ..models.experts import BIASES, arrange_bias
+from ..operands import Clamp
 from ..ops.experts import combine
 from ..ranks import ALONE, Ranks
 from ..spec import ExecutionSpec
@@ -19,12 +22,30 @@ def run_experts(store: ExpertStore, hidden: Tensor, top_k_index: Tensor, top_k_w
 
 
 class StoredExperts(nn.Module):
-    """Takes the place of a transformers experts module. `shape` is that of its `down_proj`."""
+    """Takes the place of a transformers experts module. `shape` is [experts, hidden size, intermediate size]."""
 
-    def __init__(self, layer: int, shape: Sequence[int], spec: ExecutionSpec, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self,
+        layer: int,
+        shape: Sequence[int],
+        spec: ExecutionSpec,
+        ranks: Ranks = ALONE,
+        *,
+        biased: bool = False,
+        clamp: Clamp | None = None,
+    ) -> None:
         super().__init__()
         experts, hidden, inner = shape
-        self.nvfp4_store = ExpertStore(self, layer, experts, hidden, inner, spec, ranks)
+        self.nvfp4_store = ExpertStore(self, layer, experts, hidden, inner, spec, ranks, clamp)
+        for name, size in zip(BIASES, (2 * inner, hidden)) if biased else ():
+            bias = torch.zeros(len(self.nvfp4_store.held), size, dtype=torch.bfloat16)
+            self.register_parameter(name, nn.Parameter(bias, requires_grad=False))
+
+    @torch.no_grad()
+    def load_bias(self, name: str, bias: Tensor) -> None:
+        """Takes one of `BIASES` for all experts, as transformers holds it."""
+        held = self.nvfp4_store.held
+        self.get_parameter(name).copy_(arrange_bias(bias[held.start : held.stop], name))
 
     def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return run_experts(self.nvfp4_store, hidden, top_k_index, top_k_weights)

@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..decoder.blocks import Attention, Body, DeltaNet, Experts, Layer, Linear, Moe, Norm, Router
+from ..decoder.blocks import Attention, Body, DeltaNet, Experts, LatentAttention, Layer, Linear, Moe, Norm, Router
 from ..decoder.forward import Decoder, Stream, Waves, router_logits, sigmoid_scores
-from ..operands import DeltaWeights, Rotation
+from ..operands import DeltaWeights, LatentRotation, Rotation
 from ..ops import fused
 from ..ops import strict as ops
 from ..ranks import Ranks
 from .parameters import Parameters, own_heads
 
-PagedAttention = Callable[[Attention, Tensor, Tensor, Tensor, Rotation | None], Tensor]
-"""An engine's call of `ops.paged_attention` on a layer's cache: (block, q, k, v, rotation) to this rank's heads."""
+PagedAttention = Callable[..., Tensor]
+"""An engine's call of `ops.paged_attention` on a layer's cache: (block, q, k, v, rotation) to this rank's heads.
+
+For latent attention it calls `paged_latent_attention`, with (block, q, latent, up, rotation).
+A block with sinks adds this rank's as a last argument."""
 Recurrence = Callable[[DeltaNet, Tensor, Tensor, Tensor, DeltaWeights], Tensor]
 """An engine's call of `ops.delta_net` on a layer's cache: (block, x, a, b, weights) to this rank's heads."""
 
@@ -55,7 +58,8 @@ class FusedDecoder(Decoder):
 
     def router(self, block: Router, x: Tensor) -> tuple[Tensor, Tensor | None]:
         module = self._modules[block]
-        return router_logits(block, x, module.weight), getattr(module, block.bias) if block.bias else None
+        logits = router_logits(block, x, module.weight, module.bias if block.biased else None)
+        return logits, getattr(module, block.bias) if block.bias else None
 
     def experts(self, block: Experts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         return self._modules[block](x, index, weights)
@@ -63,7 +67,8 @@ class FusedDecoder(Decoder):
     def attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None = None) -> Tensor:
         if block.q.heads is None:  # every rank has computed all heads
             q, k, v = (x[:, own_heads(x.shape[1], self._ranks)] for x in (q, k, v))
-        return self._ranks.join(self._attention(block, q, k, v, rotation).view(len(q), -1))
+        sinks = [self._modules[block].sinks] if block.sinks else []
+        return self._ranks.join(self._attention(block, q, k, v, rotation, *sinks).view(len(q), -1))
 
     def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         module, taps = self._modules[block], self._modules[block.convolution].weight[:, 0]
@@ -79,6 +84,11 @@ class FusedDecoder(Decoder):
             return self.attend(block, q, k, v, Rotation(*self.waves, *weights, q_norm.eps))
         q, k, v = self.limit_heads(block, q, k, v)
         return self.attend(block, q, k, v, Rotation(*self.waves))
+
+    def rotate_and_attend_latent(self, block: LatentAttention, q: Tensor, compressed: Tensor) -> Tensor:
+        norm, up = self._modules[block.kv_norm].weight, self._modules[block.kv_up].weight
+        rotation = LatentRotation(*self.waves, block.interleaved, norm, block.kv_norm.eps)
+        return self._ranks.join(self._attention(block, q, compressed, up, rotation).view(len(q), -1))
 
     def add_and_norm(self, block: Norm, stream: Stream) -> tuple[Tensor, Tensor]:
         if stream.branch is None:

@@ -17,6 +17,7 @@ from ..decoder.blocks import (
     DeltaNet,
     Description,
     Experts,
+    LatentAttention,
     Linear,
     Mlp,
     Norm,
@@ -70,6 +71,9 @@ class Parameters:
         for block, module in self.modules.items():
             if isinstance(block, Attention):
                 self._stack([block.q, block.k, block.v])
+                module.rows = own_heads(block.heads, ranks)  # of the sinks
+            elif isinstance(block, LatentAttention):
+                self._stack([block.q_down or block.q, block.kv_down])
             elif isinstance(block, DeltaNet):
                 self._split_delta_net(block)
             elif isinstance(block, Mlp):
@@ -79,7 +83,8 @@ class Parameters:
 
     def _module(self, block: Block, spec: ExecutionSpec, layer: int, layers: int) -> nn.Module:
         if isinstance(block, Experts):
-            return StoredExperts(layer, block.tensors()["down_proj"], spec.for_layer(layer, layers), self._ranks)
+            shape, spec = (block.count, block.width, block.inner), spec.for_layer(layer, layers)
+            return StoredExperts(layer, shape, spec, self._ranks, biased=block.biased, clamp=block.clamp)
         module: Any = nn.Module()
         if isinstance(block, Body):
             module.layers = nn.ModuleList()
@@ -87,7 +92,7 @@ class Parameters:
         module.centred = centred = isinstance(block, Norm) and block.centred
         for name, size in {} if isinstance(block, Linear) else block.tensors().items():
             dtype = torch.float32 if centred or (isinstance(block, Router) and name == block.bias) else torch.bfloat16
-            if isinstance(block, DeltaNet | Convolution):
+            if isinstance(block, Attention | DeltaNet | Convolution):
                 size = (size[0] // self._ranks.size, *size[1:])
             module.register_parameter(name, _parameter(torch.empty(size, dtype=dtype)))
         return module

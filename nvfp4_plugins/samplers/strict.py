@@ -16,6 +16,7 @@ from ..operands import DeltaWeights
 from ..ranks import Ranks, check_heads
 from ..spec import ExecutionSpec
 from ..sync.manifest import Manifest
+from .experts import StoredExperts
 from .fused import FusedDecoder, PagedAttention, project
 from .parameters import Parameters
 
@@ -66,7 +67,10 @@ class StrictModel(nn.Module):
             source = self.manifest.dense[name].source
             path, _, attribute = source.rpartition(".")
             owner = self.model.get_submodule(path)
-            own = tensor[getattr(owner, "rows", slice(None))]
-            getattr(owner, attribute).copy_(forward.centred_factor(own) if owner.centred else own)
+            if isinstance(owner, StoredExperts):
+                owner.load_bias(attribute, tensor)
+            else:
+                own = tensor[getattr(owner, "rows", slice(None))]
+                getattr(owner, attribute).copy_(forward.centred_factor(own) if owner.centred else own)
             written.add(f"model.{source}")
         return written

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .. import record
 from ..errors import SettingError
-from ..models.layout import skeleton
+from ..models.layout import skeleton, transformers_config
+from ..models.remote_code import drop_remote_code
 from ..ranks import Ranks
 from ..sync.manifest import Manifest
 from ..sync.receiver import Receiver
@@ -31,7 +32,9 @@ def dense_parameters(model: Any) -> dict[str, Tensor]:
 
 def engine_manifest(config: Any) -> Manifest:
     """The manifest for an engine's config, which may be of a class that transformers builds no model from."""
-    settings, spec = record.as_trained(config).to_dict(), record.read_record(getattr(config, record.KEY))
+    settings = transformers_config(record.as_trained(config)).to_dict()
+    spec = record.read_record(getattr(config, record.KEY))
+    drop_remote_code(settings)
     if (family := settings.pop("model_type")) not in transformers.CONFIG_MAPPING:
         raise SettingError(f"{record.METHOD} needs a model that transformers knows, and {family} is not one")
     return Manifest(skeleton(transformers.AutoConfig.for_model(family, **settings)), spec)

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from .. import record
 from ..errors import SyncError
+from ..models.experts import from_gpt_oss
 from ..models.layout import layer_index
 from . import wire
-from .writer import Writer
+from .writer import Writer, check_unquantized
 
 MARK = "nvfp4.export"
 """The tensor that repeats an export's `quantization_config`, as an engine that reloads reads no config."""
@@ -52,6 +53,13 @@ def read_checkpoint(writer: Writer, name: str, tensor: Tensor) -> None:
     if expert is not None:
         return writer.write_matrix(layer, expert, projection, tensor)
     experts, (rows, columns) = manifest.layers[layer].experts, manifest.layers[layer].matrix_shape(projection)
+    if manifest.gpt_oss:
+        if tensor.shape != (experts, columns, rows):
+            raise SyncError(f"{name} is of shape {tuple(tensor.shape)}, not {experts, columns, rows}")
+        check_unquantized(name, tensor)
+        for expert, matrix in enumerate(tensor.split(1)):
+            writer.write_matrix(layer, expert, projection, from_gpt_oss(matrix.to(writer.device), projection)[0])
+        return
     if tensor.shape != (experts, rows, columns):
         if not (manifest.may_be_transposed and tensor.shape == (experts, columns, rows)):
             raise SyncError(f"{name} is of shape {tuple(tensor.shape)}, not {experts, rows, columns}")

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from ..format import PackedWeight, named_parts
+from ..models.experts import is_gpt_oss, shapes
 from ..models.layout import checkpoint_names, find_experts, layer_count, tied_head
 from ..models.unused import Unused
 from ..spec import ExecutionSpec
 
 
 class Dense(NamedTuple):
-    """A tensor outside the routed experts."""
+    """A tensor other than the routed experts' matrices."""
 
     source: str
     """Its name in the transformers model."""
@@ -51,8 +52,10 @@ class Manifest:
         self.spec, count = spec, layer_count(model.config)
         self.layers: dict[int, Experts] = {}
         for index, (name, module) in sorted(find_experts(model, spec).items()):
-            experts, hidden, inner = _shape(module.down_proj)
+            experts, hidden, inner = shapes(module)[1]
             self.layers[index] = Experts(name, experts, hidden, inner, spec.for_layer(index, count))
+        self.gpt_oss = is_gpt_oss(module)
+        """Whether the model and its checkpoints hold the experts as `models.experts.from_gpt_oss` takes them."""
 
         state, saved = model.state_dict(keep_vars=True), checkpoint_names(model, spec)
         self.dense = {name: Dense(own, _shape(state[own]), _dtype(state[own])) for own, name in saved.items()}

@@ -1,5 +1,6 @@
 """The learner's side of a sync."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ..errors import SyncError
 from ..format import named_parts
+from ..models.experts import from_gpt_oss
 from ..models.layout import PROJECTIONS, UNTIE
 from ..ops.backend import describe
 from ..ops.checksum import checksum
@@ -22,7 +24,7 @@ class Share(NamedTuple):
     """In a state dict, an expert weight that the host spreads over ranks in a way of its own."""
 
     experts: Tensor
-    """This rank's whole experts, [E, N, K]. E may be 0."""
+    """This rank's whole experts, in the layout of transformers' module. E may be 0."""
     gather: Callable[[Tensor], Tensor]
     """Turns a tensor with one entry for each of those into one for all experts. Every rank calls it."""
 
@@ -86,13 +88,17 @@ class Sender:
         for index, layer in self._manifest.layers.items():
             for projection in PROJECTIONS:
                 source = f"{layer.source}.{projection}"
-                for part, tensor in _pack_then_gather(state[source], device, layer.spec):
+                pack = functools.partial(self._pack, projection, layer.spec)
+                for part, tensor in _pack_then_gather(state[source], device, pack):
                     step = max(1, max_bytes // tensor[0].nbytes)
                     for first in range(0, len(tensor), step):
                         piece = wire.Piece(index, projection, part, first, min(first + step, len(tensor)))
                         yield source, piece.name, tensor[piece.first : piece.end]
         for name, dense in sorted(self._manifest.dense.items(), key=lambda item: -item[1].dtype.itemsize):
             yield dense.source, name, _whole(state[dense.source], device, dense.dtype)
+
+    def _pack(self, projection: str, spec: ExecutionSpec, weight: Tensor) -> dict[str, Tensor]:
+        return named_parts(pack_weight(from_gpt_oss(weight, projection) if self._manifest.gpt_oss else weight, spec))
 
 
 def _whole(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -101,19 +107,19 @@ def _whole(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def _pack_then_gather(
-    weight: Tensor | Share, device: torch.device, spec: ExecutionSpec
+    weight: Tensor | Share, device: torch.device, pack: Callable[[Tensor], dict[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
     if isinstance(weight, Share):
-        for part, local in named_parts(pack_weight(weight.experts.to(device), spec)).items():
+        for part, local in pack(weight.experts.to(device)).items():
             yield part, weight.gather(local)
         return
     weight = weight.detach().to(device, non_blocking=True)
     if isinstance(weight, DTensor) and not set(weight.placements) <= {Shard(0), Replicate()}:
         weight = weight.bfloat16().full_tensor()  # type: ignore[attr-defined]  # these shards cut through experts
     if not isinstance(weight, DTensor):
-        yield from named_parts(pack_weight(weight, spec)).items()
+        yield from pack(weight).items()
         return
-    for part, local in named_parts(pack_weight(weight.to_local(), spec)).items():
+    for part, local in pack(weight.to_local()).items():
         whole = torch.empty(len(weight), *local.shape[1:], device="meta")
         shards = DTensor.from_local(
             local, weight.device_mesh, weight.placements, shape=whole.shape, stride=whole.stride()

@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 from ..errors import SettingError
 from ..format import PackedWeight, Weight, named_parts, weight_from_parts
+from ..models.experts import BIASES
 from ..models.layout import PROJECTIONS
+from ..operands import Clamp, ExpertExtras
 from ..ops.experts import PackedExperts, check_shapes, is_finite, pack_weight
 from ..ranks import ALONE, Ranks
 from ..spec import ExecutionSpec
@@ -24,11 +26,11 @@ class ExpertStore:
 
     def __init__(
         self, module: nn.Module, layer: int, experts: int, hidden: int, inner: int, spec: ExecutionSpec,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = ALONE, clamp: Clamp | None = None,
     ) -> None:  # fmt: skip
         if experts < ranks.size:
             raise SettingError(f"{ranks.size} ranks cannot share {experts} experts: lower the tensor parallel size")
-        self._module, self.layer, self.spec = module, layer, spec
+        self._module, self.layer, self.spec, self._clamp = module, layer, spec, clamp
         self.experts, self.hidden, self.inner = experts, hidden, inner
         self.ranks, self.held = ranks, ranks.share(experts)
         own = Experts("", len(self.held), hidden, inner, spec)
@@ -44,8 +46,10 @@ class ExpertStore:
         return {key: getattr(self._module, name) for key, name in self._names.items()}
 
     def packed(self) -> PackedExperts:
-        """This rank's experts, ready to run."""
-        return PackedExperts(self._weight("gate_up_proj"), self._weight("down_proj"), self.spec)
+        """This rank's experts, ready to run. Their biases, if any, are the module's own parameters."""
+        gate_up_bias, down_bias = map(self._module._parameters.get, BIASES)
+        extras = ExpertExtras(gate_up_bias, down_bias, self._clamp)
+        return PackedExperts(self._weight("gate_up_proj"), self._weight("down_proj"), self.spec, extras)
 
     def _weight(self, projection: str) -> Weight:
         return weight_from_parts([tensor for (name, _), tensor in self.parts().items() if name == projection])

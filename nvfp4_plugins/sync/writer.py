@@ -179,6 +179,10 @@ class Writer:
             yield from (self._locate(layer, expert, half) for half in {"gate_proj", "up_proj"} - halves.keys())
 
 
+def check_unquantized(name: str, tensor: Tensor) -> None:
+    _check(name, tensor, tensor.shape, _UNQUANTIZED)
+
+
 def _check(name: str, tensor: Tensor, shape: Iterable[int], dtypes: tuple[torch.dtype, ...]) -> None:
     if tensor.dtype not in dtypes:
         remedy = ": use an unquantized checkpoint" if dtypes is _UNQUANTIZED else ""

@@ -10,6 +10,7 @@ from tiny import FAMILIES, tiny_config, tiny_model
 from nvfp4_plugins import ExecutionSpec, convert, pack_experts, record
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.models.alignment import resolve_alignment
+from nvfp4_plugins.models.experts import operands
 from nvfp4_plugins.models.layout import find_experts, skeleton
 
 SPEC = ExecutionSpec(alignment="experts")
@@ -25,7 +26,7 @@ def test_families_convert_and_train(family):
     assert list(model.state_dict()) == names
     for _, module in find_experts(model, SPEC).values():
         inputs = routed(5, 64, 6, 2)
-        assert same_bits(module(*inputs), pack_experts(module.gate_up_proj, module.down_proj, SPEC)(*inputs))
+        assert same_bits(module(*inputs), pack_experts(*operands(module, SPEC))(*inputs))
     model(IDS, labels=IDS).loss.backward()
     assert [name for name, p in model.named_parameters() if not p.grad.any() or not p.grad.isfinite().all()] == []
 
@@ -71,7 +72,7 @@ def test_recompute_gives_the_same_gradients(alignment):
     ("family", "changes", "message"),
     [
         ("qwen3", {}, "no layer to convert"),
-        ("gpt_oss", {"num_local_experts": 4}, "has biases"),
+        ("nemotron_h", {}, "has no gate projection"),
         ("qwen3_moe", {"hidden_act": "gelu"}, "not SiLU"),
         ("qwen3_moe", {"moe_intermediate_size": 40}, "intermediate size is 40"),
         ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "already quantized.*`nvfp4 dequantize"),
@@ -85,11 +86,16 @@ def test_other_layouts_are_refused_with_the_reason(family, changes, message):
 
 @pytest.mark.parametrize(
     ("family", "alignment", "reason"),
-    [("deepseek_v3", "auto", "the model is deepseek_v3"), ("qwen3_moe", "experts", "alignment=experts is set")],
+    [("minimax_m2", "auto", "the model is minimax_m2"), ("qwen3_moe", "experts", "alignment=experts is set")],
 )
 def test_the_8_bit_cache_is_refused_without_strict(family, alignment, reason):
     with pytest.raises(SettingError, match=f"needs strict alignment.* {reason}.* or set kv_cache=bf16"):
         convert(tiny_model(family), ExecutionSpec.preset("fast", alignment=alignment))
+
+
+def test_the_8_bit_cache_is_refused_for_latent_attention():
+    with pytest.raises(SettingError, match="not for models with latent attention: set kv_cache=bf16"):
+        convert(tiny_model("glm4_moe_lite"), ExecutionSpec.preset("fast"))
 
 
 def test_fp16_is_refused():
@@ -100,7 +106,11 @@ def test_fp16_is_refused():
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (tiny_config("deepseek_v3"), "the model is deepseek_v3"),
+        (tiny_config("minimax_m2"), "the model is minimax_m2"),
+        (tiny_config("deepseek_v3", kv_lora_rank=1024), "kv_lora_rank=1024"),
+        (tiny_config("deepseek_v3", num_key_value_heads=2), "2 KV heads"),
+        (tiny_config("deepseek_v3", scoring_func="softmax"), "scoring_func=softmax"),
+        (tiny_config("gpt_oss", sliding_window=None), "have no sliding_window"),
         (tiny_config("mixtral", sliding_window=16), "sliding window"),
         (tiny_config(head_dim=20), "head size is 20"),
         (tiny_config(is_causal=False), "is_causal=False"),

@@ -109,15 +109,16 @@ def test_a_shared_tensor_scale_fails_the_context_swap(folder):
     assert causes(report)[0] == ("activation_scale", 0) and report["controls"]["context_swap"] > 0.01
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt_oss"])  # its learner is eager too
 def test_plain_bf16_in_every_family(tmp_path, family):
     tiny_model(family).save_pretrained(tmp_path / "model")
     report = run(tmp_path, None, engine_arguments={"attn_implementation": "eager"})
     assert [cause for cause, _ in causes(report)] == ["attention"] and 0 < report["logprob_gap"]["mean"] < 0.1
 
 
-def test_a_strict_pair_with_delta_nets_and_a_vision_tower_is_clean(tmp_path):
-    tiny_model("qwen3_5_moe").save_pretrained(tmp_path / "model")
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v3", "gpt_oss"])
+def test_a_strict_pair_with_delta_nets_latent_attention_or_windows_is_clean(tmp_path, family):
+    tiny_model(family).save_pretrained(tmp_path / "model")
     report = run(tmp_path, sequences=2, tokens=4)
     assert causes(report) == [("clean", None)] and report["alignment"] == "strict"
 

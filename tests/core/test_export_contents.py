@@ -159,7 +159,7 @@ def test_every_file_is_kept_or_the_export_fails(tmp_path, folder, capsys):
         ("qwen3_moe", [], True),
         ("qwen3_moe", ["--nvfp4=alignment=experts"], False),
         ("qwen3_moe", ["--nvfp4=alignment=quantizer"], False),
-        ("deepseek_v3", [], False),
+        ("minimax_m2", [], False),
     ],
 )
 def test_only_strict_alignment_is_promised_bit_for_bit(tmp_path, folder, capsys, family, options, exact):

@@ -14,6 +14,7 @@ from nvfp4_plugins.export import streamed
 from nvfp4_plugins.export.modelopt import one_outer_scale
 from nvfp4_plugins.export.source import open_source
 from nvfp4_plugins.export.weights import Weights
+from nvfp4_plugins.models.experts import operands
 from nvfp4_plugins.models.loading import load_model
 
 MODELOPT = "--format=modelopt"
@@ -99,7 +100,7 @@ def test_the_streamed_pass_equals_the_whole_model(tmp_path, family):
     model, weights = convert(load_model(str(tmp_path))), Weights(open_source(str(tmp_path)), spec)
 
     def run(layer, *inputs):
-        return experts(*inputs, *model.get_submodule(weights.layers[layer][0]).parameters(), spec)
+        return experts(*inputs, *operands(model.get_submodule(weights.layers[layer][0]), spec))
 
     states, logprobs = streamed.forward(weights, prompts, run, "testing")
     want = model(torch.tensor(prompts, device=DEVICE), use_cache=False).logits.float().log_softmax(-1)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, relative_error, same_bits
 from paged import Paged, sampler_of
-from tiny import HYBRID_FAMILIES, STRICT_FAMILIES, tiny_config, tiny_model
+from tiny import DESCRIBED, HYBRID_FAMILIES, tiny_config, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.decoder import obstacles
@@ -26,6 +26,12 @@ FEATURES = {
     "qwen2_moe": {"norm_topk_prob": True, "decoder_sparse_step": 2},
     "glm4_moe": {"use_qk_norm": True, "n_shared_experts": 2, "n_routed_experts": 12, "num_experts_per_tok": 3},
     "qwen3_next": {"attention_bias": True, "mlp_only_layers": [0], "linear_conv_kernel_dim": 3},
+    "deepseek_v3": {
+        "attention_bias": True,
+        "rope_parameters": {**YARN, "mscale": 0.5, "mscale_all_dim": 1.0},
+        **{"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "n_shared_experts": 2},
+    },
+    "glm4_moe_lite": {"q_lora_rank": None, "rope_interleave": False},
     "olmoe": {"attention_bias": True, "norm_topk_prob": True},
     "granitemoe": {"attention_bias": True, "attention_multiplier": 0.5, "embedding_multiplier": 2.0},
 }
@@ -115,7 +121,7 @@ def test_without_any_one_feature_it_is_not(family, monkeypatch):
 
 
 def test_the_tests_cover_the_registry_and_every_feature_of_the_blocks():
-    assert {*STRICT_FAMILIES, *HYBRID_FAMILIES} == set(FAMILIES)
+    assert set(DESCRIBED) == set(FAMILIES)
     configs = (tiny_config(family, **copy.deepcopy(FEATURES.get(family, {}))) for family in FAMILIES)
     covered = {feature for config in configs for feature in features(describe(config))}
     optional = {

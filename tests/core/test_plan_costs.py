@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from helpers import ROOT
 from plans import FAST, STRICT, make_job, qwen3
-from tiny import FAMILIES, tiny_config, tiny_model
+from tiny import FAMILIES, LATENT_FAMILIES, QWEN35_35B_WIDTHS, tiny_config, tiny_model
 
+from nvfp4_plugins.decoder.blocks import DeltaNet
+from nvfp4_plugins.decoder.families import describe
 from nvfp4_plugins.planning.costs import _ATTENTION_BACKWARD, _SLOWER_CACHE, Costs
 from nvfp4_plugins.planning.gpus import GIB, GPUS
 from nvfp4_plugins.planning.job import CpuTimes
@@ -149,10 +151,21 @@ def test_each_choice_of_arithmetic_has_its_price():
 def test_the_shape_of_each_family(family):
     shape, model = Shape(tiny_config(family)), tiny_model(family)
     assert shape.parameters == model.num_parameters() and shape.top_k == 2 and shape.dense > 0
-    assert bool(shape.shared) == (family not in ("qwen3_moe", "mixtral", "olmoe"))
-    if family != "deepseek_v3":  # whose latent cache transformers expands, and the engines do not
+    assert bool(shape.shared) == (family not in ("qwen3_moe", "mixtral", "olmoe", "gpt_oss"))
+    if family not in LATENT_FAMILIES:  # whose latent cache transformers may expand, and the engines do not
         layers = model(model.dummy_inputs["input_ids"][:1, :1], use_cache=True).past_key_values.layers
         held = [layer for layer in layers if getattr(layer, "keys", None) is not None]
+        held = [layer for layer in held if not layer.is_sliding]
         assert shape.cache_bytes(1) == sum(layer.keys.nbytes + layer.values.nbytes for layer in held)
     else:
-        assert shape.cache_bytes(1) == shape.cache_bytes(4) == 2 * 2 * (16 + 8)
+        assert shape.cache_bytes(1) == shape.cache_bytes(4) == 2 * 2 * (32 + 8)
+
+
+def test_windows_and_delta_nets_take_room_for_each_sequence():
+    hybrid = Shape(config := tiny_config("qwen3_next", **QWEN35_35B_WIDTHS))
+    (block,) = describe(config).body.mixers(DeltaNet)
+    assert hybrid.sequence_bytes(2, strict=True) == 2 * block.page_size(2)
+    assert hybrid.sequence_bytes(1, strict=False) == 4 * 32 * 128 * 128 + 2 * 3 * 8192
+    windowed = Shape(tiny_config("gpt_oss", sliding_window=128))
+    assert windowed.sequence_bytes(1, strict=True) == 192 * windowed.cache_bytes(1)
+    assert Shape(tiny_config()).sequence_bytes(1, strict=True) == 0

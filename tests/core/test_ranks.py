@@ -89,10 +89,12 @@ def test_a_fault_that_one_rank_sees_stops_all_until_a_whole_update():
 WIDE = [("qwen3_moe", 8, {**QWEN3_30B_WIDTHS, "num_experts": 16})]
 TINY = [("qwen3_moe", 2, {}), ("qwen2_moe", 4, {}), ("mixtral", 4, {}), ("granitemoe", 2, {}), ("olmoe", 4, {})]
 TINY += [("glm4_moe", 2, {"num_hidden_layers": 3})]
+OTHERS = [("deepseek_v3", 2, {"num_hidden_layers": 3}), ("gpt_oss", 4, {})]
+OTHERS += [("glm4_moe_lite", 4, {"num_hidden_layers": 3, "q_lora_rank": None})]
 HYBRID = [("qwen3_next", 2, {}), ("qwen3_5_moe", 4, {"linear_num_key_heads": 4, "linear_num_value_heads": 8})]
 
 
-@pytest.mark.parametrize(("family", "size", "changes"), (WIDE + TINY[-2:] if GPU else TINY) + HYBRID)
+@pytest.mark.parametrize(("family", "size", "changes"), (WIDE + TINY[-2:] if GPU else TINY) + HYBRID + OTHERS)
 def test_the_strict_model(family, size, changes):
     """With more ranks than key heads, biases, a shared expert, a tied head and a norm that spans all heads."""
     model = convert(tiny_model(family, device=DEVICE, vocab_size=336, **changes), SPEC)

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from helpers import relative_error, same_bits
-from tiny import HYBRID_FAMILIES, STRICT_FAMILIES, tiny_model
+from tiny import DESCRIBED, HYBRID_FAMILIES, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.errors import SettingError
@@ -12,7 +12,7 @@ from nvfp4_plugins.reference import experts as reference_experts
 from nvfp4_plugins.reference import strict as reference
 
 STRICT = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
-each_family = pytest.mark.parametrize("family", STRICT_FAMILIES + HYBRID_FAMILIES)
+each_family = pytest.mark.parametrize("family", DESCRIBED)
 
 
 @each_family

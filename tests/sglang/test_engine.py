@@ -9,6 +9,7 @@ from helpers import DEVICE, GPU
 from learning import gaps, learner, optimizer_step, prompts, stream, with_bf16_cache
 from safetensors.torch import load_file
 from sglang_engines import SESSIONS, engine, reload, resolved, sample, update
+from tiny import DEEPSEEK_YARN
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.standins.environment import SGLANG_ARGUMENTS
@@ -91,10 +92,15 @@ def test_the_8_bit_cache_has_the_learners_bits_in_about_half_the_bytes(tmp_path)
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("family", ["glm4_moe", "olmoe"])
+@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "gpt_oss"])
 def test_other_families_have_a_strict_gap_of_zero(tmp_path, family):
-    model = learner(tmp_path, STRICT, family, num_hidden_layers=3)
-    with engine(tmp_path) as started:
+    """The longest prompts take two chunks, and the responses leave gpt-oss's window and its first page behind."""
+    changes = {"gpt_oss": {"sliding_window": 20}, "deepseek_v3": {"rope_parameters": dict(DEEPSEEK_YARN)}}
+    model = learner(tmp_path, STRICT, family, num_hidden_layers=3, **changes.get(family, {}))
+    with engine(tmp_path, max_total_tokens=1 << 18) as started:
+        if family == "deepseek_v3":  # in GiB, for three layers that each hold 32 + 8 values of a token
+            (state,) = started.get_server_info()["internal_states"]
+            assert state["memory_usage"]["kvcache"] == pytest.approx(3 * 2 * 40 / 2**12, abs=0.006)
         assert gaps(model, sample(started, prompts(), 20)).max() == 0
         optimizer_step(model)
         assert gaps(model, sample(started, prompts())).mean() > 0.01

@@ -6,9 +6,11 @@ import torch
 from delta_nets import dirty_pages
 
 from nvfp4_plugins import record
+from nvfp4_plugins.decoder.blocks import LatentAttention
 from nvfp4_plugins.operands import DeltaCache, KvCache
 from nvfp4_plugins.ops import strict
 from nvfp4_plugins.ops.delta_net import delta_net
+from nvfp4_plugins.ops.latent import paged_latent_attention
 from nvfp4_plugins.ranks import ALONE
 from nvfp4_plugins.samplers.strict import StrictModel
 from nvfp4_plugins.samplers.weights import connect
@@ -56,12 +58,24 @@ class Paged:
         starts, counts = (self.table.new_tensor(values) for values in ([0, *accumulate(sizes)], ends))
         sequences = Sequences(starts, counts, self.table[[s for s, _, _ in spans]], max(sizes))
 
-        def attention(block, q, k, v, rotation):
+        def latent_attention(block, q, latent, up, rotation):
+            if block.layer not in self.caches:
+                self.caches[block.layer] = q.new_full((self.table.numel(), 64, block.cached_size), torch.nan)
+            out = q.new_full((*q.shape[:2], block.value_size), torch.nan)
+            paged_latent_attention(
+                q, latent, up, self.caches[block.layer], slots, sequences, block.scale, out, rotation
+            )
+            return out
+
+        def attention(block, q, k, v, rotation, sinks=None):
+            if isinstance(block, LatentAttention):
+                return latent_attention(block, q, k, v, rotation)
             if block.layer not in self.caches:
                 kind = self.model.manifest.spec.kv_cache
                 self.caches[block.layer] = dirty_cache(self.table.numel(), *k.shape[1:], kind, k.device)
             out = q.new_full(q.shape, torch.nan)
-            strict.paged_attention(q, k, v, self.caches[block.layer], slots, sequences, block.scale, out, rotation)
+            cache, extras = self.caches[block.layer], {"window": block.window, "sinks": sinks}
+            strict.paged_attention(q, k, v, cache, slots, sequences, block.scale, out, rotation, **extras)
             return out
 
         def recur(block, x, a, b, weights):

@@ -5,6 +5,7 @@ from helpers import DEVICE, same_bits
 
 from nvfp4_plugins import convert, pack_experts, record
 from nvfp4_plugins.format import named_parts
+from nvfp4_plugins.models.experts import operands
 from nvfp4_plugins.models.layout import checkpoint_names, find_experts
 from nvfp4_plugins.sync.manifest import Manifest
 from nvfp4_plugins.sync.receiver import Receiver
@@ -42,6 +43,6 @@ class Holder:
         pairs = [(self.dense[saved], state[name].to(self.dense[saved].dtype)) for name, saved in self.names.items()]
         for index, (_, module) in find_experts(model, self.spec).items():
             store = self.stores[index]
-            fresh = pack_experts(module.gate_up_proj, module.down_proj, store.spec)
+            fresh = pack_experts(*operands(module, store.spec))
             pairs += [(held, named_parts(getattr(fresh, name))[part]) for (name, part), held in store.parts().items()]
         return all(same_bits(*pair) for pair in pairs)

@@ -39,7 +39,14 @@ GROUPED = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
-LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+LATENT = {
+    "kv_lora_rank": 32,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+    "num_key_value_heads": 4,
+}
 GRANITE = {
     "embedding_multiplier": 12.0,
     "residual_multiplier": 0.22,
@@ -55,13 +62,30 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 6},
     "olmoe": {"num_experts": 6, "clip_qkv": 2.0},
     "granitemoe": {"num_local_experts": 6, "attention_multiplier": 0.2, **GRANITE},
-    "deepseek_v3": {**GROUPED, **LATENT, "num_key_value_heads": 4},
+    "deepseek_v3": {**GROUPED, **LATENT},
     "glm4_moe": {**GROUPED, **GLM},
+    "gpt_oss": {"num_local_experts": 6, "head_dim": 16, "sliding_window": 4},
+    "glm4_moe_lite": {**GROUPED, **LATENT, "routed_scaling_factor": 1.8},
 }
 STRICT_FAMILIES = ["qwen3_moe", "mixtral", "granitemoe", "qwen2_moe", "olmoe", "glm4_moe"]
+LATENT_FAMILIES = ["deepseek_v3", "glm4_moe_lite"]
 HYBRID_FAMILIES = ["qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text"]
+DESCRIBED = [*STRICT_FAMILIES, *HYBRID_FAMILIES, *LATENT_FAMILIES, "gpt_oss"]
 TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0], "mrope_interleaved": True}
+DEEPSEEK_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+DEEPSEEK_CODE = {
+    "AutoConfig": "configuration_deepseek.DeepseekV3Config",
+    "AutoModel": "modeling_deepseek.DeepseekV3Model",
+    "AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM",
+}
 QWEN3_30B_WIDTHS = {
     "hidden_size": 2048,
     "moe_intermediate_size": 768,
@@ -104,6 +128,34 @@ GLM_45_AIR_WIDTHS = {
     "initializer_range": 0.02,
     "max_position_embeddings": 131072,
 }
+GLM_47_FLASH_WIDTHS = {
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "moe_intermediate_size": 1536,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 20,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "initializer_range": 0.02,
+    "max_position_embeddings": 202752,
+}
+GPT_OSS_20B_WIDTHS = {
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "initializer_range": 0.02,
+    "max_position_embeddings": 131072,
+}
 
 
 def tiny_config(family="qwen3_moe", **changes):
@@ -126,6 +178,10 @@ def tiny_model(family="qwen3_moe", dtype=torch.bfloat16, device="cpu", **changes
         for module in model.modules():
             if hasattr(module, "A_log"):  # as they start out, the heads forget a token at once
                 module.A_log.copy_(torch.linspace(-5, 0, len(module.A_log)))
+            if hasattr(module, "sinks"):
+                module.sinks.normal_()
+            if hasattr(module, "gate_up_proj_bias"):  # so that the activation clamps some values
+                module.gate_up_proj_bias[:, :4] += module.gate_up_proj_bias.new_tensor([10, 0, 0, -10])
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer += 0.1 * torch.randn_like(buffer)

@@ -17,10 +17,17 @@ def train_and_export(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     settings = {"mesh": init_device_mesh("cpu", (2,)), "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
     # Five experts shard unevenly, and one leaves a rank empty.
-    for preset, experts in (("default", 5), ("miles", 1)):
+    for family, preset, experts in (
+        ("gpt_oss", "default", 5),
+        ("deepseek_v3", "default", 5),
+        ("qwen3_moe", "miles", 1),
+    ):
         torch.manual_seed(0)
-        spec = ExecutionSpec.preset(preset, alignment="strict", bf16_last_layers=0.5)
-        whole = convert(tiny_model(dtype=torch.float32, num_experts=experts, num_experts_per_tok=min(2, experts)), spec)
+        spec = ExecutionSpec.preset(preset, alignment="strict", bf16_last_layers=0.5 * (family != "deepseek_v3"))
+        count = {"gpt_oss": "num_local_experts", "deepseek_v3": "n_routed_experts"}.get(family, "num_experts")
+        whole = convert(
+            tiny_model(family, torch.float32, num_experts_per_tok=min(2, experts), **{count: experts}), spec
+        )
         model, ids = copy.deepcopy(whole), torch.randint(331, (2, 4, 16))[rank]
         sender, before = Sender(model, spec), copy.deepcopy(whole.state_dict())
         for module in (*model.model.layers, model.lm_head, model):
@@ -29,9 +36,9 @@ def train_and_export(rank, folder):
         model(ids, labels=ids).loss.backward()
         torch.optim.Adam(model.parameters(), 1e-3).step()
 
-        whole.load_state_dict({name: tensor.full_tensor() for name, tensor in model.state_dict().items()})
+        whole.load_state_dict({name: tensor.full_tensor() for name, tensor in model.named_parameters()}, strict=False)
         if experts > 1:
-            assert [name for name, tensor in whole.state_dict().items() if same_bits(tensor, before[name])] == []
+            assert [name for name, tensor in whole.named_parameters() if same_bits(tensor, before[name])] == []
         sharded, single = (dict(sender(m.state_dict(), torch.device("cpu"), 5000, 1)) for m in (model, whole))
         assert list(sharded) == list(single) and all(same_bits(sharded[name], single[name]) for name in single)
     torch.distributed.destroy_process_group()

@@ -4,7 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 from ..blocks import Description
-from . import glm4_moe, granitemoe, mixtral, olmoe, qwen2_moe, qwen3_5_moe, qwen3_5_moe_text, qwen3_moe, qwen3_next
+from . import (
+    deepseek_v3,
+    glm4_moe,
+    glm4_moe_lite,
+    gpt_oss,
+    granitemoe,
+    mixtral,
+    olmoe,
+    qwen2_moe,
+    qwen3_5_moe,
+    qwen3_5_moe_text,
+    qwen3_moe,
+    qwen3_next,
+)
 
 FAMILIES: dict[str, Callable[[Any], Description]] = {
     family.__name__.rpartition(".")[2]: family.describe
@@ -18,6 +31,9 @@ FAMILIES: dict[str, Callable[[Any], Description]] = {
         qwen3_next,
         qwen3_5_moe,
         qwen3_5_moe_text,
+        deepseek_v3,
+        glm4_moe_lite,
+        gpt_oss,
     )
 }
 """By the `model_type` of a transformers config, which is also the name of the family's file."""
@@ -25,6 +41,10 @@ FAMILIES: dict[str, Callable[[Any], Description]] = {
 
 def has_delta_nets(config: Any) -> bool:
     return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
+
+
+def has_latent_attention(config: Any) -> bool:
+    return bool(getattr(config.get_text_config(), "kv_lora_rank", None))
 
 
 def describe(config: Any) -> Description:

@@ -15,6 +15,7 @@ from ..blocks import (
     Description,
     Embedding,
     Experts,
+    LatentAttention,
     Layer,
     Linear,
     Mlp,
@@ -30,6 +31,7 @@ _CLASS_ENDINGS: dict[type[Block], tuple[str, ...]] = {
     Layer: ("DecoderLayer",),
     Norm: ("RMSNorm",),
     Attention: ("Attention",),
+    LatentAttention: ("Attention",),
     Mlp: ("MLP",),
     Moe: ("SparseMoeBlock",),
     Router: ("TopKRouter",),
@@ -104,7 +106,11 @@ def moe(
 
 
 def layer(
-    config: Any, attention: Attention | DeltaNet, mlp: Mlp | Moe, branch_scale: float = 1.0, centred: bool = False
+    config: Any,
+    attention: Attention | LatentAttention | DeltaNet,
+    mlp: Mlp | Moe,
+    branch_scale: float = 1.0,
+    centred: bool = False,
 ) -> Layer:
     first, second = (
         Norm(name, config.hidden_size, config.rms_norm_eps, centred)

@@ -6,7 +6,22 @@ from ..blocks import Description, Experts, Layer, Moe, Router
 from . import common
 
 # transformers 5.9 calls the experts NaiveMoe.
-_ENDINGS: dict[Any, tuple[str, ...]] = {Moe: ("MoE",), Router: ("TopkRouter",), Experts: ("Experts", "NaiveMoe")}
+ENDINGS: dict[Any, tuple[str, ...]] = {Moe: ("MoE",), Router: ("TopkRouter",), Experts: ("Experts", "NaiveMoe")}
+
+
+def moe(config: Any) -> Moe:
+    groups = config.n_group, config.topk_group
+    return common.moe(
+        config,
+        config.n_routed_experts,
+        config.moe_intermediate_size,
+        shared=common.mlp(config, "shared_experts", config.moe_intermediate_size * config.n_shared_experts),
+        renormalize=config.norm_topk_prob,
+        scoring="sigmoid",
+        bias="e_score_correction_bias",
+        groups=groups if groups[1] < groups[0] else None,
+        scale=config.routed_scaling_factor,
+    )
 
 
 def describe(config: Any) -> Description:
@@ -15,19 +30,7 @@ def describe(config: Any) -> Description:
         attention = common.attention(config, index, bias=config.attention_bias, norms=norms)
         if index < config.first_k_dense_replace:
             return common.layer(config, attention, common.mlp(config, "mlp", config.intermediate_size))
-        groups = config.n_group, config.topk_group
-        moe = common.moe(
-            config,
-            config.n_routed_experts,
-            config.moe_intermediate_size,
-            shared=common.mlp(config, "shared_experts", config.moe_intermediate_size * config.n_shared_experts),
-            renormalize=config.norm_topk_prob,
-            scoring="sigmoid",
-            bias="e_score_correction_bias",
-            groups=groups if groups[1] < groups[0] else None,
-            scale=config.routed_scaling_factor,
-        )
-        return common.layer(config, attention, moe)
+        return common.layer(config, attention, moe(config))
 
     layers = [layer(index) for index in range(config.num_hidden_layers)]
-    return common.model(config, "Glm4Moe", layers, endings=_ENDINGS)
+    return common.model(config, "Glm4Moe", layers, endings=ENDINGS)

@@ -15,7 +15,7 @@ from .result import Result, in_one_line
 # The families of docs/support.md, by transformers' model_type.
 FAMILIES = (
     *("qwen3_moe", "qwen2_moe", "mixtral", "granitemoe", "olmoe", "glm4_moe"),
-    *("qwen3_next", "qwen3_5_moe_text", "deepseek_v3"),
+    *("qwen3_next", "qwen3_5_moe_text", "deepseek_v3", "glm4_moe_lite", "gpt_oss"),
 )
 MEGATRON = "verl's Megatron engine"
 

@@ -118,6 +118,8 @@ def _configure(arguments: Any) -> None:
         arguments.attention_backend, arguments.page_size = record.METHOD, arguments.page_size or KEY_TILE
         # The spec chooses the cache. To SGLang the 8-bit one is a BF16 cache with narrower heads.
         arguments.kv_cache_dtype = "auto"
+        # Our attention has one page table for all layers, so those with a window keep their earlier keys too.
+        arguments.disable_hybrid_swa_memory = True
     elif config.model_type == "mixtral":
         raise SettingError("SGLang's quantized Mixtral has no fused experts: use strict alignment, or vLLM")
     arguments.json_model_override_args = json.dumps(overrides)

@@ -38,9 +38,11 @@ class _Probe:
             held = module.nvfp4_store.packed()
             plain_parts = ([part.data for part in weight_parts(w)] for w in (held.gate_up_proj, held.down_proj))
             gate_up, down = map(weight_from_parts, plain_parts)
-            return PackedExperts(gate_up, down, held.spec)
+            extras = held.extras._make(part.data if isinstance(part, Tensor) else part for part in held.extras)
+            return PackedExperts(gate_up, down, held.spec, extras)
         # SGLang's other backends, and its CPU kernels, shuffle the weights.
         plain = self._runner.server_args.moe_runner_backend in ("auto", "triton") and module.w2_weight.is_cuda
+        plain &= self._runner.model.config.model_type != "gpt_oss"  # which interleaves gate and up
         return (
             PackedExperts(module.w13_weight.data, module.w2_weight.data, ExecutionSpec().unquantized())
             if plain

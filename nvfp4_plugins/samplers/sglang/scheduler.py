@@ -82,8 +82,7 @@ def _load_model(load: Any, own: Any, *arguments: Any, **keywords: Any) -> None:
         _updates.finish()
     if isinstance(own.model, StrictForCausalLM):
         _use_strict_logprobs()
-        # SGLang sizes and allocates its pool by these, after it has loaded the model.
-        own.model_config.head_dim = own.model_config.v_head_dim = own.model.stored_head_size
+        own.model.shape_cache(own)
 
 
 def _update(update: Any, updater: Any, named_tensors: Any, load_format: str | None = None) -> tuple[bool, str]:

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.distributed import get_tp_group
 from sglang.srt.layers import sampler as sampler_module
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -11,9 +12,10 @@ from sglang.srt.layers.logits_processor import LogitsProcessor
 from torch import Tensor
 
 from ... import record
-from ...decoder.blocks import Attention
-from ...operands import KvCache, Rotation
+from ...decoder.blocks import LatentAttention
+from ...operands import KvCache
 from ...ops import strict as ops
+from ...ops.latent import paged_latent_attention
 from ...pages import codes_and_scales, stored_head_size
 from ...ranks import Ranks
 from ...sequences import Sequences
@@ -61,6 +63,14 @@ class StrictForCausalLM(StrictModel):
         self._has_codes = self.manifest.spec.kv_cache == "int8"
         self.stored_head_size = stored_head_size(self._head_size) if self._has_codes else self._head_size
 
+    def shape_cache(self, runner: Any) -> None:
+        """SGLang sizes and allocates its pool by these, after it has loaded the model."""
+        config, block = runner.model_config, self.description.body.layers[0].attention
+        config.head_dim = config.v_head_dim = self.stored_head_size
+        if isinstance(block, LatentAttention):
+            config.kv_lora_rank, config.qk_rope_head_dim = block.rank, block.rotated_size
+            config.attention_arch, runner.use_mla_backend = AttentionArch.MLA, True
+
     def _pages(self, buffers: tuple[Tensor, Tensor], page: int) -> KvCache:
         """Each of SGLang's buffers is [slots, heads, stored head size]."""
         if not self._has_codes:
@@ -77,10 +87,17 @@ class StrictForCausalLM(StrictModel):
         sequences = _sequences(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
         slots = forward_batch.out_cache_loc
 
-        def attend(block: Attention, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
+        def attend(block: Any, q: Tensor, k: Tensor, v: Tensor, rotation: Any, sinks: Tensor | None = None) -> Tensor:
+            if isinstance(block, LatentAttention):
+                pages = runner.token_to_kv_pool.get_key_buffer(block.layer).view(-1, runner.page_size, k.shape[1])
+                out = q.new_empty(*q.shape[:2], block.value_size)
+                paged_latent_attention(q, k, v, pages, slots, sequences, block.scale, out, rotation)
+                return out
             cache = self._pages(runner.token_to_kv_pool.get_kv_buffer(block.layer), runner.page_size)
             out = q.new_empty(q.shape)
-            ops.paged_attention(q, k, v, cache, slots, sequences, block.scale, out, rotation)
+            ops.paged_attention(
+                q, k, v, cache, slots, sequences, block.scale, out, rotation, window=block.window, sinks=sinks
+            )
             return out
 
         hidden = self.decode(self.embed_input_ids(input_ids), positions, attend)

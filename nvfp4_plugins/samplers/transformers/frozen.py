@@ -9,6 +9,7 @@ import torch
 
 from ... import record
 from ...errors import SettingError
+from ...models import experts as layouts
 from ...models import strict
 from ...models.convert import convert
 from ...models.layout import PROJECTIONS, expert_modules
@@ -71,7 +72,7 @@ class Sampler:
         module = self._layers[layer]
         if self.spec is not None:
             return module.nvfp4_store.packed()
-        return PackedExperts(module.gate_up_proj, module.down_proj, ExecutionSpec().unquantized())
+        return PackedExperts(*layouts.operands(module, ExecutionSpec().unquantized()))
 
     @contextlib.contextmanager
     def watching(self, watcher: Watcher) -> Iterator[None]:
@@ -85,10 +86,13 @@ class Sampler:
 
 
 def _stored(index: int, module: Any) -> StoredExperts:
+    shape, biased = layouts.shapes(module)[1], layouts.is_gpt_oss(module)
     with module.down_proj.device:
-        stored = StoredExperts(index, module.down_proj.shape, module.nvfp4_spec)
+        stored = StoredExperts(index, shape, module.nvfp4_spec, biased=biased, clamp=layouts.clamp(module))
+    for name in layouts.BIASES if biased else ():
+        stored.load_bias(name, getattr(module, name))
     for projection in PROJECTIONS:
-        for expert, matrix in enumerate(getattr(module, projection)):
+        for expert, matrix in enumerate(layouts.matrices(module, projection)):
             stored.nvfp4_store.load(expert, projection, matrix)
         if not stored.nvfp4_store.is_finite(projection):
             raise SettingError(f"{projection} in layer {index} holds a NaN or an infinity")

@@ -14,8 +14,9 @@ from vllm.v1.attention.backend import (
 )
 
 from ...errors import SettingError
-from ...operands import KvCache, Rotation
+from ...operands import KvCache
 from ...ops import strict
+from ...ops.latent import paged_latent_attention
 from ...pages import codes_and_scales, stored_head_size
 from ...sequences import KEY_TILE, Sequences
 
@@ -42,8 +43,9 @@ class Builder(AttentionMetadataBuilder):
 
 
 class Implementation(AttentionImpl):
-    rotation: Rotation | None = None
-    """The strict model sets it before each call, as vLLM's attention layer passes no further arguments on."""
+    rotation: Any = None
+    sinks: Tensor | None = None
+    """The strict model sets these two before each call, as vLLM's attention layer passes no further arguments on."""
 
     def __init__(
         self,
@@ -57,8 +59,9 @@ class Implementation(AttentionImpl):
         cap: Any,
         *rest: Any,
     ) -> None:
-        if alibi or window or cap:
-            raise SettingError("this attention backend has no ALiBi, sliding window or soft cap")
+        if alibi or cap:
+            raise SettingError("this attention backend has no ALiBi or soft cap")
+        self.window = window
         self.num_heads, self.head_size, self.scale, self.kv_cache_dtype = heads, size, scale, dtype
 
     def forward(
@@ -75,7 +78,19 @@ class Implementation(AttentionImpl):
         if batch is None:  # vLLM is measuring memory
             return output.zero_()
         pages = self.pages(cache)
-        strict.paged_attention(q, k, v, pages, batch.slots, batch.sequences, self.scale, output, self.rotation)
+        strict.paged_attention(
+            q,
+            k,
+            v,
+            pages,
+            batch.slots,
+            batch.sequences,
+            self.scale,
+            output,
+            self.rotation,
+            window=self.window,
+            sinks=self.sinks,
+        )
         return output
 
     def pages(self, cache: Tensor) -> KvCache:
@@ -91,6 +106,25 @@ class Int8Implementation(Implementation):
             stored = cache.view(*cache.shape[:2], 2, -1).transpose(1, 2)
         codes, scales = codes_and_scales(stored, self.head_size)
         return KvCache(*codes.unbind(1), *scales.unbind(1))
+
+
+class LatentImplementation(Implementation):
+    def forward(
+        self,
+        layer: Any,
+        q: Tensor,
+        latent: Tensor,
+        up: Tensor,
+        cache: Tensor,
+        batch: Batch | None,
+        output: Tensor,
+        **rest: Any,
+    ) -> Tensor:
+        if batch is None:
+            return output.zero_()
+        pages = cache.view(len(cache), -1, latent.shape[1])
+        paged_latent_attention(q, latent, up, pages, batch.slots, batch.sequences, self.scale, output, self.rotation)
+        return output
 
 
 class Backend(AttentionBackend):
@@ -124,6 +158,14 @@ class Backend(AttentionBackend):
         if include_num_layers_dimension:
             raise NotImplementedError  # vLLM then keeps one cache per layer
         return 0, 1, 3, 2, 4
+
+
+class LatentBackend(Backend):
+    """To vLLM, a token's latent is one head's key and value, each of half its size."""
+
+    @staticmethod
+    def get_impl_cls() -> type[Implementation]:
+        return LatentImplementation
 
 
 class Int8Backend(Backend):

@@ -81,8 +81,8 @@ class Sampler:
         module = self._layers[layer]
         if self.spec is not None:
             return module.nvfp4_store.packed()
-        # vLLM's other backends shuffle the weights.
-        plain = module.quant_method.unquantized_backend.name in ("TRITON", "CPU")
+        # vLLM's other backends shuffle the weights, and gpt-oss, which has biases, interleaves them.
+        plain = module.quant_method.unquantized_backend.name in ("TRITON", "CPU") and not module.moe_config.has_bias
         return PackedExperts(module.w13_weight, module.w2_weight, ExecutionSpec().unquantized()) if plain else None
 
     @contextlib.contextmanager

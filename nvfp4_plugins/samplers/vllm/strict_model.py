@@ -6,13 +6,13 @@ from torch import Tensor, nn
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention.attention import unified_attention_with_output
 from vllm.v1.attention.backend import AttentionBackend
 
 from ...decoder import blocks
-from ...operands import Rotation
 from ...ranks import Ranks
 from ..strict import StrictModel
-from .attention import Backend, Int8Backend
+from .attention import Backend, Int8Backend, LatentBackend
 
 
 class _Int8Attention(Attention):
@@ -22,25 +22,40 @@ class _Int8Attention(Attention):
         return spec if hasattr(AttentionBackend, "customize_spec") else Int8Backend.customize_spec(spec)
 
 
+class _LatentAttention(Attention):
+    def __init__(self, block: blocks.LatentAttention, ranks: int, **settings: Any) -> None:
+        heads, size = block.heads // ranks, block.cached_size // 2
+        super().__init__(heads, size, block.scale, 1, attn_backend=LatentBackend, **settings)
+        self._value_size = block.value_size
+
+    def forward(self, q: Tensor, latent: Tensor, up: Tensor) -> Tensor:
+        """vLLM's own would view these as heads of the cache's size."""
+        out = q.new_empty(*q.shape[:2], self._value_size)
+        unified_attention_with_output(q, latent, up, out, self.layer_name)
+        return out
+
+
+def _attention_layer(block: blocks.Attention | blocks.LatentAttention, ranks: int, vllm_config: Any) -> Attention:
+    settings = {"cache_config": vllm_config.cache_config, "prefix": f"layers.{block.layer}.attn"}
+    if isinstance(block, blocks.LatentAttention):
+        return _LatentAttention(block, ranks, **settings)
+    int8 = vllm_config.quant_config.spec.kv_cache == "int8"
+    module, backend = (_Int8Attention, Int8Backend) if int8 else (Attention, Backend)
+    heads, kv_heads = block.heads // ranks, max(1, block.kv_heads // ranks)
+    layer = module(heads, block.head_size, block.scale, kv_heads, attn_backend=backend, **settings)
+    # vLLM frees the pages before this window. Unlike its argument, this also overrules a window for all layers.
+    layer.sliding_window = layer.impl.window = block.window
+    return layer
+
+
 class StrictForCausalLM(StrictModel):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         ranks, spec = Ranks(get_tp_group()), vllm_config.quant_config.spec
         super().__init__(vllm_config.model_config.hf_config, spec, ranks)
-        module, backend = (_Int8Attention, Int8Backend) if spec.kv_cache == "int8" else (Attention, Backend)
-        attention = self.description.body.mixers(blocks.Attention)
+        body = self.description.body
+        attention = body.mixers(blocks.Attention) or body.mixers(blocks.LatentAttention)
         self._places = {block.layer: place for place, block in enumerate(attention)}
-        self.attention = nn.ModuleList(
-            module(
-                block.heads // ranks.size,
-                block.head_size,
-                block.scale,
-                max(1, block.kv_heads // ranks.size),
-                cache_config=vllm_config.cache_config,
-                prefix=f"layers.{block.layer}.attn",
-                attn_backend=backend,
-            )
-            for block in attention
-        )
+        self.attention = nn.ModuleList(_attention_layer(block, ranks.size, vllm_config) for block in attention)
 
     def forward(
         self,
@@ -55,7 +70,9 @@ class StrictForCausalLM(StrictModel):
         slots = batch.slots if batch and len(batch.slots) == len(embeddings) else None
         return self.decode(embeddings, positions, self._attend, slots)
 
-    def _attend(self, block: blocks.Attention, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
+    def _attend(
+        self, block: Any, q: Tensor, k: Tensor, v: Tensor, rotation: Any, sinks: Tensor | None = None
+    ) -> Tensor:
         layer: Any = self.attention[self._places[block.layer]]
-        layer.impl.rotation = rotation
+        layer.impl.rotation, layer.impl.sinks = rotation, sinks
         return layer(q, k, v)

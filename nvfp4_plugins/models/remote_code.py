@@ -1,0 +1,48 @@
+"""Loads DeepSeek-V3's family with transformers' own classes, although its published configs name remote code.
+
+OpenRLHF always trusts remote code, and verl has one `trust_remote_code` for tokenizer and model. The remote model does
+not use transformers' experts interface, so it cannot be converted.
+"""
+
+import functools
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+FAMILY = "deepseek_v3"
+MODEL_TYPES = (FAMILY, "kimi_k2")
+"""transformers itself reads Kimi-K2.5's text model as DeepSeek-V3."""
+_FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+"""The remote code has these as options, and transformers computes only these values."""
+
+
+def ignored_options(entries: dict[str, Any]) -> list[str]:
+    """The entries of a config that the remote code would follow, and transformers does not."""
+    if entries.get("model_type") not in MODEL_TYPES:
+        return []
+    return [f"{key}={entries[key]}" for key, value in _FIXED.items() if entries.get(key, value) != value]
+
+
+def drop_remote_code(entries: dict[str, Any]) -> None:
+    """Changes the entries of a config.json of this family so that transformers takes its own classes."""
+    if entries.get("model_type") in MODEL_TYPES and not ignored_options(entries):
+        entries["model_type"] = FAMILY
+        entries.pop("auto_map", None)
+
+
+@functools.cache
+def prefer_transformers() -> None:
+    """From now on, this process reads DeepSeek-V3's and Moonlight's config.json without its `auto_map`.
+
+    Kimi-K2 keeps its name, as transformers and verl choose how to tokenize by it.
+    """
+    read = PreTrainedConfig.get_config_dict.__func__  # type: ignore[attr-defined]
+
+    @functools.wraps(read)
+    def get_config_dict(cls: type, *arguments: Any, **keywords: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        entries, rest = read(cls, *arguments, **keywords)
+        if entries.get("model_type") == FAMILY:
+            drop_remote_code(entries)
+        return entries, rest
+
+    PreTrainedConfig.get_config_dict = classmethod(get_config_dict)  # type: ignore[method-assign, assignment]
