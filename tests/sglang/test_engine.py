@@ -10,6 +10,7 @@ from learning import gaps, learner, optimizer_step, prompts, stream, with_bf16_c
 from safetensors.torch import load_file
 from sglang_engines import SESSIONS, engine, reload, resolved, sample, update
 from tiny import DEEPSEEK_YARN
+from truncated import assert_truncation_is_shared, sample_sglang
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.standins.environment import SGLANG_ARGUMENTS
@@ -51,6 +52,7 @@ def test_strict_gap_is_zero_from_a_checkpoint_and_after_every_kind_of_update(tmp
     with engine(tmp_path / "first") as started:  # the spec is the checkpoint's
         for temperature in (1.0, 0.7):
             assert gaps(model, sample(started, prompts(), 20, temperature), temperature).max() == 0
+        assert_truncation_is_shared(model, sample_sglang, started)
 
         def stepped():
             assert optimizer_step(model) > 0

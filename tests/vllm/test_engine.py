@@ -7,6 +7,7 @@ from helpers import GPU, needs_gpu, routed, same_bits
 from learning import gaps, learner, optimizer_step, prompts, random_prompts, stream, with_bf16_cache
 from safetensors.torch import load_file, save_file
 from tiny import FAMILIES, STRICT_FAMILIES, tiny_model
+from truncated import assert_truncation_is_shared, sample_vllm
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError, SyncError
@@ -36,6 +37,8 @@ def test_strict_gap_is_zero_from_a_checkpoint_and_after_a_sync(tmp_path, family)
     with engine(tmp_path) as llm:  # the spec is the checkpoint's
         for temperature in (1.0, 0.7):
             assert gaps(model, sample(llm, prompts(), 20, temperature), temperature).max() == 0
+        if family == "qwen3_moe":
+            assert_truncation_is_shared(model, sample_vllm, llm)
         assert optimizer_step(model, lr=0.02) > 0
         assert gaps(model, sample(llm, prompts())).mean() > 0.01
         sync(llm, model)

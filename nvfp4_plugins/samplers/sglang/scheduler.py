@@ -60,9 +60,9 @@ def _build_model(build: Any, model_config: Any, *arguments: Any, **keywords: Any
 
 @functools.cache
 def _use_strict_logprobs() -> None:
-    from .strict_model import normalize_strictly
+    from .sampling import sample_strictly
 
-    wraps(Sampler, "forward")(normalize_strictly)
+    wraps(Sampler, "forward")(sample_strictly)
 
 
 def _load_model(load: Any, own: Any, *arguments: Any, **keywords: Any) -> None:

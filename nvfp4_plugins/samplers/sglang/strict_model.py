@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.distributed import get_tp_group
-from sglang.srt.layers import sampler as sampler_module
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from torch import Tensor
@@ -102,16 +101,3 @@ class StrictForCausalLM(StrictModel):
 
         hidden = self.decode(self.embed_input_ids(input_ids), positions, attend)
         return self.logits_processor(input_ids, hidden, self, forward_batch)
-
-
-def normalize_strictly(
-    forward: Any, sampler: Any, output: Any, sampling: Any, wanted: bool, *rest: Any, **more: Any
-) -> Tensor:
-    """SGLang's sampler chooses the tokens, and we give their log-probabilities."""
-    # First, as the sampler overwrites the logits.
-    logits, unscaled = output.next_token_logits, sampler_module.SGLANG_RETURN_ORIGINAL_LOGPROB
-    logprobs = ops.log_softmax(logits if unscaled else logits / sampling.temperatures) if wanted else None
-    tokens = forward(sampler, output, sampling, wanted, *rest, **more)
-    if logprobs is not None:
-        output.next_token_logprobs = logprobs.gather(1, tokens.long()[:, None])[:, 0]
-    return tokens
