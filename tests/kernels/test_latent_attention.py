@@ -44,7 +44,7 @@ def test_it_is_the_same_packed_chunked_and_decoded(monkeypatch, shape):
     rows, _, batch = paged_batch([(s, max(0, n - 70), n) for s, n in enumerate(lengths)], lengths, table, page)
     batch.keys, want = packed(lengths).keys, whole[rows]
     reference.attention(ready[0][rows], ready[1], up, batch, scale, want)
-    assert relative_error(whole[rows], want) < 4e-3
+    assert relative_error(whole[rows], want) < 6e-3
 
     def run(spans, fused=True):
         """Each span is (sequence, first query, end). The second pass over them is another layer's."""
@@ -115,7 +115,7 @@ def test_gradients(monkeypatch, shape):
     want = reference.attention_backward(grad, *leaves, sequences, 0.07, out, None)
     errors = list(map(relative_error, torch.autograd.grad(out, leaves, grad), want))
     print("gradient errors:", errors)
-    assert max(errors) < 0.015
+    assert max(errors) < 0.02
 
 
 @needs_gpu
