@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..decoder.families import has_delta_nets
+from ..decoder.families import has_delta_nets, has_latent_attention
+from ..errors import SettingError
 from ..models.alignment import resolve_alignment
 from ..spec import ExecutionSpec
 from .launch import Feature
@@ -19,8 +20,12 @@ def align(
     )
     if has_delta_nets(config):
         kinds += ("blocks_delta_net", "8bit_cache")
+    if has_latent_attention(config):
+        kinds += ("8bit_cache",)
     obstacles = [str(feature) for feature in features if feature.kind in kinds]
     spec, line = resolve_alignment(spec, config, obstacles, vendors=vendors)
+    if config.model_type == "gpt_oss" and spec.alignment != "strict":
+        raise SettingError(f"gpt-oss needs strict alignment, as the engines' own model cannot hold our experts; {line}")
     if not asked:
         return spec, [line]
     if spec.alignment != "strict":

@@ -6,20 +6,24 @@ import pytest
 import transformers
 from helpers import ROOT
 from runs import IN_ONE_PROCESS, MODEL, ROLLOUT, train
-from tiny import tiny_model
+from tiny import DEEPSEEK_CODE, tiny_model
+
+DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("family", ["glm4_moe", "olmoe"])
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "gpt_oss"])
 def test_a_family_trains_with_no_gap(tmp_path, family):
-    tiny_model(family, vocab_size=32).save_pretrained(tmp_path / family)
+    """As published, DeepSeek-V3's config names remote code, which this run would fail to find."""
+    changes = {"gpt_oss": {"sliding_window": 2}, "deepseek_v3": {"auto_map": DEEPSEEK_CODE}}.get(family, {})
+    tiny_model(family, vocab_size=32, **changes).save_pretrained(tmp_path / family)
     task = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
-    task["TOKENS"].extend(["<|observation|>", "<|user|>"])  # verl looks for these in GLM's tokenizer
+    task["TOKENS"].extend(["<|observation|>", "<|user|>", DEEPSEEK_END])  # verl looks for these
     task["write_tokenizer"](tmp_path / family)
     settings = f"{MODEL}.path={tmp_path / family}", IN_ONE_PROCESS, "trainer.total_training_steps=3"
     # verl's default, which is not installed and which strict does not need.
     flash = f"+{MODEL}.override_config.attn_implementation=flash_attention_2"
-    run = train(tmp_path, *settings, flash, "--nvfp4", "on_gap=warn")
+    run = train(tmp_path, *settings, flash, f"{MODEL}.trust_remote_code=True", "--nvfp4", "on_gap=warn")
     run.assert_trained(3)
     assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "alignment strict" in run.log
 

@@ -264,7 +264,7 @@ def test_an_fp8_cache_overrules_neither_the_users_spec_nor_a_checkpoints(launch,
 
 @pytest.mark.parametrize(
     ("arguments", "family"),
-    [(["--nvfp4=alignment=experts"], "qwen3_moe"), ([f"{ENGINE}.block_size=16"], "qwen3_moe"), ([], "deepseek_v3")],
+    [(["--nvfp4=alignment=experts"], "qwen3_moe"), ([f"{ENGINE}.block_size=16"], "qwen3_moe"), ([], "minimax_m2")],
 )
 def test_without_strict_an_fp8_cache_stays_the_engines_and_ours_is_refused(launch, capsys, arguments, family):
     for options in ([], ["--nvfp4=preset=fast", "--nvfp4=kv_cache=bf16"]):

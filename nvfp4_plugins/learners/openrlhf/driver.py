@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ...models.remote_code import prefer_transformers
 from ...plugins.manager import Plugins, Requests
 from ...seams import require_seams
 from . import seams
@@ -14,6 +15,8 @@ CORRECTION = "algo.advantage.is_correction"
 
 def configure(settings: dict[str, Any], requests: Requests, given: Sequence[str]) -> None:
     plugins = Plugins.requested(requests)
+    if "nvfp4" in requests:
+        prefer_transformers()
     plugins.configure(read_launch(settings), requests)
     require_seams("openrlhf", seams.RELEASES, seams.every())
     for key, value in _correction_changes(settings, plugins, given).items():

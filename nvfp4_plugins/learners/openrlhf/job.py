@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from ...models.remote_code import prefer_transformers
 from ...plugins.manager import Plugins
 
 
@@ -22,6 +23,8 @@ class Job:
 
 def _arrive(settings: Mapping[str, Any]) -> Job:
     _attach()
+    if "nvfp4" in settings:
+        prefer_transformers()
     return Job(settings)
 
 

@@ -27,8 +27,8 @@ def attention_for_loading(hf_config: Any, plugins: Plugins, role: str) -> Iterat
     each rank's tokens only, and packed sequences would take a mask of quadratic size.
     """
     if _will_be_strict(plugins, role):
-        # Unlike an entry in override_config, this is not saved with the checkpoints.
-        hf_config._attn_implementation = "sdpa"
+        # Unlike an entry in override_config, this is not saved with the checkpoints. gpt-oss has no SDPA.
+        hf_config._attn_implementation = "eager" if hf_config.model_type == "gpt_oss" else "sdpa"
     try:
         yield
     except ImportError as error:

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from ... import record
 from ...errors import SettingError
+from ...models.remote_code import prefer_transformers
 from ...plugins.manager import Plugins, Requests
 from ...seams import missing_seams, require_seams
 from ..megatron import seams as megatron_seams
@@ -35,6 +36,8 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
     for key, supported in _REQUIRED.items():
         if plain(config, key) not in supported:
             raise SettingError(f"{key}={plain(config, key)} does not support --plugin: set it to {supported[0]}")
+    if "nvfp4" in requests:
+        prefer_transformers()
     model = read_model(config)
     launch = read_launch(config, model, overrides)
     plugins.configure(launch, requests)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from verl.utils import ulysses
 
-from ...decoder.blocks import Attention
+from ...decoder.blocks import Attention, LatentAttention
 from ...models.batches import find_sequences
 from ...models.recompute import KeptAttention
 from ...models.strict import Attend
@@ -21,9 +21,27 @@ def attend_across_ranks(model: Any, position_ids: Tensor) -> Attend | None:
     return functools.partial(_attend, KeptAttention(model, find_sequences(positions, None, positions, None)), group)
 
 
-def _attend(run: KeptAttention, group: Any, block: Attention, q: Tensor, k: Tensor, v: Tensor, cache: None) -> Tensor:
+def _attend(
+    run: KeptAttention,
+    group: Any,
+    block: Attention | LatentAttention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Trades this rank's tokens of all heads for all tokens of its own heads, and back."""
-    copies = max(1, group.size() // k.shape[1])
-    k, v = (x.repeat_interleave(copies, 1) for x in (k, v))
-    q, k, v = (ulysses.gather_seq_scatter_heads(x, seq_dim=0, head_dim=1, group=group) for x in (q, k, v))
-    return ulysses.gather_heads_scatter_seq(run(block, q, k, v), head_dim=1, seq_dim=0, group=group)
+
+    def all_tokens(x: Tensor) -> Tensor:
+        x = x.repeat_interleave(group.size() // x.shape[1], 1) if x.shape[1] < group.size() else x
+        return ulysses.gather_seq_scatter_heads(x, seq_dim=0, head_dim=1, group=group)
+
+    def own_heads(weight: Tensor) -> Tensor:
+        return weight.chunk(group.size())[group.rank()]
+
+    if isinstance(block, LatentAttention):
+        out = run(block, all_tokens(q), all_tokens(k[:, None])[:, 0], own_heads(v))
+    else:
+        out = run(block, all_tokens(q), all_tokens(k), all_tokens(v), None if sinks is None else own_heads(sinks))
+    return ulysses.gather_heads_scatter_seq(out, head_dim=1, seq_dim=0, group=group)

@@ -167,6 +167,7 @@ def _pin_strict(config: Any) -> None:
         model._model_info = dataclasses.replace(model._model_info, supports_multimodal=False)
         model.multimodal_config = None
     model.hf_config.architectures = model.model_arch_config.architectures = [name]
+    model.model_arch_config.is_deepseek_mla = False  # to vLLM, our latent cache is an ordinary one
     config.parallel_config.worker_cls = f"{__package__}.strict_worker.StrictWorker"
     config.compilation_config.mode = CompilationMode.NONE
     # The spec chooses the cache. To vLLM the 8-bit one is a BF16 cache with smaller pages.

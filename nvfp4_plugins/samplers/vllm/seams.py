@@ -37,6 +37,7 @@ METHOD = (
 _STRICT = (
     "vllm.distributed:GroupCoordinator.all_gather",
     "vllm.model_executor.layers.attention:Attention",
+    "vllm.model_executor.layers.attention.attention:unified_attention_with_output",
     "vllm.v1.attention.backend:AttentionBackend.get_preferred_block_size",
     "vllm.v1.attention.backend:AttentionMetadataBuilder.build",
     "vllm.v1.worker.gpu_worker:Worker.load_model",
