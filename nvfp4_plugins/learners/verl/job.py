@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from ...errors import SettingError
-from ...ops.truncation import scorer
 from ...plugins.manager import Plugins
 from ...truncation import Truncation
 
@@ -38,6 +37,8 @@ class Job:
     @property
     def scorer(self) -> Callable[..., Any]:
         """What a strict learner calls in the place of `ops.strict.score`."""
+        from ...ops.truncation import scorer  # only now, as every process that imports verl imports this file
+
         return scorer(self.truncation)
 
     def environment(self) -> dict[str, str]:
