@@ -37,14 +37,40 @@ def test_the_releases_have_every_seam():
     assert missing_seams(seams.MEGATRON + megatron_seams.BRIDGE) == []
 
 
-def test_alignment_is_experts_with_tis(launch, capsys):
+def test_alignment_is_strict(launch, capsys):
     config = launch(f"+{MODEL}.override_config.rms_norm_eps=0.001")
-    assert alignment(config) == "experts" and config.algorithm.rollout_correction.rollout_is == "token"
+    assert alignment(config) == "strict" and config.algorithm.rollout_correction.rollout_is == "token"
     assert "nvfp4_plugins.learners.verl.megatron" in config.actor_rollout_ref.model.external_lib
-    assert f"strict is ruled out, as {ACTOR}.strategy=megatron" in capsys.readouterr().out
+    assert "the gap is exactly 0" in capsys.readouterr().out
     # Megatron-Bridge ignores that override, so the sampler must too.
     assert "rms_norm_eps" not in config.actor_rollout_ref.rollout.engine_kwargs.vllm.hf_overrides
-    with pytest.raises(SettingError, match="strict cannot be met"):
+    sizes = {"tensor_model": 2, "context": 2, "pipeline_model": 2, "expert_model": 2, "expert_tensor": 1}
+    assert alignment(launch(*(f"{ENGINE}.{kind}_parallel_size={size}" for kind, size in sizes.items()))) == "strict"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [f"{ENGINE}.router_replay.mode=R2"],
+        [f"{MODEL}.mtp.enable=True"],
+        [f"+{OVERRIDE}.moe_z_loss_coeff=0.001"],
+        [f"+{OVERRIDE}.moe_router_load_balancing_type=aux_loss"],
+        [f"+{OVERRIDE}.rotary_base=5000"],
+        [f"{ENGINE}.sequence_parallel=False", f"{ENGINE}.tensor_model_parallel_size=2"],
+        [f"{ENGINE}.tensor_model_parallel_size=2", f"{ENGINE}.context_parallel_size=4"],
+        [f"{REF}.tensor_model_parallel_size=8", f"{ACTOR}.use_kl_loss=True"],
+    ],
+    ids=lambda settings: settings[0].rpartition(".")[2],
+)
+def test_what_rules_strict_out_is_named(launch, capsys, settings):
+    whole = (f"{engine}.expert_tensor_parallel_size=1" for engine in (ENGINE, REF))
+    assert alignment(launch(*whole, *settings)) == "experts"
+    assert f"strict is ruled out, as {settings[0].lstrip('+')}" in capsys.readouterr().out
+
+
+def test_a_family_that_is_not_bound_is_named(launch, tmp_path):
+    tiny_config("mixtral").save_pretrained(tmp_path / "tiny")
+    with pytest.raises(SettingError, match=f"strict cannot be met, as {ACTOR}.strategy=megatron with mixtral"):
         launch("--nvfp4=alignment=strict")
 
 
@@ -99,7 +125,7 @@ def test_a_plugin_that_would_have_no_effect_is_refused(launch, monkeypatch):
 
 
 def test_resuming_reads_the_record_where_megatron_keeps_it(launch, tmp_path):
-    spec = ExecutionSpec.preset("miles", alignment="experts")
+    spec = ExecutionSpec.preset("miles", alignment="strict")
     folder = tmp_path / "saved/global_step_3/actor/model/huggingface"
     tiny_config(**{record.KEY: record.make_record(spec)}).save_pretrained(folder)
     (tmp_path / "saved/latest_checkpointed_iteration.txt").write_text("3")
@@ -111,21 +137,19 @@ def test_resuming_reads_the_record_where_megatron_keeps_it(launch, tmp_path):
 
 
 @with_and_without_upstream
-def test_the_recipe_resolves_to_experts_with_replay(launch, tmp_path, upstream):
+@pytest.mark.parametrize("recipe", ["./verl_megatron.sh", "./verl_megatron_235b.sh"])
+def test_the_recipes_resolve_to_strict(tmp_path, upstream, recipe):
     from hydra import compose, initialize_config_module
     from verl.utils.config import omega_conf_to_dataclass, validate_config
 
     from nvfp4_plugins.plugins.manager import split_command_line
 
-    arguments = command_of(["./verl_megatron.sh", "algorithm.adv_estimator=grpo"], tmp_path, upstream)
+    arguments = command_of([recipe, "algorithm.adv_estimator=grpo"], tmp_path, upstream)
     requests, overrides = split_command_line(arguments[2:])
     with initialize_config_module("verl.trainer.config", version_base=None):
         config = compose("ppo_trainer", overrides)
     driver.configure(config, requests, overrides)
-    validate_config(config, False, False)
+    validate_config(config, config.actor_rollout_ref.actor.use_kl_loss, False)
     omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
     engine = config.actor_rollout_ref.actor.megatron
-    assert alignment(config) == "experts" and (engine.router_replay.mode, engine.expert_model_parallel_size) == (
-        "R3",
-        4,
-    )
+    assert alignment(config) == "strict" and engine.tensor_model_parallel_size == engine.expert_model_parallel_size == 4

@@ -10,7 +10,7 @@ from helpers import GPU, ROOT
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron_engines import PROMPT, RESPONSE, SEQUENCES, SPEC, batch, comparing, load, score, small, start_worker, sync
-from megatron_moe import GroupedLinear
+from megatron_layers import GroupedLinear
 from runs import ACTOR, MODEL
 from samplers import Holder
 from tiny import tiny_config, tiny_model

@@ -11,9 +11,10 @@ import torch
 from helpers import DEVICE, same_bits
 from runs import ACTOR, MODEL, ROLLOUT
 from samplers import Holder
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from nvfp4_plugins import ExecutionSpec, convert, record
+from nvfp4_plugins.models.layout import auto_class
 from nvfp4_plugins.plugins.manager import split_command_line
 
 SEQUENCES, PROMPT, RESPONSE = 8, 4, 12
@@ -36,13 +37,14 @@ def configured(*arguments):
     return config
 
 
-def small(folder, *settings):
+def small(folder, *settings, alignment="experts"):
     return configured(
         f"{MODEL}.path={folder}/model",
         f"{ACTOR}.optim.lr=1e-3",
         f"{ACTOR}.optim.total_training_steps=10",
         f"{ACTOR}.ppo_micro_batch_size_per_gpu=2",
         f"--nvfp4=bf16_last_layers={SPEC.bf16_last_layers}",
+        f"--nvfp4=alignment={alignment}",
         *megatron_host.WITHOUT_TE,
         *settings,
     )
@@ -85,7 +87,7 @@ def batch(ids, **fields):
     data = TensorDict(nested, batch_size=count)
     others = {name: value for name, value in fields.items() if name not in tensors}
     sizes = {"global_token_num": [length] * count, "global_batch_size": count}
-    tensordict_utils.assign_non_tensor(data, temperature=1.0, **sizes, **others)
+    tensordict_utils.assign_non_tensor(data, **{"temperature": 1.0} | sizes | others)
     return data
 
 
@@ -113,7 +115,7 @@ def twin_scores(model, ids):
 
 
 def load(path):
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16).to(DEVICE)
+    return auto_class(AutoConfig.from_pretrained(path)).from_pretrained(path, dtype=torch.bfloat16).to(DEVICE)
 
 
 def sync(worker, holder):

@@ -9,6 +9,7 @@ import traceback
 
 import torch
 from helpers import GPU
+from one_gpu import own_machine
 
 import nvfp4_plugins.standins.megatron_without_te
 from nvfp4_plugins.standins.environment import VERL_MODULE, VERL_ON_CPU
@@ -32,32 +33,34 @@ WITHOUT_TE = [
 """verl's settings for layers without Transformer Engine."""
 
 
-def backend(size):
-    """NCCL refuses two ranks on one card."""
-    return "cpu:gloo,cuda:nccl" if GPU and size == 1 else "gloo"
+def backend(size, nccl=False):
+    """NCCL takes several ranks on one GPU only in the way of `one_gpu`."""
+    return "cpu:gloo,cuda:nccl" if GPU and (size == 1 or nccl) else "gloo"
 
 
-def _rank(rank, size, folder, function, cases):
+def _rank(rank, size, folder, function, cases, nccl):
     faulthandler.enable()
-    if GPU and size > 1:
+    if nccl:
+        own_machine(f"{folder.name}-{rank}")
+    elif GPU and size > 1:
         from megatron.core.distributed import param_and_grad_buffer
 
         # One collective at a time, as gloo's coalesced ones take no tensors of a GPU.
         param_and_grad_buffer._coalescing_manager = lambda *group, **options: contextlib.nullcontext()
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     os.environ.update(address, RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
-    torch.distributed.init_process_group(backend(size), f"file://{folder}/store", LIMIT, size, rank)
+    torch.distributed.init_process_group(backend(size, nccl), f"file://{folder}/store", LIMIT, size, rank)
     for name, arguments in cases.items():
         (folder / f"{name}.{rank}.json").write_text(json.dumps(function(folder, name, *arguments)))
     torch.distributed.destroy_process_group()
 
 
-def on_ranks(size, folder, function, cases):
+def on_ranks(size, folder, function, cases, nccl=False):
     """Calls `function(folder, name, *arguments)` for each case. Returns a getter of a case's results by rank."""
     failure = None
     try:
         start = "spawn" if GPU else "fork"  # which saves each rank half a minute of imports
-        torch.multiprocessing.start_processes(_rank, (size, folder, function, cases), size, start_method=start)
+        torch.multiprocessing.start_processes(_rank, (size, folder, function, cases, nccl), size, start_method=start)
     except Exception:
         failure = traceback.format_exc()
 
@@ -67,3 +70,10 @@ def on_ranks(size, folder, function, cases):
         return [json.loads(path.read_text()) for path in paths]
 
     return results
+
+
+def selected(request, cases):
+    """Those cases that a selected test of this module takes as its `layout`."""
+    items = (item for item in request.session.items if item.module is request.module and hasattr(item, "callspec"))
+    names = {item.callspec.params.get("layout") for item in items}
+    return {name: case for name, case in cases.items() if name in names}

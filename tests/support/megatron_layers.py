@@ -1,11 +1,34 @@
 """Megatron's local layers, with what verl otherwise takes from Transformer Engine: packed attention, and norms."""
 
-import torch
-from megatron.bridge.models.conversion.param_mapping import AutoMapping
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron_moe import GROUPED
+import copy
+import dataclasses
+import functools
+import sys
 
-AutoMapping.register_module_type("GroupedLinear", "replicated")
+import torch
+from helpers import randn
+from megatron.core.models.gpt.experimental_attention_variant_module_specs import get_linear_attention_pattern
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.ssm import gated_delta_net
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec
+from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+
+
+class GroupedLinear(torch.nn.Module):
+    """The parameters of Transformer Engine's class, which cannot be imported here."""
+
+    def __init__(self, count, inputs, outputs, config, **unused):
+        super().__init__()
+        self.num_gemms = count
+        alike = config.expert_model_parallel_size == config.tensor_model_parallel_size == 1
+        for index in range(count):
+            self.register_parameter(f"weight{index}", torch.nn.Parameter(randn(outputs, inputs)))
+            getattr(self, f"weight{index}").allreduce = alike
+
+
+GROUPED = functools.partial(TEGroupedMLP, submodules=GroupedMLPSubmodules(GroupedLinear, GroupedLinear))
 
 
 class Attention(torch.nn.Module):
@@ -28,7 +51,11 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 def layer_spec(config, vp_stage=None):
-    block = get_gpt_decoder_block_spec(config, False, config.normalization, vp_stage=vp_stage)
+    if mappings := sys.modules.get("megatron.bridge.models.conversion.param_mapping"):
+        mappings.AutoMapping.register_module_type("GroupedLinear", "replicated")
+    plain = copy.copy(config)
+    plain.experimental_attention_variant, plain.layernorm_zero_centered_gamma = None, False
+    block = get_gpt_decoder_block_spec(plain, False, config.normalization, vp_stage=vp_stage)
     block.layer_norm = RMSNorm
     for layer in (spec.submodules for spec in block.layer_specs):
         attention = layer.self_attention.submodules
@@ -38,4 +65,28 @@ def layer_spec(config, vp_stage=None):
             attention.q_layernorm = attention.k_layernorm = RMSNorm
         if config.moe_grouped_gemm and hasattr(parts := layer.mlp.keywords["submodules"], "experts"):
             parts.experts = GROUPED
+    if config.experimental_attention_variant:
+        _add_delta_nets(block, config, vp_stage)
     return block
+
+
+def olmoe_spec(config, vp_stage=None):
+    from megatron.bridge.models.olmoe.olmoe_provider import OLMoESelfAttention
+
+    block = layer_spec(config, vp_stage)
+    for spec in block.layer_specs:
+        spec.submodules.self_attention.module = OLMoESelfAttention
+    return block
+
+
+def _add_delta_nets(block, config, vp_stage):
+    # Megatron asks for flash-linear-attention as it builds one, though strict calls none of its kernels.
+    gated_delta_net.common.HAVE_FLA = True
+    gated_delta_net.gdn.chunk_gated_delta_rule = NotImplemented
+    parts = {"in_proj": ColumnParallelLinear, "out_norm": RMSNorm, "out_proj": RowParallelLinear}
+    mixer = ModuleSpec(gated_delta_net.GatedDeltaNet, submodules=gated_delta_net.GatedDeltaNetSubmodules(**parts))
+    pattern, first = get_linear_attention_pattern(config), get_transformer_layer_offset(config, vp_stage)
+    for place, spec in enumerate(block.layer_specs):
+        if pattern[first + place]:
+            submodules = dataclasses.replace(spec.submodules, self_attention=mixer)
+            block.layer_specs[place] = dataclasses.replace(spec, submodules=submodules)

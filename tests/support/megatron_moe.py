@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 
 import megatron_host
 import torch
@@ -10,28 +9,14 @@ from helpers import DEVICE, GPU, layer_weights, randn, relative_error, same_bits
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron_layers import GROUPED
 
 from nvfp4_plugins import ExecutionSpec, experts, pack_experts
 from nvfp4_plugins.learners.megatron.experts import LINEARS, expert_weights, replace_experts
 
 EXPERTS, TOP_K = 8, 4
 HIDDEN, INNER, TOKENS = (2048, 768, 512) if GPU else (64, 32, 24)
-
-
-class GroupedLinear(torch.nn.Module):
-    """The parameters of Transformer Engine's class, which cannot be imported here."""
-
-    def __init__(self, count, inputs, outputs, **unused):
-        super().__init__()
-        self.num_gemms = count
-        for index in range(count):
-            self.register_parameter(f"weight{index}", torch.nn.Parameter(randn(outputs, inputs)))
-            getattr(self, f"weight{index}").allreduce = parallel_state.get_expert_model_parallel_world_size() == 1
-
-
-GROUPED = functools.partial(TEGroupedMLP, submodules=GroupedMLPSubmodules(GroupedLinear, GroupedLinear))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Runs other experts inside Megatron's MoE layers. The router, dispatcher and parameters stay Megatron's."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -67,11 +67,16 @@ def _forward(module: Any, experts: Any, rows: Tensor, tokens_per_expert: Tensor,
     ids = ids.masked_fill(ids == len(ends), -1)  # a dispatcher with a fixed buffer leaves rows over
 
     groups = [[weight for linear in _linears(module, name) for weight in linear()] for name in LINEARS]
+    return with_stacks(functools.partial(experts, rows, ids[:, None], probs.reshape(-1, 1)), groups), None
+
+
+def with_stacks(compute: Callable[..., Tensor], groups: list[list[Tensor]]) -> Tensor:
+    """Calls `compute` with each group of weights as one tensor."""
     stacks = [torch.stack(group) for group in groups]
     # Saved for the backward pass, the stacks would double the memory of every layer's weights.
     sources = {id(stack): group for stack, group in zip(stacks, groups)}
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: sources.get(id(saved), saved.detach()), _restack):
-        return experts(rows, ids[:, None], probs.reshape(-1, 1), *stacks), None
+        return compute(*stacks)
 
 
 def _restack(saved: Tensor | list[Tensor]) -> Tensor:

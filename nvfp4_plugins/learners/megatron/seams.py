@@ -9,6 +9,11 @@ CORE = (
     # Replaced on each instance, as is the forward of the linears inside.
     "megatron.core.transformer.moe.experts:TEGroupedMLP.forward",
     "megatron.core.transformer.moe.experts:SequentialMLP.forward",
+    # Under strict alignment this is replaced on each instance, as is the forward of the modules with parameters.
+    "megatron.core.models.gpt:GPTModel.forward",
+    "megatron.core.models.gpt:GPTModel.shared_embedding_or_output_weight",
+    "megatron.core.tensor_parallel:all_to_all",
+    "megatron.core.tensor_parallel:gather_from_sequence_parallel_region",
     "megatron.core.parallel_state:get_pipeline_model_parallel_group",
     "megatron.core.distributed:DistributedDataParallel.start_param_sync",
 )

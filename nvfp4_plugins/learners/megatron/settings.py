@@ -1,9 +1,14 @@
-"""The fields of Megatron's `TransformerConfig` that other experts cannot serve, or that change the model."""
+"""The fields of Megatron's `TransformerConfig` that our experts or the strict decoder cannot serve."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ...decoder.blocks import Body, DeltaNet
 from ...plugins.launch import Feature, Kind
+
+STRICT_FAMILIES = ("qwen3_moe", "glm4_moe", "olmoe", "qwen3_next", "qwen3_5_moe_text")
+"""Those of the decoder's families that are tested on the models that Megatron-Bridge builds for them."""
 
 # A field, the value that leaves its feature off, and the feature's kind. None is off too.
 _RULES: list[tuple[str, Any, Kind]] = [
@@ -36,6 +41,20 @@ _RULES: list[tuple[str, Any, Kind]] = [
     ("moe_paged_stash", False, "other_learner"),
     ("cuda_graph_impl", "none", "other_learner"),
 ]
+# What only Megatron's own forward pass computes, or schedules.
+_STRICT_RULES: list[tuple[str, Any]] = [
+    ("moe_z_loss_coeff", 0),
+    ("mtp_num_layers", 0),
+    ("hidden_dropout", 0),
+    ("attention_dropout", 0),
+    ("fp32_residual_connection", False),
+    ("use_mup", False),
+    ("qk_clip", False),
+    ("cpu_offloading", False),
+    ("fine_grained_activation_offloading", False),
+    ("defer_embedding_wgrad_compute", False),
+    ("gtp_weight_remat_size", 1),
+]
 _OFFLOADED = ("expert_fc1", "moe_act", "fused_group_mlp")
 # The starts of the fields that change what the model computes. The sampler reads these from `config.json`.
 _ARCHITECTURE = (
@@ -65,3 +84,21 @@ def override_features(overrides: Mapping[str, Any], prefix: str) -> Iterator[Fea
     for name, value in overrides.items():
         if name.startswith(_ARCHITECTURE):
             yield Feature("modified_distribution", f"{prefix}{name}={value}", "set it in the model's config.json")
+            yield Feature("blocks_strict", f"{prefix}{name}={value}", "set it in the model's config.json")
+
+
+def strict_obstacles(fields: Mapping[str, Any], body: Body, prefix: str = "") -> Iterator[Feature]:
+    """What rules strict alignment out for a model with this `body`. `fields` are as for `config_features`."""
+    for name, harmless in _STRICT_RULES:
+        if fields.get(name) not in (None, harmless):
+            yield Feature("blocks_strict", f"{prefix}{name}={fields[name]}", f"set it to {harmless}")
+    if (balancing := fields.get("moe_router_load_balancing_type", "none")) not in ("none", ["none"]):
+        yield Feature("blocks_strict", f"{prefix}moe_router_load_balancing_type={balancing}", "set it to none")
+    tensor, context = (fields.get(f"{kind}_parallel_size") or 1 for kind in ("tensor_model", "context"))
+    if tensor > 1 and not fields.get("sequence_parallel"):
+        yield Feature("blocks_strict", f"{prefix}sequence_parallel=False", "set it to True")
+    mixers = [layer.attention for layer in body.layers]
+    heads = math.gcd(*(mixer.key_heads if isinstance(mixer, DeltaNet) else mixer.heads for mixer in mixers))
+    if heads % (tensor * context):
+        setting = f"{prefix}tensor_model_parallel_size={tensor} with context_parallel_size={context}"
+        yield Feature("blocks_strict", setting, f"the ranks share whole heads, so their product must divide {heads}")

@@ -4,33 +4,65 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from torch import Tensor
+from verl.utils import tensordict_utils
 from verl.utils.megatron_utils import get_hf_model_checkpoint_path, load_megatron_model_to_gpu
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.megatron import MegatronEngineWithLMHead
 
+from ...decoder.families import describe
+from ...errors import SettingError
 from ...models.layout import skeleton
+from ...plugins.hookspecs import Strict
+from ..megatron import strict
 from ..megatron.experts import replace_experts
 from ..megatron.export import State
 from .hooked import Hooked
 from .job import VENDOR, current_job
 from .ratio import RatioPass
-from .vocabulary import hide_beyond, ids_to_keep
+from .vocabulary import hide_beyond, ids_to_keep, sampled_ids
 
 
 @EngineRegistry.register(model_type="language_model", backend="megatron", device="cuda", vendor=VENDOR)
 class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
     def _build_megatron_module(self) -> Any:
         chunks, plugins, config = super()._build_megatron_module(), current_job().plugins, self.model_config.hf_config
-        if experts := plugins.single("replace_experts", config=config, role=self._role):
+        experts = plugins.single("replace_experts", config=config, role=self._role)
+        self._strict = isinstance(experts, Strict)
+        if self._strict:
+            strict.install(chunks, describe(config), experts)
+        elif experts:
             replace_experts(chunks, experts)
         if self._role == "actor" and plugins.implement("export_weights"):
             twin = skeleton(config, self.model_config.trust_remote_code)
             self._exporter = plugins.single("export_weights", model=twin)
             self._twin_state = State(chunks, twin, self.bridge)
-        self._limit = ids_to_keep(self.model_config, self._role)
+        self._limit = sampled_ids(self.model_config) if self._strict else ids_to_keep(self.model_config, self._role)
         return chunks
 
-    def _lm_head_logits_processor(self, logits: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+    def _maybe_enable_fused_kernels(self) -> None:
+        if self._strict:
+            # What they are for, not to keep the logits, strict scoring does by recomputing those.
+            self._recomputes_logits, self.engine_config.use_fused_kernels = self.engine_config.use_fused_kernels, False
+        super()._maybe_enable_fused_kernels()
+
+    def forward_backward_batch(self, data: Any, *arguments: Any, **keywords: Any) -> Any:
+        if self._strict:
+            tensordict_utils.assign_non_tensor(data, use_fused_kernels=False)
+        return super().forward_backward_batch(data, *arguments, **keywords)
+
+    def _score(self, hidden: Tensor, label: Tensor, batch: Any, calculate_entropy: bool, **unused: Any) -> Any:
+        temperature, *others = torch.as_tensor(batch["temperature"]).unique().tolist()
+        if others:
+            raise SettingError("strict alignment needs one temperature for a whole batch: use alignment=experts")
+        logprobs, entropy = strict.score(
+            self.module[-1], hidden, label, temperature or 1.0, self._limit, recompute=self._recomputes_logits
+        )
+        return {"log_probs": logprobs, **({"entropy": entropy} if calculate_entropy else {})}
+
+    def _lm_head_logits_processor(self, logits: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if self._strict:
+            return self._score(logits, *arguments, **keywords)
         if self._limit:
             hide_beyond(logits, self._limit, parallel_state.get_tensor_model_parallel_rank() * logits.shape[-1])
         return super()._lm_head_logits_processor(logits, *arguments, **keywords)

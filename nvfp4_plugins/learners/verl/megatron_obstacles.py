@@ -3,10 +3,32 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ...decoder.families import describe
+from ...decoder.obstacles import in_config
 from ...plugins.launch import Feature
+from ..megatron.settings import STRICT_FAMILIES, strict_obstacles
 from .features import megatron_roles
+from .keys import MODEL, plain
+
+_LAYOUT = ("tensor_model_parallel_size", "context_parallel_size", "sequence_parallel")
 
 
 def megatron_obstacles(config: Any, model_config: Any) -> Iterator[Feature]:
-    for role in megatron_roles(config):
-        yield Feature("blocks_strict", f"{role}.strategy=megatron", "use fsdp2")
+    roles, family = megatron_roles(config), model_config.model_type
+    if not roles or in_config(model_config):  # which is announced anyway
+        return
+    if family not in STRICT_FAMILIES:
+        remedy = f"use fsdp2, as under Megatron strict covers {', '.join(STRICT_FAMILIES)}"
+        yield Feature("blocks_strict", f"{roles[0]}.strategy=megatron with {family}", remedy)
+        return
+    if plain(config, f"{MODEL}.mtp.enable"):
+        yield Feature("blocks_strict", f"{MODEL}.mtp.enable=True", "set it to False")
+    body = describe(model_config).body
+    for role in roles:
+        engine = f"{role}.megatron"
+        if (mode := plain(config, f"{engine}.router_replay.mode")) not in (None, "disabled"):
+            yield Feature("blocks_strict", f"{engine}.router_replay.mode={mode}", "set it to disabled")
+        overrides = dict(plain(config, f"{engine}.override_transformer_config") or {})
+        layout = {name: overrides.pop(name, plain(config, f"{engine}.{name}")) for name in _LAYOUT}
+        yield from strict_obstacles(layout, body, f"{engine}.")
+        yield from strict_obstacles(overrides, body, f"{engine}.override_transformer_config.")

@@ -1,0 +1,59 @@
+"""Expert parallelism with the bits of one rank: a token's expert outputs come back unsummed, and are added here."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import all_to_all
+from torch import Tensor
+
+from ...ops.experts import combine
+from ...spec import ExecutionSpec
+from .tokens import Rows
+
+Local = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""(x, index, weights) to the result of `ops.experts` on this rank's experts, whose ids start at 0."""
+
+
+def tokens_per_expert(index: Tensor, experts: int) -> Tensor:
+    """Unlike `bincount`, this does not wait for the GPU."""
+    ids = index.flatten().long()
+    return ids.new_zeros(experts).scatter_add_(0, ids, torch.ones_like(ids))
+
+
+def across_ranks(
+    local: Local, x: Tensor, index: Tensor, weights: Tensor, experts: int, group: Any, spec: ExecutionSpec
+) -> Tensor:
+    """`ops.experts` for x of [tokens, width], where each rank of `group` holds an equal range of the experts."""
+    if (ranks := group.size()) == 1:
+        return local(x, index, weights)
+    outgoing = tokens_per_expert(index, experts)
+    incoming = all_to_all(group, outgoing)
+    sent, received = torch.stack([outgoing, incoming]).view(2, ranks, -1).sum(2).tolist()
+    order = index.flatten().argsort(stable=True)
+    inverse = order.argsort()
+
+    rows = all_to_all(group, Rows.apply(x, order, inverse, index.shape[1]), received, sent)
+    ids = torch.arange(experts, device=x.device) % (experts // ranks)
+    ids = ids.repeat_interleave(incoming, output_size=len(rows))[:, None]
+    if spec.router_weight == "before_fc2":
+        factors = all_to_all(group, Rows.apply(weights.reshape(-1, 1), order, inverse), received, sent)
+    else:
+        factors = rows.new_ones(ids.shape)
+    outputs = Rows.apply(all_to_all(group, local(rows, ids, factors), sent, received), inverse, order)
+    return _Combine.apply(outputs.view(*index.shape, -1), index, weights.bfloat16(), spec)
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, by_slot: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec) -> Tensor:
+        ctx.save_for_backward(*((by_slot, weights) if spec.router_weight == "after_fc2" else ()))
+        ctx.shape = by_slot.shape
+        return combine(by_slot, index, weights, spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not (saved := ctx.saved_tensors):
+            return grad[:, None].expand(ctx.shape), None, None, None
+        by_slot, weights = saved
+        return grad[:, None] * weights[..., None], None, (by_slot @ grad[..., None])[..., 0], None

@@ -1,0 +1,105 @@
+"""Runs the decoder on one of Megatron's layers.
+
+Each rank computes its own tokens with whole weights, so no sum of the forward pass crosses ranks. Only attention and
+the experts exchange activations.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...decoder import forward
+from ...decoder.blocks import Attention, DeltaNet, Experts, Layer, Linear, Norm, Router
+from ...decoder.forward import Decoder, Stream, Waves
+from ...models.recompute import KeptAttention
+from ...operands import DeltaWeights
+from ...ops import strict as ops
+from ...ops.delta_net import delta_net
+from ...plugins.hookspecs import Strict
+from .dispatch import across_ranks, tokens_per_expert
+from .experts import LINEARS, expert_weights, with_stacks
+from .tokens import Tokens
+from .weights import Shards, layer_weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """What the layers share during one micro-batch's forward pass, and its recomputation."""
+
+    strict: Strict
+    tensor_group: Any
+    tokens: Tokens
+    waves: Waves
+    attention: KeptAttention
+
+
+def owners(module: nn.Module) -> list[nn.Module]:
+    """The modules inside that hold parameters, in the order in which Megatron gathers those."""
+    return [part for part in module.modules() if part._parameters]
+
+
+def parameters(module: nn.Module) -> dict[str, Tensor]:
+    """Calls each of the `owners`, whose forward must do nothing: DDP waits for an overlapped gather in their hooks."""
+    for owner in owners(module):
+        owner()
+    return dict(module.named_parameters())
+
+
+def rms_norm(block: Norm, x: Tensor, weight: Tensor) -> Tensor:
+    return ops.rms_norm(x, forward.centred_factor(weight) if block.centred else weight, block.eps, block.centred)
+
+
+def run_layer(block: Layer, module: Any, shared: Pass, recomputed: bool, hidden: Tensor) -> Tensor:
+    """`hidden` and the result are [this rank's length, batch, width]."""
+    return _Layer(block, module, shared, recomputed).layer(block, Stream(hidden)).total()
+
+
+class _Layer(Decoder):
+    def __init__(self, block: Layer, module: Any, shared: Pass, recomputed: bool) -> None:
+        self._module, self._pass, self._recomputed = module, shared, recomputed
+        self._weights = dict(layer_weights(block, Shards(parameters(module), shared.tensor_group)))
+        self.waves, self.int8_cache = shared.waves, shared.strict.spec.kv_cache == "int8"
+
+    def linear(self, block: Linear, x: Tensor) -> Tensor:
+        weight, *bias = self._weights[block]
+        return ops.linear(x, weight, bias[0] if bias else None)
+
+    def norm(self, block: Norm, x: Tensor) -> Tensor:
+        return rms_norm(block, x, *self._weights[block])
+
+    def router(self, block: Router, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return forward.router_logits(block, x, *self._weights[block]), self._module.mlp.router.expert_bias
+
+    def experts(self, block: Experts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        moe, (experts, spec) = self._module.mlp, self._pass.strict
+        if moe.router.expert_bias is not None and torch.is_grad_enabled():
+            # Megatron moves the bias against these counts. Only their ratios matter, so recomputing does no harm.
+            moe.router.local_tokens_per_expert += tokens_per_expert(index, block.count)
+        groups = [expert_weights(moe, projection) for projection in LINEARS]
+        own = functools.partial(experts, self._module.layer_number - 1)
+
+        def local(*inputs: Tensor) -> Tensor:
+            if self._recomputed:  # a checkpoint saves no stack anyway, and `with_stacks` would displace its hooks
+                return own(*inputs, *map(torch.stack, groups))
+            return with_stacks(functools.partial(own, *inputs), groups)
+
+        return across_ranks(local, x, index, weights, block.count, moe.ep_group, spec)
+
+    def attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        tokens = self._pass.tokens
+        return tokens.to_tokens(self._pass.attention(block, *map(tokens.to_heads, (q, k, v)))).contiguous()
+
+    def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        tokens, (taps,) = self._pass.tokens, self._weights[block.convolution]
+        sizes = [heads * block.head_size for heads in (block.key_heads, block.key_heads, block.heads)]
+
+        def own(weight: Tensor) -> Tensor:
+            return weight.chunk(tokens.ranks)[tokens.rank]
+
+        weights = DeltaWeights(torch.cat([*map(own, taps[:, 0].split(sizes))]), *map(own, self._weights[block]))
+        x = torch.cat([*map(tokens.to_heads, x.split(sizes, 1))], 1)
+        a, b = map(tokens.to_heads, (a, b))
+        return tokens.to_tokens(delta_net(x, a, b, weights, block.head_size, tokens.sequences))

@@ -1,0 +1,78 @@
+"""Where a micro-batch's tokens lie among the ranks, and the exchange that gives attention whole sequences.
+
+Context parallelism gives each rank two pieces of every sequence, and sequence parallelism cuts that share again.
+"""
+
+import math
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import all_to_all
+from torch import Tensor
+
+from ...errors import SettingError
+from ...sequences import Sequences
+
+
+class Rows(torch.autograd.Function):
+    """`x.repeat_interleave(copies, 0)[order]` for a permutation. The copies' gradients are added in FP32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int = 1) -> Tensor:
+        ctx.inverse, ctx.copies = inverse, copies
+        return x.index_select(0, order if copies == 1 else order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grad.index_select(0, ctx.inverse)
+        return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
+
+
+class Tokens:
+    """For hidden states of [this rank's length, batch, width]. Without `packed`, each column is one sequence.
+
+    `group` has the tensor-parallel ranks of each of the `context_ranks`, one after the other.
+    """
+
+    def __init__(self, hidden: Tensor, packed: Any, group: Any, context_ranks: int) -> None:
+        self._group, self.ranks, self.rank = group, group.size(), group.rank()
+        length, batch, device = len(hidden) * self.ranks, hidden.shape[1], hidden.device
+        if packed is None:
+            edges, longest = torch.tensor([0, length], device=device), length
+        else:
+            padded = packed.cu_seqlens_q_padded
+            edges, longest = packed.cu_seqlens_q if padded is None else padded, int(packed.max_seqlen_q)
+            if context_ranks > 1 and getattr(packed, "cp_partition_mode", "zigzag") != "zigzag":
+                raise SettingError("strict alignment needs cp_partition_mode=zigzag: set it, or use alignment=experts")
+        steps, columns = torch.arange(length, device=device), torch.arange(batch, device=device) * length
+        starts = torch.cat([(columns[:, None] + edges[:-1]).flatten(), columns[-1:] + length]).int()
+        self.sequences = Sequences(starts, starts.diff(), starts[:-1], longest)
+
+        owners = torch.bucketize(steps, edges[1:], right=True)
+        positions = steps - edges[owners]
+        if context_ranks > 1:
+            pieces = positions * 2 * context_ranks // edges.diff()[owners]
+            steps = torch.minimum(pieces, 2 * context_ranks - 1 - pieces).argsort(stable=True)
+        self.positions = positions[steps].chunk(self.ranks)[self.rank].repeat_interleave(batch)
+        """Of this rank's tokens in their sequences, flat."""
+        # For each token in the ranks' order, its row in `sequences`, and the inverse of that.
+        rows = (steps[:, None] + columns).flatten()
+        self._order = (rows, rows.argsort()) if context_ranks > 1 or batch > 1 else None
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        """From [this rank's tokens, heads, ...] to [all tokens, this rank's heads, ...].
+
+        Heads that the ranks cannot share evenly are repeated first, as suits the keys and values of grouped queries.
+        """
+        if self.ranks > 1:
+            if (copies := self.ranks // math.gcd(self.ranks, x.shape[1])) > 1:
+                x = x.unsqueeze(2).expand(-1, -1, copies, *x.shape[2:]).flatten(1, 2)
+            x = all_to_all(self._group, x.unflatten(1, (self.ranks, -1)).transpose(0, 1).contiguous()).flatten(0, 1)
+        return Rows.apply(x, *reversed(self._order)) if self._order else x
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        """The inverse of `to_heads`."""
+        x = Rows.apply(x, *self._order) if self._order else x
+        if self.ranks == 1:
+            return x
+        return all_to_all(self._group, x.unflatten(0, (self.ranks, -1))).transpose(0, 1).flatten(1, 2)

@@ -1,0 +1,111 @@
+"""The strict decoder in megatron-core's real `GPTModel`, DDP and schedules, against our transformers binding."""
+
+import megatron_host
+import pytest
+from helpers import GPU
+from megatron_layouts import check, compare_on_rank, forget_sums, nudge, twin_model
+from megatron_models import gpt_model, install, transformer_config
+from megatron_moe import alone
+
+from nvfp4_plugins import ExecutionSpec
+from nvfp4_plugins.errors import SettingError
+
+FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+FIRST = {**FULL, "recompute_method": "block"}
+SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
+ONE_RANK = {
+    "plain": {},
+    "recomputed": {**FULL, "recompute_num_layers": 2, "spec": {"bf16_last_layers": 0.5}},
+    "padded, with an 8-bit cache": {**SELECTIVE, "packed": False, "spec": {"kv_cache": "int8"}},
+    "glm4_moe": {"family": "glm4_moe", **FIRST},
+    "qwen3_next": {"family": "qwen3_next"},
+}
+TWO_RANKS = {
+    "tensor": {"tp": 2, **FULL},
+    "experts": {"ep": 2, **FULL},
+    "context": {"cp": 2},
+    "pipeline, tied": {"pp": 2, "model": {"tie_word_embeddings": True}, **FULL},
+    "glm4_moe": {"family": "glm4_moe", "tp": 2, "ep": 2},
+    "router weight before FC2": {"ep": 2, "spec": {"router_weight": "before_fc2"}},
+    "qwen3_next": {"family": "qwen3_next", "tp": 2},
+    "qwen3_5, padded": {"family": "qwen3_5_moe_text", "cp": 2, "packed": False},
+}
+FOUR_RANKS = {
+    # Each rank gets one head, so the two KV heads are repeated.
+    "tensor and context": {"tp": 2, "cp": 2, "ep": 2, **FULL},
+    "pipeline and experts": {"pp": 2, "ep": 2},
+    "more ranks than KV heads, padded": {"tp": 4, "packed": False, "model": {"num_experts": 8}, "ep": 4},
+}
+if GPU:
+    TWO_RANKS = {name: TWO_RANKS[name] for name in ("tensor", "experts", "context")}
+
+
+def run(size, factory, cases):
+    cases = {name: [settings] for name, settings in cases.items()}
+    return megatron_host.on_ranks(size, factory.mktemp("ranks"), compare_on_rank, cases, nccl=True)
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    return run(1, tmp_path_factory, ONE_RANK | {"control": {"fault": nudge}})
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    return run(2, tmp_path_factory, TWO_RANKS | {"control": {"tp": 2, "fault": forget_sums}})
+
+
+@pytest.fixture(scope="module")
+def four_ranks(tmp_path_factory):
+    return run(4, tmp_path_factory, FOUR_RANKS)
+
+
+@pytest.mark.parametrize("case", ONE_RANK)
+def test_one_rank(one_rank, case):
+    check(one_rank(case), ONE_RANK[case])
+
+
+def test_one_rank_shows_a_last_bit(one_rank):
+    assert not any(one_rank("control")[0]["equal"])
+
+
+@pytest.mark.parametrize("layout", TWO_RANKS)
+def test_two_ranks(two_ranks, layout):
+    check(two_ranks(layout), TWO_RANKS[layout])
+
+
+def test_two_ranks_show_a_missing_sum(two_ranks):
+    assert all(all(seen["equal"]) and seen["worst"][0] > 0.3 for seen in two_ranks("control"))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("layout", FOUR_RANKS)
+def test_four_ranks(four_ranks, layout):
+    check(four_ranks(layout), FOUR_RANKS[layout])
+
+
+@pytest.mark.parametrize(
+    ("described", "fields", "message"),
+    [
+        ({"attention_bias": True}, {}, "lacks decoder.layers.0.self_attention.linear_qkv.bias"),
+        ({"head_dim": 16}, {}, r"linear_qkv.weight of \(256, 64\) where config.json gives \(128, 64\)"),
+        ({"moe_intermediate_size": 64}, {}, "has experts of"),
+        ({"num_hidden_layers": 3}, {}, "has 2 layers"),
+        ({"mlp_only_layers": [0]}, {}, "lacks decoder.layers.0.mlp.linear_fc1.weight"),
+        ({}, {"moe_z_loss_coeff": 0.001}, "moe_z_loss_coeff=0.001"),
+    ],
+)
+def test_a_model_that_is_not_the_described_one_is_refused(described, fields, message):
+    with alone():
+        twin = twin_model("qwen3_moe")
+        chunk = gpt_model(twin, transformer_config(twin.config, **fields))
+        with pytest.raises(SettingError, match=f"{message}.*alignment=experts"):
+            install(chunk, twin_model("qwen3_moe", **described).config, ExecutionSpec())
+
+
+def test_a_parameter_that_strict_would_leave_out_is_refused():
+    with alone():
+        twin = twin_model("glm4_moe")
+        chunk = gpt_model(twin, transformer_config(twin.config))
+        with pytest.raises(SettingError, match=r"has decoder\.layers\.0\.self_attention\.linear_qkv\.bias, which"):
+            install(chunk, twin_model("glm4_moe", attention_bias=False).config, ExecutionSpec())
