@@ -5,13 +5,15 @@ import torch
 from nvfp4_plugins.kernels import experts
 from nvfp4_plugins.kernels.packed_gemm import packed_gemm
 from nvfp4_plugins.kernels.quantize import operand, rounded
+from nvfp4_plugins.operands import NO_EXTRAS
 from nvfp4_plugins.ops import experts as operators
 
 
-def expert_linear(x, routes, weight, spec, *, second, by_row=experts.expert_linear):
+def expert_linear(x, routes, weight, spec, extras, *, second, by_row=experts.expert_linear):
     """One outer scale for all the rows of an expert."""
     if spec.activation_scale != "tensor":
-        return by_row(x, routes, weight, spec, second=second)
+        return by_row(x, routes, weight, spec, extras, second=second)
+    assert extras == NO_EXTRAS
     rows = rounded(x, None, gated=True) if second else x[routes.tokens]
     expert = torch.bucketize(torch.arange(len(rows), device=x.device), routes.offsets[1:], right=True)
     own = rows.abs().amax(1).float()
