@@ -38,8 +38,6 @@ def choose_truncation(
     obstacle = None
     if spec.alignment != "strict":
         obstacle = f"the learner does not truncate under alignment={spec.alignment}"
-    elif launch.learner == "megatron":
-        obstacle = "the Megatron learner does not truncate"
     elif truncation.top_k == 1:
         obstacle = "top_k=1 is greedy decoding, which has no policy gradient"
     if obstacle is None:

@@ -7,7 +7,7 @@ import megatron_host  # noqa: F401
 import pytest
 from megatron_engines import configured
 from runs import ACTOR, MODEL, ROLLOUT
-from tiny import tiny_config
+from tiny import QWEN3_30B_WIDTHS, QWEN35_35B_WIDTHS, tiny_config
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError
@@ -15,7 +15,7 @@ from nvfp4_plugins.learners.megatron import seams as megatron_seams
 from nvfp4_plugins.learners.verl import checkpoints, driver, job, seams
 from nvfp4_plugins.plugins.nvfp4 import Nvfp4
 from nvfp4_plugins.seams import missing_seams
-from recipes import command_of, with_and_without_upstream
+from recipes import launch_of, with_and_without_upstream
 
 ENGINE, REF = f"{ACTOR}.megatron", "actor_rollout_ref.ref.megatron"
 OVERRIDE = f"{ENGINE}.override_transformer_config"
@@ -34,7 +34,7 @@ def alignment(config):
 
 
 def test_the_releases_have_every_seam():
-    assert missing_seams(seams.MEGATRON + megatron_seams.BRIDGE) == []
+    assert missing_seams(seams.MEGATRON + megatron_seams.CORE + megatron_seams.BRIDGE) == []
 
 
 def test_alignment_is_strict(launch, capsys):
@@ -53,8 +53,8 @@ def test_alignment_is_strict(launch, capsys):
     [
         [f"{ENGINE}.router_replay.mode=R2"],
         [f"{MODEL}.mtp.enable=True"],
-        [f"+{OVERRIDE}.moe_z_loss_coeff=0.001"],
-        [f"+{OVERRIDE}.moe_router_load_balancing_type=aux_loss"],
+        [f"+{OVERRIDE}.hidden_dropout=0.1"],
+        [f"+{OVERRIDE}.moe_router_load_balancing_type=sinkhorn"],
         [f"+{OVERRIDE}.rotary_base=5000"],
         [f"{ENGINE}.sequence_parallel=False", f"{ENGINE}.tensor_model_parallel_size=2"],
         [f"{ENGINE}.tensor_model_parallel_size=2", f"{ENGINE}.context_parallel_size=4"],
@@ -68,9 +68,12 @@ def test_what_rules_strict_out_is_named(launch, capsys, settings):
     assert f"strict is ruled out, as {settings[0].lstrip('+')}" in capsys.readouterr().out
 
 
-def test_a_family_that_is_not_bound_is_named(launch, tmp_path):
-    tiny_config("mixtral").save_pretrained(tmp_path / "tiny")
-    with pytest.raises(SettingError, match=f"strict cannot be met, as {ACTOR}.strategy=megatron with mixtral"):
+@pytest.mark.parametrize(
+    ("family", "changes", "name"), [("mixtral", {}, "mixtral"), ("deepseek_v3", {"q_lora_rank": None}, "q_lora_rank")]
+)
+def test_a_model_that_is_not_bound_is_named(launch, tmp_path, family, changes, name):
+    tiny_config(family, **changes).save_pretrained(tmp_path / "tiny")
+    with pytest.raises(SettingError, match=f"strict cannot be met, as {ACTOR}.strategy=megatron with {name}"):
         launch("--nvfp4=alignment=strict")
 
 
@@ -136,20 +139,28 @@ def test_resuming_reads_the_record_where_megatron_keeps_it(launch, tmp_path):
         checkpoints.check_without_flag(launch("--nvfp4=preset=miles"))
 
 
+RECIPES = {
+    "./verl_megatron.sh": {**QWEN3_30B_WIDTHS},
+    "./verl_megatron_235b.sh": {**QWEN3_30B_WIDTHS, "num_attention_heads": 64},
+    "./verl_megatron_deepseek.sh": {"family": "deepseek_v3", "num_attention_heads": 128, "num_key_value_heads": 128},
+    "./verl_megatron_qwen3_5.sh": {"family": "qwen3_5_moe", **QWEN35_35B_WIDTHS},
+}
+
+
 @with_and_without_upstream
-@pytest.mark.parametrize("recipe", ["./verl_megatron.sh", "./verl_megatron_235b.sh"])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_the_recipes_resolve_to_strict(tmp_path, upstream, recipe):
     from hydra import compose, initialize_config_module
     from verl.utils.config import omega_conf_to_dataclass, validate_config
 
     from nvfp4_plugins.plugins.manager import split_command_line
 
-    arguments = command_of([recipe, "algorithm.adv_estimator=grpo"], tmp_path, upstream)
+    tiny_config(**RECIPES[recipe]).save_pretrained(model := tmp_path / "own")
+    arguments, _ = launch_of([recipe, "algorithm.adv_estimator=grpo"], tmp_path, upstream, MODEL_PATH=str(model))
     requests, overrides = split_command_line(arguments[2:])
     with initialize_config_module("verl.trainer.config", version_base=None):
         config = compose("ppo_trainer", overrides)
     driver.configure(config, requests, overrides)
     validate_config(config, config.actor_rollout_ref.actor.use_kl_loss, False)
     omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
-    engine = config.actor_rollout_ref.actor.megatron
-    assert alignment(config) == "strict" and engine.tensor_model_parallel_size == engine.expert_model_parallel_size == 4
+    assert alignment(config) == "strict" and config.actor_rollout_ref.actor.megatron.tensor_model_parallel_size > 1

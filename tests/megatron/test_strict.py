@@ -3,7 +3,7 @@
 import megatron_host
 import pytest
 from helpers import GPU
-from megatron_layouts import check, compare_on_rank, forget_sums, nudge, twin_model
+from megatron_layouts import check, compare_on_rank, forget_losses, forget_sums, nudge, twin_model
 from megatron_models import gpt_model, install, transformer_config
 from megatron_moe import alone
 
@@ -13,12 +13,16 @@ from nvfp4_plugins.errors import SettingError
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 FIRST = {**FULL, "recompute_method": "block"}
 SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
+LOSSES = {"moe_z_loss_coeff": 20.0, "moe_aux_loss_coeff": 100.0, "moe_router_load_balancing_type": "aux_loss"}
+"""Large enough to show beside the test's own loss, which is a sum over tokens."""
 ONE_RANK = {
     "plain": {},
     "recomputed": {**FULL, "recompute_num_layers": 2, "spec": {"bf16_last_layers": 0.5}},
     "padded, with an 8-bit cache": {**SELECTIVE, "packed": False, "spec": {"kv_cache": "int8"}},
     "glm4_moe": {"family": "glm4_moe", **FIRST},
     "qwen3_next": {"family": "qwen3_next"},
+    "deepseek_v3": {"family": "deepseek_v3", **FULL},
+    "router losses": {**LOSSES, **FULL},
 }
 TWO_RANKS = {
     "tensor": {"tp": 2, **FULL},
@@ -26,17 +30,26 @@ TWO_RANKS = {
     "context": {"cp": 2},
     "pipeline, tied": {"pp": 2, "model": {"tie_word_embeddings": True}, **FULL},
     "glm4_moe": {"family": "glm4_moe", "tp": 2, "ep": 2},
+    "a rank without rows": {
+        "family": "glm4_moe",
+        "ep": 2,
+        "model": {"crowded": True, "n_group": 1, "topk_group": 1},
+        **FULL,
+    },
     "router weight before FC2": {"ep": 2, "spec": {"router_weight": "before_fc2"}},
     "qwen3_next": {"family": "qwen3_next", "tp": 2},
+    "deepseek_v3": {"family": "deepseek_v3", "tp": 2, **FULL},
     "qwen3_5, padded": {"family": "qwen3_5_moe_text", "cp": 2, "packed": False},
 }
 FOUR_RANKS = {
     # Each rank gets one head, so the two KV heads are repeated.
     "tensor and context": {"tp": 2, "cp": 2, "ep": 2, **FULL},
+    "glm4_moe_lite": {"family": "glm4_moe_lite", "cp": 2, "pp": 2},
     "pipeline and experts": {"pp": 2, "ep": 2},
     "more ranks than KV heads, padded": {"tp": 4, "packed": False, "model": {"num_experts": 8}, "ep": 4},
 }
-if GPU:
+if GPU:  # where each further family would compile its own kernels
+    ONE_RANK = {name: ONE_RANK[name] for name in ("plain", "recomputed", "router losses")}
     TWO_RANKS = {name: TWO_RANKS[name] for name in ("tensor", "experts", "context")}
 
 
@@ -47,7 +60,9 @@ def run(size, factory, cases):
 
 @pytest.fixture(scope="module")
 def one_rank(tmp_path_factory):
-    return run(1, tmp_path_factory, ONE_RANK | {"control": {"fault": nudge}})
+    return run(
+        1, tmp_path_factory, ONE_RANK | {"control": {"fault": nudge}, "no losses": {**LOSSES, "fault": forget_losses}}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +80,8 @@ def test_one_rank(one_rank, case):
     check(one_rank(case), ONE_RANK[case])
 
 
-def test_one_rank_shows_a_last_bit(one_rank):
-    assert not any(one_rank("control")[0]["equal"])
+def test_one_rank_shows_a_last_bit_and_a_missing_loss(one_rank):
+    assert not any(one_rank("control")[0]["equal"]) and one_rank("no losses")[0]["error"] > 0.1
 
 
 @pytest.mark.parametrize("layout", TWO_RANKS)
@@ -92,7 +107,7 @@ def test_four_ranks(four_ranks, layout):
         ({"moe_intermediate_size": 64}, {}, "has experts of"),
         ({"num_hidden_layers": 3}, {}, "has 2 layers"),
         ({"mlp_only_layers": [0]}, {}, "lacks decoder.layers.0.mlp.linear_fc1.weight"),
-        ({}, {"moe_z_loss_coeff": 0.001}, "moe_z_loss_coeff=0.001"),
+        ({}, {"hidden_dropout": 0.1}, "hidden_dropout=0.1"),
     ],
 )
 def test_a_model_that_is_not_the_described_one_is_refused(described, fields, message):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import GPU, ROOT
 from megatron_strict_engine import observe_strict
-from runs import ACTOR, MODEL
+from runs import ACTOR, MODEL, ROLLOUT
 from tiny import tiny_model
 
 from nvfp4_plugins.learners.megatron.settings import STRICT_FAMILIES
@@ -25,11 +25,23 @@ MODELS = {
     "qwen3_moe": {"head_dim": 16},
     "glm4_moe": {},
     "olmoe": {"num_key_value_heads": 4},
+    "deepseek_v3": {},
+    "glm4_moe_lite": {},
     "qwen3_next": HYBRID,
+    # Padding counts in the router's losses, and would give the norms an embedding of zeros.
+    "qwen3_5_moe": {**HYBRID, "pad_token_id": None},
     "qwen3_5_moe_text": HYBRID,
 }
 LAYOUTS = {
-    "tensor and experts": ["qwen3_moe", *TENSOR, EXPERTS, *RECOMPUTE, f"{MODEL}.use_fused_kernels=True"],
+    "tensor and experts": [
+        "qwen3_moe",
+        *TENSOR,
+        EXPERTS,
+        *RECOMPUTE,
+        f"{MODEL}.use_fused_kernels=True",
+        f"{ROLLOUT}.top_p=0.9",
+        f"+{MODEL}.override_config.rms_norm_eps=0.1",  # which reaches neither Bridge nor the sampler
+    ],
 }
 MORE = {
     "overlap": ["qwen3_moe", *OVERLAP, *RECOMPUTE],
@@ -37,6 +49,10 @@ MORE = {
     "virtual stages": ["qwen3_moe", STAGES, f"{ENGINE}.virtual_pipeline_model_parallel_size=2", *RECOMPUTE],
     "glm4_moe": ["glm4_moe", *TENSOR, GROUPED, f"{OVERRIDE}.moe_router_bias_update_rate=0.01"],
     "olmoe": ["olmoe", *TENSOR, GROUPED, f"{OVERRIDE}.transformer_layer_spec._target_=megatron_layers.olmoe_spec"],
+    "deepseek_v3": ["deepseek_v3", *TENSOR, EXPERTS, *RECOMPUTE],
+    "glm4_moe_lite": ["glm4_moe_lite", STAGES],
+    "multimodal": ["qwen3_5_moe", *TENSOR, GROUPED, f"{OVERRIDE}.moe_z_loss_coeff=1e-6"],
+    "multimodal, context": ["qwen3_5_moe", f"{ENGINE}.context_parallel_size=2", GROUPED],
     "qwen3_next": ["qwen3_next", *TENSOR, EXPERTS],
     "qwen3_5_moe_text": ["qwen3_5_moe_text", *TENSOR, GROUPED, f"{ENGINE}.use_remove_padding=False"],
 }

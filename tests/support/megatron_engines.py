@@ -114,8 +114,9 @@ def twin_scores(model, ids):
     return scores[:, PROMPT - 1 :, 0].cpu(), torch.stack(routes, 1).unflatten(0, ids.shape).cpu()
 
 
-def load(path):
-    return auto_class(AutoConfig.from_pretrained(path)).from_pretrained(path, dtype=torch.bfloat16).to(DEVICE)
+def load(path, config_path=None):
+    config = AutoConfig.from_pretrained(config_path or path)
+    return auto_class(config).from_pretrained(path, config=config, dtype=torch.bfloat16).to(DEVICE)
 
 
 def sync(worker, holder):

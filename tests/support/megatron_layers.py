@@ -61,7 +61,9 @@ def layer_spec(config, vp_stage=None):
         attention = layer.self_attention.submodules
         attention.core_attention = Attention
         layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
-        if config.qk_layernorm:
+        if config.multi_latent_attention:
+            attention.q_layernorm = attention.kv_layernorm = RMSNorm
+        elif config.qk_layernorm:
             attention.q_layernorm = attention.k_layernorm = RMSNorm
         if config.moe_grouped_gemm and hasattr(parts := layer.mlp.keywords["submodules"], "experts"):
             parts.experts = GROUPED
@@ -79,10 +81,30 @@ def olmoe_spec(config, vp_stage=None):
     return block
 
 
-def _add_delta_nets(block, config, vp_stage):
-    # Megatron asks for flash-linear-attention as it builds one, though strict calls none of its kernels.
+def multimodal_without_te():
+    """Megatron-Bridge builds Qwen3.5 and its vision tower from Transformer Engine's modules, whatever the settings."""
+    from megatron.bridge.models.qwen_vl import qwen35_vl_provider
+    from megatron.bridge.models.qwen_vl.modelling_qwen3_vl import model
+    from megatron.core.models.vision import vit_layer_specs
+
+    def tower_spec():
+        spec = vit_layer_specs.get_vit_layer_with_local_spec()
+        spec.submodules.self_attention.submodules.core_attention = Attention
+        return spec
+
+    qwen35_vl_provider.Qwen35VLMoEModelProvider.build_language_spec = layer_spec
+    model.get_vit_layer_with_transformer_engine_spec, model.TENorm = tower_spec, vit_layer_specs.LNImpl
+    model.TEColumnParallelLinear, model.TERowParallelLinear = ColumnParallelLinear, RowParallelLinear
+
+
+def without_fla():
+    """Megatron asks for flash-linear-attention as it builds a delta net, though strict calls none of its kernels."""
     gated_delta_net.common.HAVE_FLA = True
     gated_delta_net.gdn.chunk_gated_delta_rule = NotImplemented
+
+
+def _add_delta_nets(block, config, vp_stage):
+    without_fla()
     parts = {"in_proj": ColumnParallelLinear, "out_norm": RMSNorm, "out_proj": RowParallelLinear}
     mixer = ModuleSpec(gated_delta_net.GatedDeltaNet, submodules=gated_delta_net.GatedDeltaNetSubmodules(**parts))
     pattern, first = get_linear_attention_pattern(config), get_transformer_layer_offset(config, vp_stage)

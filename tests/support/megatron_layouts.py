@@ -6,14 +6,14 @@ import functools
 
 import megatron_host  # noqa: F401
 import torch
-from helpers import DEVICE, relative_error, same_bits
+from helpers import DEVICE, GPU, relative_error, same_bits
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron_layers import layer_spec
 from megatron_models import gpt_model, install, shard, transformer_config
-from tiny import tiny_model
+from tiny import LATENT_FAMILIES, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.learners.megatron.strict import score
@@ -25,13 +25,17 @@ MICRO_BATCHES = ([5, 67, 1], [19, 12])
 SIZES = {"tp": "tensor_model", "pp": "pipeline_model", "ep": "expert_model", "cp": "context"}
 
 
-def twin_model(family, **changes):
+def twin_model(family, crowded=False, **changes):
+    """If `crowded`, a router with a bias chooses only among the first half of its experts."""
     torch.manual_seed(0)
     twin = tiny_model(family, **{"vocab_size": VOCABULARY, "pad_token_id": None} | changes)
     with torch.no_grad():
         for name, weight in twin.named_parameters():
             if name.endswith("linear_attn.norm.weight"):  # Megatron stores this minus 1
                 weight.copy_(weight - 1 + 1)
+        for name, bias in twin.named_buffers() if crowded else ():
+            if name.endswith("e_score_correction_bias"):
+                bias[: len(bias) // 2] += 4
     return twin.to(DEVICE).train()
 
 
@@ -53,12 +57,22 @@ def twin_scores(twin, sequences):
     return [part.unbind() for part in scores.detach().split(lengths, 1)], (scores * torch.cat(factors)).sum()
 
 
-def twin_gradients(twin, replicas):
+def router_losses(logits, config):
+    """The z-loss of ST-MoE, and Switch Transformer's loss for balance."""
+    logits = logits.float()
+    chosen = logits.topk(config.moe_router_topk).indices.flatten().bincount(minlength=logits.shape[1])
+    balance = (logits.softmax(1).mean(0) * chosen / chosen.sum()).sum() * logits.shape[1]
+    return config.moe_z_loss_coeff * logits.logsumexp(1).square().mean() + config.moe_aux_loss_coeff * balance
+
+
+def twin_gradients(twin, replicas, config):
     """The mean over all replicas' micro-batches, added in FP32."""
-    total = collections.defaultdict(int)
+    total, losses = collections.defaultdict(int), []
+    for layer in twin.model.layers if config.moe_z_loss_coeff else ():
+        layer.mlp.gate.register_forward_hook(lambda gate, x, logits: losses.append(router_losses(logits, config)))
     for sequences in (one for replica in range(replicas) for one in micro_batches(replica)):
-        twin.zero_grad()
-        twin_scores(twin, sequences)[1].backward()
+        twin.zero_grad(), losses.clear()
+        sum(losses, twin_scores(twin, sequences)[1]).backward()
         for name, weight in twin.named_parameters(remove_duplicate=False):
             total[name] += weight.grad.float() / (replicas * len(MICRO_BATCHES))
     return total
@@ -122,7 +136,7 @@ def compare(family="qwen3_moe", *, model=(), spec=(), packed=True, layers=layer_
         forward_only=False,
     )
 
-    state = twin_gradients(twin, replicas.size())
+    state = twin_gradients(twin, replicas.size(), config)
     pairs = {
         name: (weight.main_grad.flatten(), shard(chunk.module, plain.config, state, name).flatten())
         for name, weight in chunk.module.named_parameters()
@@ -152,6 +166,12 @@ def forget_sums(model):
         weight.sequence_parallel = False
 
 
+def forget_losses(model):
+    """A fault: the routers take themselves to be in evaluation."""
+    for layer in model.decoder.layers:
+        layer.mlp.router.eval()
+
+
 def nudge(model):
     """A fault: the last norm's weights are off by one unit of BF16."""
     model.decoder.final_layernorm.weight.data *= 1 + 2**-7
@@ -159,8 +179,9 @@ def nudge(model):
 
 def check(ranks, settings):
     """`ranks` has each rank's result of `compare`."""
-    # Expert ranks exchange each row's gradient in BF16, where one rank adds a token's rows in FP32.
-    bound = 0.01 if "ep" in settings else 0.005
+    # Ranks exchange the gradients of routed rows and of latents in BF16, where one rank adds them up in FP32.
+    bound = 0.01 if "ep" in settings or settings.get("family") in LATENT_FAMILIES else 0.005
+    bound *= 2 if GPU else 1  # whose kernels round more often in the backward pass
     print(ranks)
     assert any(seen["equal"] for seen in ranks)
     for seen in ranks:

@@ -5,12 +5,12 @@ import torch
 from helpers import DEVICE
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron_layers import layer_spec
 
 from nvfp4_plugins import experts
-from nvfp4_plugins.decoder.blocks import Attention, DeltaNet, Moe
+from nvfp4_plugins.decoder.blocks import Attention, DeltaNet, LatentAttention, Moe
 from nvfp4_plugins.decoder.families import describe
 from nvfp4_plugins.learners.megatron import strict
 from nvfp4_plugins.plugins.hookspecs import Strict
@@ -18,17 +18,12 @@ from nvfp4_plugins.plugins.hookspecs import Strict
 
 def transformer_config(config, **changes):
     body = describe(config).body
-    attention, moe = body.mixers(Attention)[0], body.layers[-1].mlp
+    attention, moe = [*body.mixers(Attention), *body.mixers(LatentAttention)][0], body.layers[-1].mlp
     fields = {
         "num_layers": len(body.layers),
         "hidden_size": config.hidden_size,
         "ffn_hidden_size": getattr(config, "intermediate_size", None),
         "num_attention_heads": attention.heads,
-        "num_query_groups": attention.kv_heads,
-        "kv_channels": attention.head_size,
-        "qk_layernorm": attention.q_norm is not None,
-        "add_qkv_bias": attention.q.bias,
-        "attention_output_gate": attention.gated,
         "num_moe_experts": moe.experts.count,
         "moe_layer_freq": [int(isinstance(layer.mlp, Moe)) for layer in body.layers],
         "moe_router_topk": moe.router.top_k,
@@ -47,6 +42,17 @@ def transformer_config(config, **changes):
         **dict.fromkeys(["add_bias_linear", "moe_grouped_gemm", "perform_initialization", "batch_p2p_comm"], False),
         **dict.fromkeys(["hidden_dropout", "attention_dropout"], 0.0),
         **dict.fromkeys(["params_dtype", "pipeline_dtype"], torch.bfloat16),
+    }
+    if isinstance(attention, LatentAttention):
+        fields |= {name: getattr(config, name) for name in ("q_lora_rank", "kv_lora_rank", "v_head_dim")}
+        fields |= {"qk_head_dim": attention.plain_size, "qk_pos_emb_head_dim": attention.rotated_size}
+        return MLATransformerConfig(**fields | changes, qk_layernorm=True, rope_type="rope")
+    fields |= {
+        "num_query_groups": attention.kv_heads,
+        "kv_channels": attention.head_size,
+        "qk_layernorm": attention.q_norm is not None,
+        "add_qkv_bias": attention.q.bias,
+        "attention_output_gate": attention.gated,
     }
     if body.mixers(DeltaNet):
         sizes = ["conv_kernel_dim", "key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads"]
@@ -107,6 +113,10 @@ def shard(model, config, state, name):
         index = int(name.split(".")[3] if "local_experts" in name else name.rpartition("weight")[2])
         whole = state["mlp.experts.gate_up_proj" if "fc1" in name else "mlp.experts.down_proj"]
         return whole[layer.mlp.local_expert_indices[index]]
+    if config.model_type in ("deepseek_v3", "glm4_moe_lite") and (part := _LATENT.get(name.partition(".")[2])):
+        whole = state[f"self_attn.{part}.weight"]
+        # Transformer Engine leaves the linears that compress whole on every rank.
+        return whole if layer.get_parameter(name).shape == whole.shape else _own(whole)
     if name in _WHOLE:
         return state[_WHOLE[name]]
     path, kind = name.rsplit(".", 2)[0], name.rpartition(".")[2]
@@ -121,6 +131,13 @@ def shard(model, config, state, name):
     return _delta_net_shard(config, state, name.removeprefix("self_attention."))
 
 
+_LATENT = {
+    "linear_q_down_proj.weight": "q_a_proj",
+    **{f"linear_{x}_up_proj.weight": f"{x}_b_proj" for x in ("q", "kv")},
+    **{f"linear_{x}_up_proj.layer_norm_weight": f"{x}_a_layernorm" for x in ("q", "kv")},
+    **{f"{x}_layernorm.weight": f"{x}_a_layernorm" for x in ("q", "kv")},
+    "linear_kv_down_proj.weight": "kv_a_proj_with_mqa",
+}
 _WHOLE = {
     **dict.fromkeys(
         ["input_layernorm.weight", *(f"self_attention.{x}.layer_norm_weight" for x in ("linear_qkv", "in_proj"))],

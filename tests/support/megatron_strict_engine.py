@@ -4,10 +4,12 @@ import megatron_host  # noqa: F401
 import torch
 from helpers import DEVICE, same_bits
 from megatron_engines import PROMPT, SEQUENCES, SPEC, TOKENS, batch, load, score, small, start_worker, sync
+from megatron_layers import multimodal_without_te
 from runs import MODEL
 from samplers import Holder
 
 from nvfp4_plugins import convert
+from nvfp4_plugins.learners.verl.job import current_job
 from nvfp4_plugins.models import strict
 
 STRICT, TEMPERATURE = SPEC.replace(alignment="strict"), 0.7
@@ -16,8 +18,9 @@ LENGTH = 15
 
 
 def twin_scores(model, ids):
-    ids = ids.to(DEVICE)
-    return strict.score(model, ids.roll(-1, 1), TEMPERATURE, TOKENS, input_ids=ids)[0][:, PROMPT - 1 : -1].cpu()
+    ids, scorer = ids.to(DEVICE), current_job().scorer
+    scores = strict.score(model, ids.roll(-1, 1), TEMPERATURE, TOKENS, scorer=scorer, input_ids=ids)
+    return scores[0][:, PROMPT - 1 : -1].cpu()
 
 
 def gradient_norm(model, scores):
@@ -32,11 +35,14 @@ def observe_strict(folder, name, family, *settings):
 
     from nvfp4_plugins.learners.verl.hooked import take_first_update, take_status
 
+    if family == "qwen3_5_moe":
+        multimodal_without_te()
     worker = start_worker(small(folder, f"{MODEL}.path={folder / family}", *settings, alignment="auto"))
     ids = torch.randint(2, TOKENS, (SEQUENCES, LENGTH), generator=torch.Generator().manual_seed(0))
     twin, warm = convert(load(folder / family), STRICT), {"temperature": TEMPERATURE}
     got, want = score(worker, ids, **warm), twin_scores(twin, ids)
     seen = {"bits": same_bits(got, want)}
+    seen["truncates as set"] = bool(current_job().truncation) == any("top_p" in setting for setting in settings)
     sync(worker, holder := Holder(twin, STRICT))
     seen["holds the first weights"] = holder.holds(twin)
 
@@ -50,7 +56,7 @@ def observe_strict(folder, name, family, *settings):
     trained = score(worker, ids, **warm)
     sync(worker, holder)
     worker.save_checkpoint(str(folder / name), global_step=1)
-    twin = convert(load(folder / name / "model/huggingface"), STRICT)
+    twin = convert(load(folder / name / "model/huggingface", folder / family), STRICT)
     seen["bits after an update"] = same_bits(trained, twin_scores(twin, ids))
     seen["holds the trained weights"], seen["gain"] = holder.holds(twin), (trained - got).mean().item()
 

@@ -38,6 +38,13 @@ BARE_SCRIPTS = {
     " actor_rollout_ref.actor.use_dynamic_bsz=True actor_rollout_ref.actor.use_kl_loss=True"
     " actor_rollout_ref.{actor,ref}.megatron.{tensor,expert}_model_parallel_size=4"
     ' actor_rollout_ref.rollout.expert_parallel_size=$ROLLOUT_EP "$@"',
+    **{
+        f"verl/examples/grpo_trainer/run_{name}_megatron.sh": "python3 -m verl.trainer.main_ppo model_engine=megatron"
+        ' "actor_rollout_ref.model.path=${HF_MODEL_PATH:-$MODEL_PATH}" actor_rollout_ref.rollout.name=vllm'
+        " actor_rollout_ref.actor.use_dynamic_bsz=True actor_rollout_ref.actor.megatron.tensor_model_parallel_size=2"
+        ' actor_rollout_ref.actor.megatron.expert_tensor_parallel_size=1 "$@"'
+        for name in ("deepseek_v3_671b", "qwen3_5_35b")
+    },
     "OpenRLHF/examples/scripts/train_dapo_ray_hybrid_engine.sh": "python3 -m openrlhf.cli.train_ppo_ray"
     " --vllm.num_engines 4 --vllm.enforce_eager --train.colocate_all --algo.advantage.is_correction_enable",
 }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...decoder import forward
-from ...decoder.blocks import Attention, DeltaNet, Experts, Layer, Linear, Norm, Router
+from ...decoder.blocks import Attention, DeltaNet, Experts, LatentAttention, Layer, Linear, Norm, Router
 from ...decoder.forward import Decoder, Stream, Waves
 from ...models.recompute import KeptAttention
 from ...operands import DeltaWeights
@@ -54,12 +54,25 @@ def rms_norm(block: Norm, x: Tensor, weight: Tensor) -> Tensor:
 
 def run_layer(block: Layer, module: Any, shared: Pass, recomputed: bool, hidden: Tensor) -> Tensor:
     """`hidden` and the result are [this rank's length, batch, width]."""
-    return _Layer(block, module, shared, recomputed).layer(block, Stream(hidden)).total()
+    return _Layer(block, module, shared, recomputed, hidden.shape[1]).layer(block, Stream(hidden)).total()
+
+
+class _Carry(torch.autograd.Function):
+    """Returns its first input, and makes the backward pass visit the second, with a gradient of 0."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, carried: Tensor) -> Tensor:
+        ctx.shape, ctx.dtype = carried.shape, carried.dtype
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad, grad.new_zeros(ctx.shape, dtype=ctx.dtype)
 
 
 class _Layer(Decoder):
-    def __init__(self, block: Layer, module: Any, shared: Pass, recomputed: bool) -> None:
-        self._module, self._pass, self._recomputed = module, shared, recomputed
+    def __init__(self, block: Layer, module: Any, shared: Pass, recomputed: bool, batch: int) -> None:
+        self._module, self._pass, self._recomputed, self._batch = module, shared, recomputed, batch
         self._weights = dict(layer_weights(block, Shards(parameters(module), shared.tensor_group)))
         self.waves, self.int8_cache = shared.waves, shared.strict.spec.kv_cache == "int8"
 
@@ -71,7 +84,12 @@ class _Layer(Decoder):
         return rms_norm(block, x, *self._weights[block])
 
     def router(self, block: Router, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return forward.router_logits(block, x, *self._weights[block]), self._module.mlp.router.expert_bias
+        router, logits = self._module.mlp.router, forward.router_logits(block, x, *self._weights[block])
+        has_losses = router.config.moe_z_loss_coeff or router.is_aux_loss_enabled()
+        if has_losses and router.training and torch.is_grad_enabled():
+            # Megatron hangs its router's losses on the weights that it chooses. Only those losses count here.
+            logits = _Carry.apply(logits, router.routing(logits.float().view(-1, self._batch, block.experts))[0])
+        return logits, router.expert_bias
 
     def experts(self, block: Experts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         moe, (experts, spec) = self._module.mlp, self._pass.strict
@@ -92,14 +110,20 @@ class _Layer(Decoder):
         tokens = self._pass.tokens
         return tokens.to_tokens(self._pass.attention(block, *map(tokens.to_heads, (q, k, v)))).contiguous()
 
+    def attend_latent(self, block: LatentAttention, q: Tensor, latent: Tensor) -> Tensor:
+        tokens = self._pass.tokens
+        inputs = (
+            tokens.to_heads(q),
+            tokens.to_heads(latent[:, None])[:, 0],
+            tokens.own_heads(*self._weights[block.kv_up]),
+        )
+        return tokens.to_tokens(self._pass.attention(block, *inputs)).contiguous()
+
     def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         tokens, (taps,) = self._pass.tokens, self._weights[block.convolution]
         sizes = [heads * block.head_size for heads in (block.key_heads, block.key_heads, block.heads)]
-
-        def own(weight: Tensor) -> Tensor:
-            return weight.chunk(tokens.ranks)[tokens.rank]
-
-        weights = DeltaWeights(torch.cat([*map(own, taps[:, 0].split(sizes))]), *map(own, self._weights[block]))
+        taps = torch.cat([*map(tokens.own_heads, taps[:, 0].split(sizes))])
+        weights = DeltaWeights(taps, *map(tokens.own_heads, self._weights[block]))
         x = torch.cat([*map(tokens.to_heads, x.split(sizes, 1))], 1)
         a, b = map(tokens.to_heads, (a, b))
         return tokens.to_tokens(delta_net(x, a, b, weights, block.head_size, tokens.sequences))

@@ -7,7 +7,16 @@ from typing import Any
 from ...decoder.blocks import Body, DeltaNet
 from ...plugins.launch import Feature, Kind
 
-STRICT_FAMILIES = ("qwen3_moe", "glm4_moe", "olmoe", "qwen3_next", "qwen3_5_moe_text")
+STRICT_FAMILIES = (
+    "qwen3_moe",
+    "glm4_moe",
+    "olmoe",
+    "deepseek_v3",
+    "glm4_moe_lite",
+    "qwen3_next",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+)
 """Those of the decoder's families that are tested on the models that Megatron-Bridge builds for them."""
 
 # A field, the value that leaves its feature off, and the feature's kind. None is off too.
@@ -43,7 +52,7 @@ _RULES: list[tuple[str, Any, Kind]] = [
 ]
 # What only Megatron's own forward pass computes, or schedules.
 _STRICT_RULES: list[tuple[str, Any]] = [
-    ("moe_z_loss_coeff", 0),
+    ("mla_down_proj_fusion", False),
     ("mtp_num_layers", 0),
     ("hidden_dropout", 0),
     ("attention_dropout", 0),
@@ -92,7 +101,10 @@ def strict_obstacles(fields: Mapping[str, Any], body: Body, prefix: str = "") ->
     for name, harmless in _STRICT_RULES:
         if fields.get(name) not in (None, harmless):
             yield Feature("blocks_strict", f"{prefix}{name}={fields[name]}", f"set it to {harmless}")
-    if (balancing := fields.get("moe_router_load_balancing_type", "none")) not in ("none", ["none"]):
+    balancing = fields.get("moe_router_load_balancing_type") or "none"
+    # A loss changes only the gradient. The other kinds change the routes.
+    kinds = [balancing] if isinstance(balancing, str) else balancing
+    if not all(kind.endswith(("none", "aux_loss")) for kind in kinds):
         yield Feature("blocks_strict", f"{prefix}moe_router_load_balancing_type={balancing}", "set it to none")
     tensor, context = (fields.get(f"{kind}_parallel_size") or 1 for kind in ("tensor_model", "context"))
     if tensor > 1 and not fields.get("sequence_parallel"):

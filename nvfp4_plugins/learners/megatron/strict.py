@@ -5,12 +5,12 @@ except that the last stage returns hidden states, for `score`.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, scatter_to_sequence_parallel_region
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -18,22 +18,21 @@ from ...decoder import forward
 from ...decoder.blocks import Description, Layer, Moe
 from ...errors import SettingError
 from ...models.recompute import KeptAttention
-from ...ops import strict as ops
+from ...models.scoring import score_hidden
+from ...models.strict import check_text_only
 from ...plugins.hookspecs import Strict
 from ...plugins.launch import refuse
 from .experts import LINEARS, expert_weights, moe_layers
 from .layer import Pass, owners, parameters, rms_norm, run_layer
 from .settings import config_features, strict_obstacles
-from .tokens import Tokens
+from .tokens import Tokens, context_share
 from .weights import Shards, layer_weights, mismatch
-
-_SCORED_AT_ONCE = 4096
 
 
 def install(chunks: Iterable[nn.Module], description: Description, strict: Strict) -> None:
     """Changes no parameter or module name, so it may follow the wrapping in DDP. All ranks must call it."""
     for chunk in chunks:
-        model = _unwrapped(chunk)
+        outer, model = _unwrapped(chunk)
         refuse(config_features(vars(model.config), "Megatron's "))
         if obstacle := next(strict_obstacles(vars(model.config), description.body, "Megatron's "), None):
             raise SettingError(f"{obstacle} rules strict alignment out: change it, or use alignment=experts")
@@ -43,17 +42,21 @@ def install(chunks: Iterable[nn.Module], description: Description, strict: Stric
         for part in (model.decoder, *([model.output_layer] if model.post_process else [])):
             for owner in owners(part):
                 owner.forward = _nothing
-        frequencies = torch.tensor(description.body.rope.frequencies, device=next(model.parameters()).device)
+        device = next(model.parameters()).device
+        frequencies = torch.tensor(description.body.rope.frequencies, dtype=torch.float32, device=device)
         model.nvfp4_description = description
         model.forward = functools.partial(_forward, model, strict, frequencies)
+        if outer is not model:
+            outer.forward = functools.partial(_text_only, model)
 
 
-def _unwrapped(chunk: Any) -> Any:
-    while not isinstance(chunk, GPTModel):
-        if not hasattr(chunk, "module"):
-            raise mismatch(f"is a {type(chunk).__name__} and no GPTModel")
+def _unwrapped(chunk: Any) -> tuple[Any, Any]:
+    """The model inside DDP and the like, and its `GPTModel`. They differ if there is a vision tower too."""
+    while hasattr(chunk, "module"):
         chunk = chunk.module
-    return chunk
+    if not isinstance(model := getattr(chunk, "language_model", chunk), GPTModel):
+        raise mismatch(f"is a {type(model).__name__} and no GPTModel")
+    return chunk, model
 
 
 def _nothing() -> None:
@@ -135,13 +138,15 @@ def _forward(
     hidden = model.decoder.input_tensor
     if model.pre_process:
         hidden = forward.scaled(model.embedding(input_ids, position_ids), body.embedding.scale)
+        if config.sequence_parallel and not model.embedding.scatter_to_sequence_parallel:
+            hidden = scatter_to_sequence_parallel_region(hidden, groups.tp)
 
     layers = [(body.layers[module.layer_number - 1], module) for module in model.decoder.layers]
     runs, training = list(_runs(config, layers)), model.training and torch.is_grad_enabled()
     tokens = Tokens(hidden, packed_seq_params, groups.tp_cp, groups.cp.size())
     # A pipeline has several micro-batches under way, and each would take its share of the same spare memory.
     keeps = groups.pp.size() == 1 and any(recomputed for _, recomputed in runs)
-    waves = forward.waves(tokens.positions, frequencies, body.rope.scale)
+    waves = forward.waves(tokens.positions, frequencies.to(hidden.device), body.rope.scale)
     shared = Pass(strict, groups.tp, tokens, waves, KeptAttention(model, tokens.sequences, keeps))
     for run, recomputed in runs:
         if recomputed and training:
@@ -155,37 +160,26 @@ def _forward(
     return hidden if layers else hidden.clone()
 
 
+def _text_only(model: Any, input_ids: Tensor, packed_seq_params: Any = None, **rest: Any) -> Tensor:
+    """Megatron-Bridge's multimodal models get whole, padded rows of ids, and pack and cut those themselves."""
+    check_text_only(rest)
+    ids = context_share(input_ids, packed_seq_params, model.pg_collection.cp) if model.pre_process else input_ids
+    return model(ids, packed_seq_params=packed_seq_params, **rest)
+
+
 def score(
-    chunk: nn.Module,
-    hidden: Tensor,
-    labels: Tensor,
-    temperature: float,
-    limit: int | None = None,
-    *,
-    recompute: bool = False,
-    scorer: Callable[..., tuple[Tensor, Tensor]] = ops.score,
+    chunk: nn.Module, hidden: Tensor, labels: Tensor, temperature: float, limit: int | None = None, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """The log-probability that a strict sampler gives each label, and the entropy, in the shape of `labels`.
 
-    `hidden` is the last stage's output, and `labels` are [batch, length], cut as its `input_ids` would be. `limit`
-    masks the ids from there on. With `recompute` the logits are not kept for the backward pass. `scorer` gets whole
-    rows of logits, as `ops.score` does.
+    `hidden` is the last stage's output. `labels` are [batch, length], packed and cut for context parallelism as the
+    tokens are. `limit` and the `options` are those of `models.strict.score`.
     """
-    model = _unwrapped(chunk)
+    model = _unwrapped(chunk)[1]
     description, group = model.nvfp4_description, model.pg_collection.tp
     parameters(model.output_layer)
-    head, own = _head(model, description), labels.T.chunk(group.size())[group.rank()]
-
-    def part(x: Tensor, ids: Tensor, head: Tensor) -> Tensor:
-        logits = forward.divided(ops.linear(x, head), description.logits_divisor)
-        return torch.stack(scorer(logits, ids, temperature, limit), 1)
-
-    training = torch.is_grad_enabled()
-    run = functools.partial(checkpoint, part, use_reentrant=False) if training and recompute else part
-    size = own.numel() if training and not recompute else _SCORED_AT_ONCE
-    scores = torch.cat(
-        [run(x, ids, head) for x, ids in zip(hidden.flatten(0, 1).split(size), own.flatten().split(size))]
-    )
-    scores = gather_from_sequence_parallel_region(scores, tensor_parallel_output_grad=False, group=group)
-    logprobs, entropy = scores.view(*labels.T.shape, 2).permute(2, 1, 0).contiguous()
+    own = labels.T.chunk(group.size())[group.rank()]
+    scores = score_hidden(description, own, temperature, limit, hidden, _head(model, description), **options)
+    both = gather_from_sequence_parallel_region(torch.stack(scores, 2), tensor_parallel_output_grad=False, group=group)
+    logprobs, entropy = both.permute(2, 1, 0).contiguous()
     return logprobs, entropy

@@ -28,6 +28,33 @@ class Rows(torch.autograd.Function):
         return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
 
 
+def _edges(packed: Any) -> Tensor:
+    return packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
+
+
+def _lay_out(length: int, packed: Any, context_ranks: int, device: torch.device) -> tuple[Tensor, ...]:
+    """For all ranks' tokens: the sequences' edges, each token's sequence and position, and the ranks' order."""
+    edges = torch.tensor([0, length], device=device) if packed is None else _edges(packed).long()
+    steps = torch.arange(length, device=device)
+    owners = torch.bucketize(steps, edges[1:], right=True)
+    positions = steps - edges[owners]
+    if context_ranks > 1:
+        if getattr(packed, "cp_partition_mode", "zigzag") != "zigzag":
+            raise SettingError("strict alignment needs cp_partition_mode=zigzag: set it, or use alignment=experts")
+        pieces = positions * 2 * context_ranks // edges.diff()[owners]
+        steps = torch.minimum(pieces, 2 * context_ranks - 1 - pieces).argsort(stable=True)
+    return edges, owners, positions, steps
+
+
+def context_share(rows: Tensor, packed: Any, group: Any) -> Tensor:
+    """This context-parallel rank's share of right-padded rows of [sequences, length]. If `packed`, it is one row."""
+    length = rows.shape[1] if packed is None else int(_edges(packed)[-1])
+    _, owners, positions, steps = _lay_out(length, packed, group.size(), rows.device)
+    if packed is not None:
+        rows = rows[owners, positions.clamp(max=rows.shape[1] - 1)][None]
+    return rows[:, steps.chunk(group.size())[group.rank()]]
+
+
 class Tokens:
     """For hidden states of [this rank's length, batch, width]. Without `packed`, each column is one sequence.
 
@@ -37,22 +64,11 @@ class Tokens:
     def __init__(self, hidden: Tensor, packed: Any, group: Any, context_ranks: int) -> None:
         self._group, self.ranks, self.rank = group, group.size(), group.rank()
         length, batch, device = len(hidden) * self.ranks, hidden.shape[1], hidden.device
-        if packed is None:
-            edges, longest = torch.tensor([0, length], device=device), length
-        else:
-            padded = packed.cu_seqlens_q_padded
-            edges, longest = packed.cu_seqlens_q if padded is None else padded, int(packed.max_seqlen_q)
-            if context_ranks > 1 and getattr(packed, "cp_partition_mode", "zigzag") != "zigzag":
-                raise SettingError("strict alignment needs cp_partition_mode=zigzag: set it, or use alignment=experts")
-        steps, columns = torch.arange(length, device=device), torch.arange(batch, device=device) * length
+        edges, _, positions, steps = _lay_out(length, packed, context_ranks, device)
+        columns = torch.arange(batch, device=device) * length
         starts = torch.cat([(columns[:, None] + edges[:-1]).flatten(), columns[-1:] + length]).int()
+        longest = length if packed is None else int(packed.max_seqlen_q)
         self.sequences = Sequences(starts, starts.diff(), starts[:-1], longest)
-
-        owners = torch.bucketize(steps, edges[1:], right=True)
-        positions = steps - edges[owners]
-        if context_ranks > 1:
-            pieces = positions * 2 * context_ranks // edges.diff()[owners]
-            steps = torch.minimum(pieces, 2 * context_ranks - 1 - pieces).argsort(stable=True)
         self.positions = positions[steps].chunk(self.ranks)[self.rank].repeat_interleave(batch)
         """Of this rank's tokens in their sequences, flat."""
         # For each token in the ranks' order, its row in `sequences`, and the inverse of that.
@@ -69,6 +85,10 @@ class Tokens:
                 x = x.unsqueeze(2).expand(-1, -1, copies, *x.shape[2:]).flatten(1, 2)
             x = all_to_all(self._group, x.unflatten(1, (self.ranks, -1)).transpose(0, 1).contiguous()).flatten(0, 1)
         return Rows.apply(x, *reversed(self._order)) if self._order else x
+
+    def own_heads(self, weight: Tensor) -> Tensor:
+        """This rank's part of a weight whose rows belong to one head after the other."""
+        return weight.chunk(self.ranks)[self.rank]
 
     def to_tokens(self, x: Tensor) -> Tensor:
         """The inverse of `to_heads`."""

@@ -11,7 +11,7 @@ import torch
 from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 
-from ...decoder.blocks import Attention, Block, DeltaNet, Layer, Linear, Mlp, Moe
+from ...decoder.blocks import Attention, Block, DeltaNet, LatentAttention, Layer, Linear, Mlp, Moe
 from ...errors import SettingError
 
 Weights = Iterator[tuple[Block, tuple[Tensor, ...]]]
@@ -106,6 +106,21 @@ def _attention(block: Attention, shards: Shards) -> Weights:
             yield _plain(norm, shards, f"self_attention.{name}.weight")
 
 
+def _latent_attention(block: LatentAttention, shards: Shards) -> Weights:
+    parts: dict[str, Block | None] = {
+        "linear_q_down_proj": block.q_down,
+        "linear_q_up_proj": block.q,
+        "linear_kv_down_proj": block.kv_down,
+        "linear_kv_up_proj": block.kv_up,
+        "linear_proj": block.output,
+    }
+    yield from (_plain(part, shards, f"self_attention.{name}.weight") for name, part in parts.items() if part)
+    for name, norm in (("q", block.q_norm), ("kv", block.kv_norm)):
+        if norm:
+            fused = f"self_attention.linear_{name}_up_proj.layer_norm_weight"
+            yield _plain(norm, shards, f"self_attention.{name}_layernorm.weight", fused)
+
+
 def _delta_net(block: DeltaNet, shards: Shards) -> Weights:
     keys, values, heads = block.key_heads * block.head_size, block.heads * block.head_size, block.heads
     rows, width = [keys, keys, values, values, heads, heads], block.output.outputs
@@ -138,4 +153,4 @@ def _moe(block: Moe, shards: Shards) -> Weights:
         yield _plain(block.shared_gate, shards, "mlp.shared_experts.gate_weight")
 
 
-_MIXERS: dict[type[Block], Any] = {Attention: _attention, DeltaNet: _delta_net}
+_MIXERS: dict[type[Block], Any] = {Attention: _attention, LatentAttention: _latent_attention, DeltaNet: _delta_net}

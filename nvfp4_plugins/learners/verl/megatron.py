@@ -12,7 +12,7 @@ from verl.workers.engine.megatron import MegatronEngineWithLMHead
 
 from ...decoder.families import describe
 from ...errors import SettingError
-from ...models.layout import skeleton
+from ...models.layout import skeleton, transformers_config
 from ...plugins.hookspecs import Strict
 from ..megatron import strict
 from ..megatron.experts import replace_experts
@@ -20,7 +20,7 @@ from ..megatron.export import State
 from .hooked import Hooked
 from .job import VENDOR, current_job
 from .ratio import RatioPass
-from .vocabulary import hide_beyond, ids_to_keep, sampled_ids
+from .vocabulary import banned_ids, hide_beyond, ids_to_keep, sampled_ids
 
 
 @EngineRegistry.register(model_type="language_model", backend="megatron", device="cuda", vendor=VENDOR)
@@ -30,7 +30,9 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
         experts = plugins.single("replace_experts", config=config, role=self._role)
         self._strict = isinstance(experts, Strict)
         if self._strict:
-            strict.install(chunks, describe(config), experts)
+            # As for Bridge and the sampler, the model is the stored one, without verl's `override_config`.
+            strict.install(chunks, describe(transformers_config(self.bridge.hf_pretrained.config)), experts)
+            self._banned = banned_ids(self.model_config)
         elif experts:
             replace_experts(chunks, experts)
         if self._role == "actor" and plugins.implement("export_weights"):
@@ -55,9 +57,8 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
         temperature, *others = torch.as_tensor(batch["temperature"]).unique().tolist()
         if others:
             raise SettingError("strict alignment needs one temperature for a whole batch: use alignment=experts")
-        logprobs, entropy = strict.score(
-            self.module[-1], hidden, label, temperature or 1.0, self._limit, recompute=self._recomputes_logits
-        )
+        options = {"recompute": self._recomputes_logits, "banned": self._banned, "scorer": current_job().scorer}
+        logprobs, entropy = strict.score(self.module[-1], hidden, label, temperature or 1.0, self._limit, **options)
         return {"log_probs": logprobs, **({"entropy": entropy} if calculate_entropy else {})}
 
     def _lm_head_logits_processor(self, logits: Tensor, *arguments: Any, **keywords: Any) -> Any:

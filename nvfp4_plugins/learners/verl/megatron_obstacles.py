@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ...decoder.blocks import LatentAttention
 from ...decoder.families import describe
 from ...decoder.obstacles import in_config
+from ...models.layout import transformers_config
 from ...plugins.launch import Feature
 from ..megatron.settings import STRICT_FAMILIES, strict_obstacles
 from .features import megatron_roles
@@ -21,9 +23,12 @@ def megatron_obstacles(config: Any, model_config: Any) -> Iterator[Feature]:
         remedy = f"use fsdp2, as under Megatron strict covers {', '.join(STRICT_FAMILIES)}"
         yield Feature("blocks_strict", f"{roles[0]}.strategy=megatron with {family}", remedy)
         return
+    body = describe(transformers_config(model_config)).body
+    if any(block.q_down is None for block in body.mixers(LatentAttention)):
+        remedy = "use fsdp2, as Megatron would put a further norm before the queries"
+        yield Feature("blocks_strict", f"{roles[0]}.strategy=megatron with q_lora_rank=None", remedy)
     if plain(config, f"{MODEL}.mtp.enable"):
         yield Feature("blocks_strict", f"{MODEL}.mtp.enable=True", "set it to False")
-    body = describe(model_config).body
     for role in roles:
         engine = f"{role}.megatron"
         if (mode := plain(config, f"{engine}.router_replay.mode")) not in (None, "disabled"):
