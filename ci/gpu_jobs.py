@@ -97,12 +97,15 @@ SUITES = {
     ],
     "gpu-openrlhf": [training("gpu/test_openrlhf.py", ram=12, gpu=10, environment="openrlhf")],
     "gpu-megatron": [
+        training("megatron/test_training.py", seconds=400, ram=16, gpu=36, environment="megatron"),
+        pytest("megatron/test_strict.py", "one_rank", seconds=100, ram=4, environment="megatron"),
         pytest("megatron/test_layer.py", "not two_ranks", seconds=100, environment="megatron-latest"),
         pytest("megatron/test_layer.py", "two_ranks", seconds=120, ram=6, gpu=3, environment="megatron-latest"),
         pytest("megatron/test_engine.py", "one_rank", seconds=120, ram=4, environment="megatron"),
         pytest("megatron/test_engine.py", "two_ranks", seconds=180, ram=8, gpu=3, environment="megatron"),
     ],
     "gpu-nccl": [
+        pytest("megatron/test_strict.py", "two_ranks", seconds=150, ram=8, gpu=4, environment="megatron"),
         pytest("nccl/test_fsdp.py", seconds=125, ram=5, gpu=3),
         pytest("nccl/test_vllm.py", seconds=125, ram=7, gpu=4),
         pytest("nccl/test_sglang.py", seconds=130, ram=8, gpu=4, environment="sglang"),

@@ -62,7 +62,7 @@ case $suite in
     use megatron
     usual tests/megatron -k "not (test_layer and two_ranks)" "$@"
     use megatron-latest
-    usual tests/megatron/test_layer.py "$@"
+    usual tests/megatron/test_{layer,strict}.py -k "test_layer or not two_ranks" "$@"
     ;;
   extended)
     export OMP_NUM_THREADS=1
@@ -78,6 +78,8 @@ case $suite in
     usual tests/sglang/test_{engine,commands}.py -k "strict_gap or own_model or doctor" "$@"
     use megatron
     isolated -m extended tests/megatron "$@"
+    use megatron-latest
+    isolated tests/megatron/test_strict.py -k "two_ranks or four_ranks" "$@"
     ;;
   latest)
     use latest
