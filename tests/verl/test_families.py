@@ -18,7 +18,7 @@ def test_a_family_trains_with_no_gap(tmp_path, family):
     changes = {"gpt_oss": {"sliding_window": 2}, "deepseek_v3": {"auto_map": DEEPSEEK_CODE}}.get(family, {})
     tiny_model(family, vocab_size=32, **changes).save_pretrained(tmp_path / family)
     task = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
-    task["TOKENS"].extend(["<|observation|>", "<|user|>", DEEPSEEK_END])  # verl looks for these
+    task["TOKENS"].extend(["<|observation|>", "<|user|>", DEEPSEEK_END, "<"])  # verl looks for these
     task["write_tokenizer"](tmp_path / family)
     settings = f"{MODEL}.path={tmp_path / family}", IN_ONE_PROCESS, "trainer.total_training_steps=3"
     # verl's default, which is not installed and which strict does not need.
