@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..decoder import forward
@@ -44,6 +43,7 @@ from ..sequences import Sequences
 from . import states
 from .batches import find_sequences
 from .recompute import KeptAttention
+from .scoring import score_hidden
 
 Attend = Callable[..., Tensor]
 """(block, q, k, v, transformers' cache) to attention's output. All tensors are [tokens, heads, head size].
@@ -56,11 +56,8 @@ Recur = Callable[[DeltaNet, Tensor, Tensor, Tensor, DeltaWeights, Any], Tensor]
 
 _IMAGES = ("pixel_values", "pixel_values_videos", "mm_encoder_outputs")
 _ABOUT_IMAGES = (*_IMAGES, "image_grid_thw", "video_grid_thw", "mm_token_type_ids")
-_SCORED_AT_ONCE = 4096
 _RECOMPUTES_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
 """Newer transformers checkpoints a layer inside its forward, which we replace, and no longer around the call."""
-_BANNED = -(2.0**100)
-"""A logit whose probability is exactly 0. With -inf, the entropy would be NaN."""
 
 
 class _Children(Decoder):
@@ -382,18 +379,6 @@ def score(
     backward pass. `scorer` takes the place of `ops.score`, as for a sampler that truncates.
     """
     description = model.nvfp4_description
-
-    def chunk(hidden: Tensor, ids: Tensor, *head: Any) -> tuple[Tensor, Tensor]:
-        values = forward.divided(ops.linear(hidden, *head), description.logits_divisor)
-        for column in banned:
-            values.data[:, column] = _BANNED  # its gradient is 0 anyway, so autograd need not know
-        return scorer(values, ids, temperature, limit)
-
-    def whole(hidden: Tensor, *head: Any) -> tuple[Tensor, ...]:
-        training = torch.is_grad_enabled()
-        run = functools.partial(checkpoint, chunk, use_reentrant=False) if training and recompute else chunk
-        size = labels.numel() if training and not recompute else _SCORED_AT_ONCE
-        parts = [run(x, ids, *head) for x, ids in zip(hidden.flatten(0, 1).split(size), labels.flatten().split(size))]
-        return tuple(torch.cat(part).view(labels.shape) for part in zip(*parts))
-
+    options: dict[str, Any] = {"recompute": recompute, "banned": banned, "scorer": scorer}
+    whole = functools.partial(score_hidden, description, labels, temperature, limit, **options)
     return _child(model, description.head)(model.base_model(**inputs, use_cache=False).last_hidden_state, whole)
