@@ -18,6 +18,8 @@ from . import experts as layouts
 from . import remote_code
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
+WHOLE_CONFIG = "nvfp4_whole_config"
+"""An entry that holds all others, in an engine's config whose class drops some."""
 UNTIE = "set tie_word_embeddings to false in config.json"
 
 
@@ -103,8 +105,13 @@ def transformers_config(config: Any) -> Any:
         return own
     if not type(config).__module__.startswith(("vllm.", "sglang.")) or config.model_type not in CONFIG_MAPPING_NAMES:
         return config
-    settings = config.to_dict()
-    return getattr(transformers, CONFIG_MAPPING_NAMES[settings.pop("model_type")])(**settings)
+    settings = copy.deepcopy(getattr(config, WHOLE_CONFIG, None)) or config.to_dict()
+    return config_class(settings.pop("model_type"))(**settings)
+
+
+def config_class(model_type: str) -> Any:
+    """transformers' own, even where an engine has registered another with `AutoConfig`."""
+    return getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
 
 
 def auto_class(config: Any) -> Any:

@@ -17,7 +17,7 @@ from ..ranks import Ranks, check_heads
 from ..spec import ExecutionSpec
 from ..sync.manifest import Manifest
 from .experts import StoredExperts
-from .fused import FusedDecoder, PagedAttention, project
+from .fused import FusedDecoder, PagedAttention, Recurrence, project
 from .parameters import Parameters
 
 
@@ -41,16 +41,21 @@ class StrictModel(nn.Module):
         return nn.functional.embedding(input_ids, self._held.modules[self.description.body.embedding].weight)
 
     def decode(
-        self, embeddings: Tensor, positions: Tensor, attention: PagedAttention, slots: Tensor | None = None
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        attention: PagedAttention,
+        slots: Tensor | None = None,
+        recurrence: Recurrence | None = None,
     ) -> Tensor:
         """The last hidden states of a flat batch. `slots` are the tokens' places in the cache, or -1 for padding."""
         body = self.description.body
         waves = forward.waves(positions, self.get_buffer("frequency_bits").view(torch.float32), body.rope.scale)
-        decoder = FusedDecoder(self._held, self._ranks, waves, attention, slots, self.recur)
+        decoder = FusedDecoder(self._held, self._ranks, waves, attention, slots, recurrence or self.recur)
         return decoder(body, forward.scaled(embeddings.bfloat16().contiguous(), body.embedding.scale))
 
     def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights) -> Tensor:
-        """An engine with a cache for delta nets overrides this with its call of `ops.delta_net`."""
+        """An engine with a cache for delta nets overrides this with its call of `ops.delta_net`, or passes that."""
         raise SettingError("this engine has no cache for a strict delta net: use alignment=experts")
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:

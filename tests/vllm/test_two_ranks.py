@@ -17,7 +17,10 @@ from nvfp4_plugins.standins.environment import python_path
     [
         ("strict", False, "qwen3_moe"),
         ("strict", True, "qwen3_moe"),
-        pytest.param("strict", True, "qwen3_5_moe", marks=pytest.mark.extended),
+        *(
+            pytest.param("strict", True, family, marks=pytest.mark.extended)
+            for family in ("qwen3_5_moe", "deepseek_v3")
+        ),
         *(pytest.param("experts", way, "qwen3_moe", marks=pytest.mark.extended) for way in (False, True)),
     ],
 )
@@ -26,9 +29,9 @@ def test_two_ranks(tmp_path, monkeypatch, alignment, expert_parallel, family):
     monkeypatch.setenv("PYTHONPATH", python_path(ROOT / "tests" / "support"))
     cache = "int8" if alignment == "strict" and not expert_parallel else "bf16"
     spec = ExecutionSpec(alignment=alignment, bf16_last_layers=0.5, kv_cache=cache)
-    model = learner(tmp_path, spec, family, vocab_size=332)
+    model = learner(tmp_path, spec, family, vocab_size=332, num_hidden_layers=2 + (family == "deepseek_v3"))
     # Prefix caching would need batches as large as a delta net's page.
-    ranks = {"tensor_parallel_size": 2, "enable_prefix_caching": family == "qwen3_moe"}
+    ranks = {"tensor_parallel_size": 2, "enable_prefix_caching": family != "qwen3_5_moe"}
 
     def assert_aligned():
         found = gaps(model, sample(llm, prompts()))

@@ -80,24 +80,32 @@ def _holds_export(folder: str) -> bool:
 
 def _overridden_config(arguments: Any, overrides: dict[str, Any]) -> Any:
     """The model's config. Completes `overrides` where SGLang would replace a nested entry with a part of it."""
+    from ...models.layout import WHOLE_CONFIG, config_class
     from ..settings import restore_rope
 
-    config = copy.deepcopy(
-        original := get_config(arguments.model_path, arguments.trust_remote_code, arguments.revision)
-    )
+    original = get_config(arguments.model_path, arguments.trust_remote_code, arguments.revision)
+    # SGLang's classes for the families with delta nets drop `layer_types`, and Qwen3-Next's drops `rope_parameters`.
+    if lossy := original.model_type in ("qwen3_next", "qwen3_5_moe"):
+        original = config_class(original.model_type).from_pretrained(arguments.model_path, revision=arguments.revision)
+    config = copy.deepcopy(original)
     for key in overrides:
         if isinstance(getattr(original, key, None), PretrainedConfig):
             raise SettingError(f"SGLang would replace all of the model's {key} with its override: edit config.json")
+    overrides.pop(WHOLE_CONFIG, None)
     config.update(overrides)
     if restore_rope(config, original):
         overrides.pop("rope_scaling", None)
         overrides["rope_parameters"] = config.rope_parameters
+    if lossy:
+        overrides[WHOLE_CONFIG] = record.as_trained(config).to_dict()
     return config
 
 
 def _configure(arguments: Any) -> None:
+    from ...decoder.families import has_delta_nets
     from ..settings import settle_spec
     from .arguments import RULES, engine_features
+    from .delta_net import refuse_images
 
     overrides = json.loads(arguments.json_model_override_args or "{}")
     config = _overridden_config(arguments, overrides)
@@ -120,6 +128,11 @@ def _configure(arguments: Any) -> None:
         arguments.kv_cache_dtype = "auto"
         # Our attention has one page table for all layers, so those with a window keep their earlier keys too.
         arguments.disable_hybrid_swa_memory = True
+        if has_delta_nets(config):
+            # With pages of 64 tokens, SGLang's prefix cache takes states that only its own kernels write.
+            logger.warning("nvfp4: strict delta nets run text only, and without SGLang's radix cache")
+            arguments.disable_radix_cache, arguments.enable_multimodal = True, False
+            refuse_images()
     elif config.model_type == "mixtral":
         raise SettingError("SGLang's quantized Mixtral has no fused experts: use strict alignment, or vLLM")
     arguments.json_model_override_args = json.dumps(overrides)

@@ -11,15 +11,17 @@ from sglang.srt.layers.logits_processor import LogitsProcessor
 from torch import Tensor
 
 from ... import record
-from ...decoder.blocks import LatentAttention
-from ...operands import KvCache
+from ...decoder.blocks import Attention, DeltaNet, LatentAttention
+from ...operands import DeltaWeights, KvCache
 from ...ops import strict as ops
+from ...ops.delta_net import delta_net
 from ...ops.latent import paged_latent_attention
 from ...pages import codes_and_scales, stored_head_size
 from ...ranks import Ranks
 from ...sequences import Sequences
 from ..strict import StrictModel
 from . import scheduler
+from .delta_net import layer_cache, state_slots, use_pages
 
 
 class Backend(AttentionBackend):
@@ -57,18 +59,22 @@ def _sequences(batch: Any, slots_by_request: Tensor, page: int) -> Sequences:
 class StrictForCausalLM(StrictModel):
     def __init__(self, config: Any, quant_config: Any) -> None:
         super().__init__(config, record.read_record(getattr(config, record.KEY)), Ranks(get_tp_group()))
-        self.logits_processor = _Logits(config, skip_all_gather=True)
-        self._head_size = self.description.body.layers[0].attention.head_size
+        self.logits_processor = _Logits(config.get_text_config(), skip_all_gather=True)
+        body = self.description.body
+        self._attention: Any = (body.mixers(Attention) or body.mixers(LatentAttention))[0]
+        self._head_size, self._delta_nets = self._attention.head_size, body.mixers(DeltaNet)
         self._has_codes = self.manifest.spec.kv_cache == "int8"
         self.stored_head_size = stored_head_size(self._head_size) if self._has_codes else self._head_size
 
     def shape_cache(self, runner: Any) -> None:
         """SGLang sizes and allocates its pool by these, after it has loaded the model."""
-        config, block = runner.model_config, self.description.body.layers[0].attention
+        config, block = runner.model_config, self._attention
         config.head_dim = config.v_head_dim = self.stored_head_size
         if isinstance(block, LatentAttention):
             config.kv_lora_rank, config.qk_rope_head_dim = block.rank, block.rotated_size
             config.attention_arch, runner.use_mla_backend = AttentionArch.MLA, True
+        if self._delta_nets:
+            use_pages(config.hf_config.get_text_config(), self.description.body, self._ranks.size)
 
     def _pages(self, buffers: tuple[Tensor, Tensor], page: int) -> KvCache:
         """Each of SGLang's buffers is [slots, heads, stored head size]."""
@@ -99,5 +105,11 @@ class StrictForCausalLM(StrictModel):
             )
             return out
 
-        hidden = self.decode(self.embed_input_ids(input_ids), positions, attend)
+        states = state_slots(runner.req_to_token_pool, forward_batch) if self._delta_nets else slots
+
+        def recur(block: DeltaNet, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights) -> Tensor:
+            cache = layer_cache(runner.req_to_token_pool, block.layer, states)
+            return delta_net(x, a, b, weights, block.head_size, sequences, cache)
+
+        hidden = self.decode(self.embed_input_ids(input_ids), positions, attend, recurrence=recur)
         return self.logits_processor(input_ids, hidden, self, forward_batch)

@@ -1,0 +1,58 @@
+"""A strict delta net's pages in SGLang's pool of states, which SGLang allocates and gives to requests."""
+
+import dataclasses
+import functools
+import pkgutil
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import record
+from ...decoder.blocks import Attention, Body, DeltaNet
+from ...errors import SettingError
+from ...operands import DeltaCache
+from ...seams import wraps
+from . import seams
+
+
+def use_pages(config: Any, body: Body, ranks: int) -> None:
+    """Makes this process's pool hold one BF16 page in the place of each recurrent state. `config` is the text's."""
+    if not hasattr(kind := type(config), "mamba2_cache_params"):
+        raise SettingError(f"this SGLang has no pool of states for {config.model_type}: use vLLM")
+    # SGLang derives these from `full_attention_interval`, which a checkpoint that transformers saved may lack.
+    kind.linear_layer_ids = [block.layer for block in body.mixers(DeltaNet)]
+    kind.full_attention_layer_ids = [block.layer for block in body.mixers(Attention)]
+    stock = config.mamba2_cache_params
+    shape = dataclasses.replace(stock.shape, temporal=(1, 1, body.mixers(DeltaNet)[0].page_size(ranks)))
+    dtype = dataclasses.replace(stock.dtype, temporal=torch.bfloat16)
+    kind.mamba2_cache_params = dataclasses.replace(stock, shape=shape, dtype=dtype)
+    # SGLang would put the backend of its own delta net around ours.
+    wraps(pkgutil.resolve_name(seams.names().backend_setup), "attn_backend_wrapper")(_unwrapped)
+
+
+def _unwrapped(wrap: Any, runner: Any, backend: Any) -> Any:
+    return backend
+
+
+@functools.cache
+def refuse_images() -> None:
+    """Without its processor, SGLang would drop a request's images and answer from the text."""
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+    @wraps(TokenizerManager, "_tokenize_one_request")
+    def tokenize(own: Any, manager: Any, request: Any, *arguments: Any, **keywords: Any) -> Any:
+        if manager.model_config.hf_config.architectures == [record.STRICT_ARCHITECTURE] and request.contains_mm_input():
+            raise SettingError("strict alignment runs text only, and the request has media: use alignment=experts")
+        return own(manager, request, *arguments, **keywords)
+
+
+def state_slots(requests: Any, batch: Any) -> Tensor:
+    """int32 [sequences]: each one's page in the pool of `requests`, or -1 for a CUDA graph's padding."""
+    slots = requests.get_mamba_indices(batch.req_pool_indices).int()
+    # Padding may name a live request, but it writes its keys to the reserved slot 0.
+    return torch.where(batch.out_cache_loc > 0, slots, -1) if batch.forward_mode.is_decode() else slots
+
+
+def layer_cache(requests: Any, layer: int, slots: Tensor) -> DeltaCache:
+    return DeltaCache(requests.mamba_pool.mamba2_layer_cache(requests.mamba_map[layer]).temporal[:, 0, 0], slots)
