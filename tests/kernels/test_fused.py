@@ -4,7 +4,14 @@ import pytest
 import torch
 from helpers import DEVICE, GPU, dirty_allocator, layer_weights, randn, same_bits
 from paged import Paged, sampler_of
-from tiny import GLM_45_AIR_WIDTHS, QWEN3_30B_WIDTHS, STRICT_FAMILIES, tiny_model
+from tiny import (
+    GLM_45_AIR_WIDTHS,
+    GLM_47_FLASH_WIDTHS,
+    GPT_OSS_20B_WIDTHS,
+    QWEN3_30B_WIDTHS,
+    STRICT_FAMILIES,
+    tiny_model,
+)
 
 from nvfp4_plugins import ExecutionSpec, convert, pack_experts
 from nvfp4_plugins.operands import SigmoidScores
@@ -41,7 +48,10 @@ def test_from_one_residual_to_the_next(name):
 
 
 MODELS = [(family, {}) for family in STRICT_FAMILIES if GPU or family in ("qwen3_moe", "olmoe", "glm4_moe")]
+MODELS += [pytest.param(name, {}, marks=() if GPU else pytest.mark.extended) for name in ("deepseek_v3", "gpt_oss")]
 if GPU:
+    MODELS += [("glm4_moe_lite", GLM_47_FLASH_WIDTHS | {"n_routed_experts": 8})]
+    MODELS += [("gpt_oss", GPT_OSS_20B_WIDTHS | {"num_local_experts": 8})]
     MODELS += [("qwen3_moe", QWEN3_30B_WIDTHS), ("glm4_moe", GLM_45_AIR_WIDTHS | {"n_routed_experts": 16})]
 
 
