@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .. import record
-from ..decoder.families import has_delta_nets
 from ..models.alignment import resolve_alignment
 from ..spec import ExecutionSpec
 from ..sync import wire
@@ -43,8 +42,7 @@ def _promises(spec: ExecutionSpec, config: Any) -> list[str]:
             "Blackwell GPU. For other GPUs, export with --nvfp4 alignment=auto."
         ]
     if resolve_alignment(spec, config)[0].alignment == "strict":
-        engines = "vLLM gives" if has_delta_nets(config) else "vLLM and SGLang give"
-        lines = [f"With nvfp4-plugins, {engines} the log-probabilities of this spec's learner bit for bit."]
+        lines = ["With nvfp4-plugins, vLLM and SGLang give the log-probabilities of this spec's learner bit for bit."]
     else:
         lines = [
             "With nvfp4-plugins, vLLM runs the expert layers of this spec's learner exactly. Its other layers are "

@@ -7,12 +7,15 @@ import torch
 import transformers
 from helpers import DEVICE, GPU
 from learning import gaps, learner, optimizer_step, prompts, stream, with_bf16_cache
+from releases import RELEASES, learners_config, write_config
 from safetensors.torch import load_file
 from sglang_engines import SESSIONS, engine, reload, resolved, sample, update
-from tiny import DEEPSEEK_YARN
+from tiny import COMMON, DEEPSEEK_YARN, HYBRID
 from truncated import assert_truncation_is_shared, sample_sglang
 
 from nvfp4_plugins import ExecutionSpec, record
+from nvfp4_plugins.decoder.families import describe
+from nvfp4_plugins.models.layout import transformers_config
 from nvfp4_plugins.standins.environment import SGLANG_ARGUMENTS
 
 STRICT, EXPERTS = (ExecutionSpec(alignment=level, bf16_last_layers=0.5) for level in ("strict", "experts"))
@@ -94,15 +97,20 @@ def test_the_8_bit_cache_has_the_learners_bits_in_about_half_the_bytes(tmp_path)
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "gpt_oss", "qwen3_5_moe"])
 def test_other_families_have_a_strict_gap_of_zero(tmp_path, family):
     """The longest prompts take two chunks, and the responses leave gpt-oss's window and its first page behind."""
     changes = {"gpt_oss": {"sliding_window": 20}, "deepseek_v3": {"rope_parameters": dict(DEEPSEEK_YARN)}}
+    hybrid = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    changes["qwen3_5_moe"] = hybrid
     model = learner(tmp_path, STRICT, family, num_hidden_layers=3, **changes.get(family, {}))
     with engine(tmp_path, max_total_tokens=1 << 18) as started:
         if family == "deepseek_v3":  # in GiB, for three layers that each hold 32 + 8 values of a token
             (state,) = started.get_server_info()["internal_states"]
             assert state["memory_usage"]["kvcache"] == pytest.approx(3 * 2 * 40 / 2**12, abs=0.006)
+        if family == "qwen3_5_moe":
+            with pytest.raises(ValueError, match="runs text only"):
+                started.generate(input_ids=[5, 6], image_data=b"an image")
         assert gaps(model, sample(started, prompts(), 20)).max() == 0
         optimizer_step(model)
         assert gaps(model, sample(started, prompts())).mean() > 0.01
@@ -139,6 +147,26 @@ def test_sglangs_own_model_holds_the_learners_experts(tmp_path, tp_size):
         optimizer_step(model, lr=0.02)
         assert_bad_updates_are_loud(started, model, tmp_path / "second")
         assert gaps(model, sample(started, prompts())).median() < 0.1
+
+
+@pytest.mark.parametrize("release", [*RELEASES, "qwen3_next"])
+def test_sglang_reads_a_config_as_the_learner_does(tmp_path, release):
+    """SGLang's own class for Qwen3-Next drops the layers' types and RoPE of a checkpoint that transformers saved."""
+    from sglang.srt.configs.model_config import get_config
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    if release in RELEASES:
+        learners = learners_config(release)
+        write_config(tmp_path, release)
+    else:
+        settings = {**COMMON, **HYBRID, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+        learners = transformers.Qwen3NextConfig(**settings, architectures=["Qwen3NextForCausalLM"])
+        learners.save_pretrained(tmp_path)
+    arguments = resolved(model_path=str(tmp_path), quantization=record.METHOD, **({} if GPU else SGLANG_ARGUMENTS))
+    config = get_config(str(tmp_path), False, model_override_args=json.loads(arguments.json_model_override_args))
+    assert record.recorded_spec(config).alignment == "strict"
+    assert repr(describe(transformers_config(config))) == repr(describe(learners))
 
 
 def test_overrides_of_nested_entries_and_unshareable_heads(tmp_path):

@@ -34,6 +34,10 @@ RULES: list[Rule] = [
     ("blocks_strict", "rl_on_policy_target", (), "remove it: strict matches the learner already"),
     ("blocks_strict", "enable_custom_logit_processor", (False,), "remove it: the learner would not apply one"),
     ("blocks_strict", "enable_return_routed_experts", (False,), "remove it: strict needs no replay"),
+    ("blocks_delta_net", "enable_multimodal", (False,), "remove it: strict runs text only"),
+    ("blocks_delta_net", "enable_hierarchical_cache", (False,), "remove it"),
+    ("blocks_delta_net", "enable_unified_memory", (False,), "remove it"),
+    ("blocks_delta_net", "disaggregation_mode", ("null",), "remove it"),
     # These copy the cache token by token, but a page of the 8-bit cache is laid out by head.
     ("blocks_8bit_cache", "enable_hierarchical_cache", (False,), "remove it"),
     ("blocks_8bit_cache", "disaggregation_mode", ("null",), "remove it"),
@@ -49,7 +53,6 @@ RULES: list[Rule] = [
 def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> list[Feature]:
     given = {name.replace("-", "_"): value for name, value in arguments.items()}
     features = find_features(RULES, given, prefix) + cache_features(given, prefix)
-    features.append(Feature("blocks_delta_net", "the sampler is SGLang", "strict runs delta nets in vLLM only"))
     if environment.get(raw := "SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true", "yes", "y"):
         features.append(Feature("modified_distribution", f"{raw}={environment[raw]}", "unset it"))
     # To SGLang an empty list allows everything.

@@ -10,6 +10,9 @@ _LAYERS = "sglang.srt.layers"
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 
 _REGISTRIES = (
+    "sglang.srt.configs.model_config:AttentionArch.MLA",
+    "sglang.srt.mem_cache.memory_pool:HybridReqToTokenPool.get_mamba_indices",
+    "sglang.srt.mem_cache.memory_pool:MambaPool.mamba2_layer_cache",
     f"{_LAYERS}.attention.attention_registry:register_attention_backend",
     f"{_LAYERS}.quantization:QUANTIZATION_METHODS",
     "sglang.srt.models.registry:ModelRegistry.models",
@@ -31,6 +34,7 @@ _WRAPPED = (
     "sglang.srt.managers.scheduler:Scheduler.__init__",
     "sglang.srt.managers.scheduler:Scheduler._add_request_to_queue",
     "sglang.srt.managers.scheduler:Scheduler.handle_rpc_request",
+    "sglang.srt.managers.tokenizer_manager:TokenizerManager._tokenize_one_request",
     "sglang.srt.managers.tp_worker:BaseTpWorker.get_weights_by_name",
     "sglang.srt.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp",
     "sglang.srt.model_loader.loader:_initialize_model",
@@ -48,20 +52,24 @@ class Names(NamedTuple):
     updater: str
     """The class that loads updates."""
     update_methods: tuple[str, ...]
+    backend_setup: str
+    """The module that builds a runner's attention backend."""
 
 
 def names() -> Names:
     updates = "update_weights_from_tensor", "update_weights_from_disk"
     if (installed_release("sglang") or "").startswith("0."):
-        return Names("__post_init__", "disable_piecewise_cuda_graph", _RUNNER, updates)
+        return Names("__post_init__", "disable_piecewise_cuda_graph", _RUNNER, updates, _RUNNER.partition(":")[0])
     updater = "sglang.srt.model_executor.model_runner_components.weight_updater:WeightUpdater"
-    return Names("resolve_once", "disable_prefill_cuda_graph", updater, (*updates, "end_weight_update"))
+    setup = "sglang.srt.model_executor.model_runner_components.attention_backend_setup"
+    return Names("resolve_once", "disable_prefill_cuda_graph", updater, (*updates, "end_weight_update"), setup)
 
 
 def every() -> tuple[str, ...]:
     own = names()
     renamed = (
         f"sglang.srt.server_args:ServerArgs.{own.resolve}",
+        f"{own.backend_setup}:attn_backend_wrapper",
         *(f"{own.updater}.{name}" for name in own.update_methods),
     )
     return _REGISTRIES + _BASES + _WRAPPED + renamed

@@ -69,9 +69,12 @@ def register() -> None:
 
     @wraps(VllmConfig, "try_verify_and_update_config")
     def verify_and_configure(verify: Any, config: VllmConfig) -> None:
+        largest_graph = config.compilation_config.max_cudagraph_capture_size
         verify(config)
         # vLLM verifies copies of a finished config again. Those have their quant_config.
         if getattr(config.model_config, "quantization", None) == record.METHOD and config.quant_config is None:
+            if config.model_config.hf_config.model_type == "gpt_oss":  # vLLM has chosen one for its own model
+                config.compilation_config.max_cudagraph_capture_size = largest_graph
             _configure(config)
 
     if choice := getattr(VllmConfig, "use_v2_model_runner", None):
