@@ -11,7 +11,7 @@ from helpers import GPU
 from learning import gaps, learner, optimizer_step, random_prompts
 from tiny import MROPE, QWEN35_35B_WIDTHS, tiny_config
 
-from nvfp4_plugins import ExecutionSpec, record
+from nvfp4_plugins import ExecutionSpec, convert, record
 from nvfp4_plugins.decoder.families import describe, has_delta_nets
 from nvfp4_plugins.decoder.obstacles import in_config
 from nvfp4_plugins.diagnosis.diagnose import Request, diagnose
@@ -33,6 +33,7 @@ BLOCK_BYTES = 128 * 512
 def test_the_gap_is_zero_through_chunked_prefill_preemption_and_a_sync(tmp_path, family, prefix_caching):
     model = learner(tmp_path, SPEC, family, **SHAPE)
     small = {"kv_cache_memory_bytes": 13 * BLOCK_BYTES, "max_model_len": 256, "max_num_batched_tokens": 150}
+    small["max_num_seqs"] = 8  # for its CUDA graphs, vLLM needs a block for each
     with engine(tmp_path, enable_prefix_caching=prefix_caching, enable_sleep_mode=GPU, **small) as llm:
         with counting_preemptions(llm) as preemptions:
             samples = sample(llm, prompts := random_prompts([60, 120, 125, 123, 1, 185]), 12, 0.7)
@@ -72,11 +73,14 @@ def test_the_gap_is_zero_at_the_widths_of_qwen3_5(tmp_path):
     kinds = ["linear_attention"] * 3 + ["full_attention"]
     widths = QWEN35_35B_WIDTHS | {"num_experts": 16, "num_hidden_layers": 4, "layer_types": kinds}
     model = learner(tmp_path, SPEC, "qwen3_5_moe", **widths)
+    # 118 blocks, which is more than max_num_seqs.
     large = {"kv_cache_memory_bytes": 400 << 20, "max_model_len": 8192, "max_num_batched_tokens": 2048}
     with engine(tmp_path, max_num_seqs=64, **large) as llm, counting_preemptions(llm) as preemptions:
         lengths = [7000, 3500, *torch.randint(1000, 1700, (48,)).tolist()]
         samples = sample(llm, random_prompts(lengths), 1000)
     assert gaps(model, samples).max() == 0 and preemptions.call_count > 0
+    # The control keeps the experts, and takes transformers' own operations for the rest.
+    assert gaps(convert(model.bfloat16(), SPEC.replace(alignment="experts")), samples[2:4]).median() > 0
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe"])
