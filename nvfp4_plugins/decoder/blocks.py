@@ -276,6 +276,11 @@ class Body(Block):
     layers: tuple[Layer, ...]
     norm: Norm
 
+    @property
+    def attention(self) -> list[Attention | LatentAttention]:
+        """The blocks that have a KV cache."""
+        return [layer.attention for layer in self.layers if not isinstance(layer.attention, DeltaNet)]
+
     def mixers(self, kind: type[Mixer]) -> list[Mixer]:
         """The layers' attention blocks of one kind, or their delta nets."""
         return [layer.attention for layer in self.layers if isinstance(layer.attention, kind)]

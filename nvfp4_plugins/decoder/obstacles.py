@@ -13,7 +13,7 @@ from ..models.remote_code import ignored_options
 from ..models.unused import DRAFT_LAYERS
 from ..ops.delta_net import HEAD_SIZES
 from ..ops.strict import MAX_HEAD_SIZE, MAX_VOCABULARY
-from .blocks import Attention, Block, DeltaNet, Description, Experts, LatentAttention, Mlp, Multimodal
+from .blocks import Block, DeltaNet, Description, Experts, LatentAttention, Mlp, Multimodal
 from .families import FAMILIES
 
 _MAX_LATENT, _MAX_ROTATED = 512, 64
@@ -49,7 +49,7 @@ def in_config(config: Any) -> list[str]:
     if (rope := watched.rope_parameters["rope_type"]) not in _STATIC_ROPE:
         return [f"the model's RoPE is {rope} (strict covers {', '.join(_STATIC_ROPE)})"]
     body = FAMILIES[config.model_type](watched).body
-    if not (attention := body.mixers(Attention) or body.mixers(LatentAttention)):
+    if not (attention := body.attention):
         return ["the model has no layer with full attention (strict needs one)"]
     size, kinds = attention[0].head_size, set(getattr(config, "layer_types", None) or ())
     windows = "sliding_window" in watched.read  # by the description

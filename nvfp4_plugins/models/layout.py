@@ -105,7 +105,7 @@ def transformers_config(config: Any) -> Any:
         return own
     if not type(config).__module__.startswith(("vllm.", "sglang.")) or config.model_type not in CONFIG_MAPPING_NAMES:
         return config
-    settings = copy.deepcopy(getattr(config, WHOLE_CONFIG, None)) or config.to_dict()
+    settings = copy.deepcopy(getattr(config, WHOLE_CONFIG, {})) or config.to_dict()
     return config_class(settings.pop("model_type"))(**settings)
 
 

@@ -36,7 +36,7 @@ def prefer_transformers() -> None:
 
     Kimi-K2 keeps its name, as transformers and verl choose how to tokenize by it.
     """
-    read = PreTrainedConfig.get_config_dict.__func__  # type: ignore[attr-defined]
+    read = PreTrainedConfig.get_config_dict.__func__
 
     @functools.wraps(read)
     def get_config_dict(cls: type, *arguments: Any, **keywords: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -45,4 +45,4 @@ def prefer_transformers() -> None:
             drop_remote_code(entries)
         return entries, rest
 
-    PreTrainedConfig.get_config_dict = classmethod(get_config_dict)  # type: ignore[method-assign, assignment]
+    PreTrainedConfig.get_config_dict = classmethod(get_config_dict)

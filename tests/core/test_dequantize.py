@@ -63,7 +63,7 @@ def test_mxfp4_equals_transformers_own_loading(tmp_path):
 
 def test_a_partial_block_keeps_the_block_size_of_the_config(tmp_path):
     """24 rows make two blocks, of 16 and 8. From the scales' shape alone, transformers would infer 12 and 12."""
-    checkpoint = publish(tmp_path / "in", FP8, as_fp8, "deepseek_v3", intermediate_size=40)
+    checkpoint = publish(tmp_path / "in", FP8, as_fp8, "deepseek_v3", intermediate_size=40, kv_lora_rank=16)
     stored, ours = tensors_in(checkpoint), tensors_in(dequantize(checkpoint, tmp_path / "out"))
 
     def expected(name, height):

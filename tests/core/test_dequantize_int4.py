@@ -12,7 +12,7 @@ pytest.importorskip("compressed_tensors")
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    return publish(tmp_path / "in", int4(), as_int4, "deepseek_v3")
+    return publish(tmp_path / "in", int4(), as_int4, "deepseek_v3", q_lora_rank=32, v_head_dim=16)
 
 
 def test_the_weights_are_those_of_the_libraries_own_loading(checkpoint, tmp_path):

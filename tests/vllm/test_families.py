@@ -38,7 +38,8 @@ def assert_no_gap(llm, model):
     assert gaps(model, sample(llm, prompts[:2])).max() == 0
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("glm4_moe_lite", marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite"])
 def test_latent_attention_has_no_gap_and_caches_only_the_latent(tmp_path, family):
     changes = {"rope_parameters": dict(DEEPSEEK_YARN)} if family == "deepseek_v3" else {"q_lora_rank": None}
     model = learner(tmp_path, SPEC, family, num_hidden_layers=3, **changes)
@@ -48,7 +49,8 @@ def test_latent_attention_has_no_gap_and_caches_only_the_latent(tmp_path, family
         assert_no_gap(llm, model)
 
 
-@pytest.mark.parametrize("kv_cache", ["bf16", pytest.param("int8", marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("kv_cache", ["bf16", "int8"])
 def test_gpt_oss_has_no_gap_while_vllm_frees_the_blocks_before_the_window(tmp_path, kv_cache):
     model = learner(tmp_path, SPEC.replace(kv_cache=kv_cache), "gpt_oss", sliding_window=8)
     block = 64 * 2 * 2 * (32 if kv_cache == "bf16" else 18)  # of one layer, with the keys and values of two heads

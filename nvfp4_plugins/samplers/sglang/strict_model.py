@@ -11,7 +11,7 @@ from sglang.srt.layers.logits_processor import LogitsProcessor
 from torch import Tensor
 
 from ... import record
-from ...decoder.blocks import Attention, DeltaNet, LatentAttention
+from ...decoder.blocks import DeltaNet, LatentAttention
 from ...operands import DeltaWeights, KvCache
 from ...ops import strict as ops
 from ...ops.delta_net import delta_net
@@ -61,7 +61,7 @@ class StrictForCausalLM(StrictModel):
         super().__init__(config, record.read_record(getattr(config, record.KEY)), Ranks(get_tp_group()))
         self.logits_processor = _Logits(config.get_text_config(), skip_all_gather=True)
         body = self.description.body
-        self._attention: Any = (body.mixers(Attention) or body.mixers(LatentAttention))[0]
+        self._attention = body.attention[0]
         self._head_size, self._delta_nets = self._attention.head_size, body.mixers(DeltaNet)
         self._has_codes = self.manifest.spec.kv_cache == "int8"
         self.stored_head_size = stored_head_size(self._head_size) if self._has_codes else self._head_size

@@ -113,17 +113,18 @@ class LatentImplementation(Implementation):
         self,
         layer: Any,
         q: Tensor,
-        latent: Tensor,
-        up: Tensor,
+        k: Tensor,
+        v: Tensor,
         cache: Tensor,
         batch: Batch | None,
         output: Tensor,
         **rest: Any,
     ) -> Tensor:
+        """`k` is the latent, and `v` the weight that expands it."""
         if batch is None:
             return output.zero_()
-        pages = cache.view(len(cache), -1, latent.shape[1])
-        paged_latent_attention(q, latent, up, pages, batch.slots, batch.sequences, self.scale, output, self.rotation)
+        pages = cache.view(len(cache), -1, k.shape[1])
+        paged_latent_attention(q, k, v, pages, batch.slots, batch.sequences, self.scale, output, self.rotation)
         return output
 
 

@@ -52,8 +52,7 @@ class StrictForCausalLM(StrictModel):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         ranks, spec = Ranks(get_tp_group()), vllm_config.quant_config.spec
         super().__init__(vllm_config.model_config.hf_config, spec, ranks)
-        body = self.description.body
-        attention = body.mixers(blocks.Attention) or body.mixers(blocks.LatentAttention)
+        attention = self.description.body.attention
         self._places = {block.layer: place for place, block in enumerate(attention)}
         self.attention = nn.ModuleList(_attention_layer(block, ranks.size, vllm_config) for block in attention)
 
