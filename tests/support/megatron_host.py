@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import faulthandler
+import gc
 import json
 import os
 import traceback
@@ -22,6 +23,7 @@ if not GPU:
     os.environ.update(VERL_ON_CPU)
     os.environ.setdefault("VERL_USE_EXTERNAL_MODULES", VERL_MODULE)
 
+_inherited = []
 LIMIT = datetime.timedelta(minutes=5)
 STAND_INS = "nvfp4_plugins.standins.megatron_without_te" + ",nvfp4_plugins.standins.megatron_on_cpu" * (not GPU)
 _OVERRIDE = "++actor_rollout_ref.actor.megatron.override_transformer_config"
@@ -39,7 +41,12 @@ def backend(size, nccl=False):
 
 
 def _rank(rank, size, folder, function, cases, nccl):
+    from megatron.core import parallel_state
+
     faulthandler.enable()
+    # An earlier test's groups may survive a fork, but their threads do not. Freeing such a group would wait for ever.
+    _inherited.extend(vars(parallel_state).values())
+    gc.freeze()
     if nccl:
         own_machine(f"{folder.name}-{rank}")
     elif GPU and size > 1:
