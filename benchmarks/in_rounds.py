@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import parking
+from verl.workers.engine.fsdp import FSDPEngine
 
 from nvfp4_plugins.seams import wraps
 
@@ -107,12 +108,12 @@ def _load_in_turn(load, engine):
         parking.park()
 
 
+if WARMS_UP:
+    wraps(FSDPEngine, "initialize")(_load_in_turn)
 if module := sys.modules.get("verl.trainer.ppo.v1.trainer_sync"):
     wraps(module.PPOTrainerSync, "on_train_begin")(_begin)
     if WARMS_UP:
         module.PPOTrainerSync.on_init_end = lambda trainer: None  # its sync waits for the first turn
 else:
-    if WARMS_UP and (engine := sys.modules.get("verl.workers.engine.fsdp.transformer_impl")):
-        wraps(engine.FSDPEngine, "initialize")(_load_in_turn)
     (FOLDER / "waiting").touch()
     _wait_for("written")

@@ -27,6 +27,7 @@ def park():
 
 @torch.no_grad()
 def unpark():
+    assert _parked, "the learner kept its weights while it waited"
     torch.manual_seed(0)
     for local, size, mean, deviation in _parked:
         local.untyped_storage().resize_(size)

@@ -178,7 +178,7 @@ def parse_arguments():
     add = parser.add_argument
     add("--arms", nargs="+", choices=ARMS, default=["nvfp4", "fast", "fp8", "bf16"], help="timed in this order")
     add("--layers", type=int, default=18)
-    add("--tokens", type=int, default=2560, help="of each response")
+    add("--tokens", type=int, default=2048, help="of each response")
     add("--steps", type=int, default=3, help="that are timed")
     add("--stock-server", action="store_true", help="stock keeps verl's own loop in the vLLM server, which is slower")
     add("--wait-for", type=Path, metavar="FILE", help="the runs import, and load the model once this file exists")
