@@ -1,4 +1,8 @@
-"""verl's whole `main_ppo`, with Megatron and vLLM. On a GPU the model has two layers at Qwen3-30B-A3B's widths."""
+"""verl's whole `main_ppo`, with Megatron and vLLM.
+
+On a GPU the model has two layers at Qwen3-30B-A3B's widths. To save memory there, it has half of that model's experts,
+and the job has no reference policy and no checkpoint.
+"""
 
 import runpy
 
@@ -16,7 +20,7 @@ from nvfp4_plugins import record
 
 STEPS = 10 if GPU else 3
 ON_GPU = [f"{ACTOR}.optim.lr=3e-6", "data.max_response_length=96", f"{ENGINE}.kv_cache_memory_bytes={1 << 30}"]
-ON_CPU = [f"trainer.save_freq={STEPS}", IN_ONE_PROCESS]
+ON_CPU = [f"{ACTOR}.use_kl_loss=True", f"trainer.save_freq={STEPS}", IN_ONE_PROCESS]
 RECOMPUTE = [
     f"++{ACTOR}.megatron.override_transformer_config.recompute_{setting}"
     for setting in ("granularity=full", "method=uniform", "num_layers=1")
@@ -30,7 +34,7 @@ def test_strict_training_with_a_reference_and_a_checkpoint(tmp_path, monkeypatch
         monkeypatch.delenv("TORCHDYNAMO_DISABLE")
     task = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
     # The vocabulary is padded beyond the tokenizer's.
-    sizes = {**QWEN3_30B_WIDTHS, "vocab_size": 4096} if GPU else {"num_experts": 8, "vocab_size": 32}
+    sizes = {**QWEN3_30B_WIDTHS, "num_experts": 64, "vocab_size": 4096} if GPU else {"num_experts": 8, "vocab_size": 32}
     tiny_model(device=DEVICE, **sizes).save_pretrained(tmp_path / "model")
     task["write_tokenizer"](tmp_path / "model")
     torch.cuda.empty_cache()
@@ -40,7 +44,6 @@ def test_strict_training_with_a_reference_and_a_checkpoint(tmp_path, monkeypatch
         *megatron_host.WITHOUT_TE,
         *RECOMPUTE,
         f"{MODEL}.use_fused_kernels=True",
-        f"{ACTOR}.use_kl_loss=True",
         f"{ROLLOUT}.temperature=0.7",
         "--nvfp4=on_gap=warn",  # which compares every token
         f"trainer.total_training_steps={STEPS}",
@@ -50,11 +53,12 @@ def test_strict_training_with_a_reference_and_a_checkpoint(tmp_path, monkeypatch
     for name in ("nvfp4/logprob_gap_max", "nvfp4/compared_tokens", "timing_s/update_actor"):
         print(name, run.series(name))
     assert run.series("nvfp4/logprob_gap_max") == [0] * STEPS and "alignment strict" in run.output
-    assert "reference rank 0 runs spec" in run.log and set(run.series("nvfp4/ratio_passes")) == {1}
+    assert set(run.series("nvfp4/ratio_passes")) == {1}
     # The first update has a ratio of 1, and the second one's follows the step that the first one took.
     assert set(run.series("nvfp4/clipped_first_update")) == {0} and all(run.series("actor/ppo_kl"))
     if GPU:
         return
+    assert "reference rank 0 runs spec" in run.log
     saved = tmp_path / f"checkpoints/global_step_{STEPS}"
     before, after = map(AutoModelForCausalLM.from_pretrained, (tmp_path / "model", saved / "actor/model/huggingface"))
     assert record.recorded_spec(after.config).alignment == "strict"
