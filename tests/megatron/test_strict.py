@@ -124,3 +124,13 @@ def test_a_parameter_that_strict_would_leave_out_is_refused():
         chunk = gpt_model(twin, transformer_config(twin.config))
         with pytest.raises(SettingError, match=r"has decoder\.layers\.0\.self_attention\.linear_qkv\.bias, which"):
             install(chunk, twin_model("glm4_moe", attention_bias=False).config, ExecutionSpec())
+
+
+def test_experts_whose_gradients_would_stay_on_their_rank_are_refused():
+    """As megatron-core 0.18 builds them under tensor parallelism alone."""
+    with alone():
+        twin = twin_model("qwen3_moe")
+        chunk = gpt_model(twin, config := transformer_config(twin.config))
+        config.tensor_model_parallel_size, config.sequence_parallel = 2, True
+        with pytest.raises(SettingError, match="over 2 tensor-parallel ranks: set expert_model_parallel_size"):
+            install(chunk, twin.config, ExecutionSpec())

@@ -99,8 +99,10 @@ def multimodal_without_te():
 
 def without_fla():
     """Megatron asks for flash-linear-attention as it builds a delta net, though strict calls none of its kernels."""
-    gated_delta_net.common.HAVE_FLA = True
-    gated_delta_net.gdn.chunk_gated_delta_rule = NotImplemented
+    for part in ("common", "gdn"):  # before 0.19 the package was one module
+        vars(getattr(gated_delta_net, part, gated_delta_net)).update(
+            HAVE_FLA=True, chunk_gated_delta_rule=NotImplemented
+        )
 
 
 def _add_delta_nets(block, config, vp_stage):

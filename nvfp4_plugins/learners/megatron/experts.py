@@ -26,6 +26,13 @@ def moe_layers(chunks: Iterable[nn.Module]) -> dict[int, Any]:
         if type(layer.experts) not in (SequentialMLP, TEGroupedMLP):
             name = type(layer.experts).__name__
             raise SettingError(f"Megatron's experts are {name}: use a layer spec with TEGroupedMLP or SequentialMLP")
+        # Before 0.19, experts without expert parallelism count as dense weights, which tensor parallelism would split.
+        dense = getattr(expert_weights(layer, "down_proj")[0], "allreduce", True)
+        if dense and (ranks := layer.config.tensor_model_parallel_size) > 1:
+            raise SettingError(
+                f"this megatron-core would not add up the experts' gradients over {ranks} tensor-parallel ranks: "
+                "set expert_model_parallel_size above 1, or install megatron-core 0.19 or later"
+            )
     return found
 
 
