@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -21,9 +22,14 @@ class Scored(NamedTuple):
     mask: Tensor
     sampler: Tensor
     learner: Tensor
+    ages: Tensor | None = None
+    """As in `Rollout`."""
+
+    def current(self) -> Tensor:
+        return self.mask.bool() if self.ages is None else self.mask.bool() & (self.ages == 0)
 
     def differs(self) -> bool:
-        return bool(((self.learner != self.sampler) & self.mask.bool()).any())
+        return bool(((self.learner != self.sampler) & self.current()).any())
 
     def save(self, fault: GapError, folder: Path) -> Path:
         """Writes a prompts file for `nvfp4 diagnose`, whose prompt is the faulty token's context."""
@@ -89,4 +95,8 @@ def as_rollout(
         pad_sequence([getattr(sequence, name) for sequence in sequences], batch_first=True)
         for name in ("learner", "sampler", "mask")
     )
-    return Rollout(step, learner, sampler, mask.bool(), clip_range, share, loop, cause)
+    ages = None
+    if any(sequence.ages is not None for sequence in sequences):
+        rows = [torch.zeros(len(own.mask), dtype=torch.long) if own.ages is None else own.ages for own in sequences]
+        ages = pad_sequence(rows, batch_first=True)
+    return Rollout(step, learner, sampler, mask.bool(), clip_range, share, loop, cause, ages)

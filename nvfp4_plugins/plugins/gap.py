@@ -5,12 +5,13 @@ from collections import deque
 
 from ..errors import GapError
 from ..spec import FIELDS, ExecutionSpec
-from .hookspecs import Rollout
+from .hookspecs import UNKNOWN_AGE, Rollout
 
 _JUMP = 5.0
 """How many times its recent median the mean gap must reach to be reported."""
 _NOISE = 1e-3
 """In nats. A smaller gap is never called a jump."""
+_OLDEST = 4
 _DEFAULT = ExecutionSpec()
 _EDITED_CONTEXT = (
     "an edited context: the agent loop trains on other tokens than the sampler saw (text that it tokenized again, "
@@ -20,7 +21,8 @@ _STALE_STATE = "sampler state that outlived the sync (a prefix cache, or a tenso
 
 
 def gap_metrics(rollout: Rollout) -> dict[str, float]:
-    difference = (rollout.learner_logprobs.double() - rollout.sampler_logprobs.double())[rollout.mask]
+    """Of the tokens that have the learner's weights."""
+    difference = (rollout.learner_logprobs.double() - rollout.sampler_logprobs.double())[rollout.current]
     if not len(difference):
         return {"compared_tokens": 0}
     gap, ratio, (low, high) = difference.abs(), difference.exp(), rollout.clip_range
@@ -34,19 +36,37 @@ def gap_metrics(rollout: Rollout) -> dict[str, float]:
     }
 
 
+def staleness_metrics(rollout: Rollout) -> dict[str, float]:
+    """The other tokens' number and mean gap, by age."""
+    if rollout.ages is None:
+        return {}
+    ages = rollout.ages[rollout.mask].clamp(max=_OLDEST)
+    gaps = (rollout.learner_logprobs - rollout.sampler_logprobs)[rollout.mask].abs()
+    metrics: dict[str, float] = {}
+    for age in (*range(1, _OLDEST + 1), UNKNOWN_AGE):
+        name = {_OLDEST: f"{_OLDEST}_or_more", UNKNOWN_AGE: "unknown"}.get(age, age)
+        own = gaps[ages == age]
+        metrics[f"stale_tokens_age_{name}"] = len(own)
+        if len(own):
+            metrics[f"stale_gap_mean_age_{name}"] = own.mean().item()
+    return metrics
+
+
 def find_fault(rollout: Rollout, spec: ExecutionSpec, cause: str) -> GapError | None:
     """The first token on which the two sides differ at all."""
-    differs = (rollout.learner_logprobs != rollout.sampler_logprobs) & rollout.mask
+    current = rollout.current
+    differs = (rollout.learner_logprobs != rollout.sampler_logprobs) & current
     if not differs.any():
         return None
     sequence, token = differs.nonzero()[0].tolist()
     learner, sampler = (side[sequence, token].item() for side in (rollout.learner_logprobs, rollout.sampler_logprobs))
     rule = "alignment is strict" if spec.alignment == "strict" else "on_gap=stop is set"
     share = f" (a random {rollout.share:.0%} of the step's)" if rollout.share < 1 else ""
+    which = "" if rollout.ages is None else " with the learner's weights"
     changed = (f"{name}={getattr(spec, name)}" for name in FIELDS if getattr(spec, name) != getattr(_DEFAULT, name))
     return GapError(
-        f"step {rollout.step}: {rule}, but {int(differs.sum())} of {int(rollout.mask.sum())} tokens differ, "
-        f"in {int(differs.any(1).sum())} of {int(rollout.mask.any(1).sum())} trajectories{share}, "
+        f"step {rollout.step}: {rule}, but {int(differs.sum())} of {int(current.sum())} tokens{which} differ, "
+        f"in {int(differs.any(1).sum())} of {int(current.any(1).sum())} trajectories{share}, "
         f"first token {token} of sequence {sequence} (learner {learner!r}, sampler {sampler!r}). "
         f"The likely cause is {cause}. `--nvfp4 on_gap=warn` trains on",
         sequence,

@@ -22,6 +22,8 @@ PROJECT = "nvfp4_plugins"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
+UNKNOWN_AGE = -1
+
 
 class Correction(NamedTuple):
     """Truncated importance sampling."""
@@ -32,7 +34,7 @@ class Correction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rollout:
-    """What the learner has scored itself, with the sampler's weights. Tensors are [sequences, response length]."""
+    """What the learner has scored itself, before updating on it. Tensors are [sequences, response length]."""
 
     step: int
     learner_logprobs: torch.Tensor
@@ -46,6 +48,13 @@ class Rollout:
     """Whether the host has seen a multi-turn or custom agent loop at work."""
     cause: str = ""
     """What the host has seen that would explain a gap."""
+    ages: torch.Tensor | None = None
+    """For each token, the syncs since the weights that computed it and its context, or UNKNOWN_AGE. None means 0."""
+
+    @property
+    def current(self) -> torch.Tensor:
+        """True for the tokens that the sampler chose with the learner's weights."""
+        return self.mask if self.ages is None else self.mask & (self.ages == 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,12 +162,17 @@ def rollout_metrics(rollout: Rollout, settings: Any) -> Mapping[str, float] | No
 
 @hookspec
 def stops_on_any_gap(settings: Any) -> bool | None:
-    """True if `rollout_metrics` raises on any difference. A host may then compare only a random share."""
+    """True if `rollout_metrics` raises on any current token's gap. A host may then compare only a random share."""
 
 
 @hookspec
 def needs_every_token(settings: Any) -> bool | None:
     """True if a host must compare every token at every step, although `stops_on_any_gap` holds."""
+
+
+@hookspec
+def wants_probe(settings: Any) -> bool | None:
+    """True if a step with no token of the learner's weights must give `rollout_metrics` a few that have them."""
 
 
 @hookspec

@@ -17,7 +17,7 @@ from ..spec import OPTIONS, ExecutionSpec
 from ..sync.sender import Sender
 from ..truncation import Truncation
 from ..vendors import transformer_engine
-from .gap import GapHistory, find_fault, gap_metrics, likely_cause
+from .gap import GapHistory, find_fault, gap_metrics, likely_cause, staleness_metrics
 from .hookspecs import Correction, Experts, OnLinears, Rollout, Step, Strict, hookimpl
 from .launch import Feature, Launch, refuse
 from .policy import choose_policy, say
@@ -123,14 +123,15 @@ class Nvfp4:
 
     @hookimpl
     def rollout_metrics(self, rollout: Rollout, settings: Mapping[str, Any]) -> dict[str, float]:
-        metrics = gap_metrics(rollout)
+        metrics = gap_metrics(rollout) | staleness_metrics(rollout)
         cause = rollout.cause or likely_cause(settings["custom_loop"] or rollout.custom_loop)
         if settings["guarded"] and (fault := find_fault(rollout, _spec(settings), settings["known_cause"] or cause)):
             if settings["on_gap"] == "stop":
                 raise fault
             say(str(fault))
-        telling = settings["fresh"] and metrics["compared_tokens"]
-        if telling and (jump := self._history.report(rollout.step, metrics["logprob_gap_mean"], cause)):
+        if metrics["compared_tokens"] and (
+            jump := self._history.report(rollout.step, metrics["logprob_gap_mean"], cause)
+        ):
             say(jump)
         return {f"nvfp4/{name}": value for name, value in metrics.items()}
 
@@ -140,7 +141,11 @@ class Nvfp4:
 
     @hookimpl
     def needs_every_token(self, settings: Mapping[str, Any]) -> bool:
-        return not settings["exact"]
+        return bool(settings["known_cause"]) or settings["custom_loop"]
+
+    @hookimpl
+    def wants_probe(self, settings: Mapping[str, Any]) -> bool:
+        return not (settings["fresh"] or settings["known_cause"])
 
     @hookimpl
     def step_metrics(self, step: Step) -> dict[str, float]:
@@ -159,7 +164,7 @@ def _choose_guard(launch: Launch, spec: ExecutionSpec, on_gap: str | None, one_s
     """Announces which gap this launch can have, and what one does. `on_gap` is the user's own choice, if any."""
     modified, stale = [*launch.having("modified_distribution"), *one_sided], launch.having("stale_rollouts")
     loops = launch.having("custom_loop")
-    causes = [feature.setting for feature in (*modified, *stale)]
+    causes = [feature.setting for feature in modified]
     causes += [] if spec.alignment == "strict" else [f"alignment={spec.alignment}"]
     known_cause, guarded = " or ".join(causes), not causes or on_gap == "stop"
     for feature in modified:
@@ -169,8 +174,7 @@ def _choose_guard(launch: Launch, spec: ExecutionSpec, on_gap: str | None, one_s
             f"importance ratio{excuse}"
         )
     for feature in stale:
-        excuse = "" if guarded else " and is no fault"
-        say(f"{feature.setting} trains on rollouts of older weights, so the gap includes their age{excuse}")
+        say(f"{feature.setting} trains on rollouts of older weights, whose gap is reported by age and is no fault")
 
     outcome = "is reported" if on_gap == "warn" else "stops the run"
     if causes and guarded:
@@ -180,10 +184,12 @@ def _choose_guard(launch: Launch, spec: ExecutionSpec, on_gap: str | None, one_s
             f"{loops[0].setting} brings an agent loop, which must train on the context that it sampled from. "
             f"A gap {outcome}" + ("" if on_gap else "; for a loop that edits its context, pass --nvfp4 on_gap=warn")
         )
+    elif stale and guarded:
+        say(f"tokens with the learner's weights, or else a probe after each sync, have a gap of 0. Any other {outcome}")
     elif guarded:
         say(f"the gap is exactly 0 with these settings, and any other value {outcome}")
     return {
-        "exact": not (causes or loops),
+        "exact": not (causes or loops or stale),
         "guarded": guarded,
         "known_cause": known_cause,
         "fresh": not stale,

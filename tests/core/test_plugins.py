@@ -145,8 +145,10 @@ LOOP, TOP_P, STALE = (
 def test_the_promise_and_the_guard_follow_the_launch_and_an_explicit_setting_wins(capsys, features, alignment, on_gap):
     options = [f"--nvfp4=alignment={alignment}", *([f"--nvfp4=on_gap={on_gap}"] if on_gap else [])]
     plugins, exact = configured(*options, features=features), alignment == "strict" and not features
-    assert ("exactly 0" in capsys.readouterr().out) == exact != plugins.single("needs_every_token")
-    stops = on_gap == "stop" or (on_gap is None and alignment == "strict" and features in ([], [LOOP]))
+    assert ("exactly 0" in capsys.readouterr().out) == exact
+    assert plugins.single("needs_every_token") != (alignment == "strict" and features in ([], [STALE]))
+    assert plugins.single("wants_probe") == (alignment == "strict" and STALE in features)
+    stops = on_gap == "stop" or (on_gap is None and alignment == "strict" and TOP_P not in features)
     assert plugins.single("stops_on_any_gap") == stops
     if not stops:
         assert plugins.merged("rollout_metrics", rollout=rollout([0.5]))["nvfp4/logprob_gap_max"] == 0.5
@@ -154,10 +156,10 @@ def test_the_promise_and_the_guard_follow_the_launch_and_an_explicit_setting_win
     with pytest.raises(GapError) as raised:
         plugins.merged("rollout_metrics", rollout=rollout([0.5]))
     cause = str(raised.value).partition("The likely cause is ")[2]
-    known = [feature.setting for feature in features if feature != LOOP] + ["alignment=experts"] * (
+    known = [feature.setting for feature in features if feature == TOP_P] + ["alignment=experts"] * (
         alignment != "strict"
     )
-    assert cause.startswith(" or ".join(known) or ("an edited context" if features else "sampler state"))
+    assert cause.startswith(" or ".join(known) or ("an edited context" if LOOP in features else "sampler state"))
 
 
 def trajectories(*gaps):
@@ -174,6 +176,19 @@ def test_a_fault_counts_trajectories_and_names_a_loop_that_only_the_run_has_show
     fault, jump = capsys.readouterr().out.splitlines()[-2:]
     assert "2 of 12 tokens differ, in 2 of 4 trajectories (a random 25% of the step's)" in fault
     assert "cause is an edited context" in fault and "cause is an edited context" in jump
+
+
+def test_only_tokens_with_the_learners_weights_are_checked_and_the_others_are_reported_by_age():
+    plugins, ages = configured(features=[STALE]), ([0, 0, 1], [2, 1, 1], [-1, 4, 9])
+    sequences = [own._replace(ages=torch.tensor(age)) for own, age in zip(trajectories(0.5, 1, 2), ages)]
+    metrics = plugins.merged("rollout_metrics", rollout=as_rollout(1, sequences + trajectories(0), (0.8, 1.2)))
+    assert (metrics["nvfp4/compared_tokens"], metrics["nvfp4/logprob_gap_max"]) == (5, 0)
+    names = "1", "2", "3", "4_or_more", "unknown"
+    assert [metrics[f"nvfp4/stale_tokens_age_{name}"] for name in names] == [3, 1, 0, 2, 1]
+    assert [metrics.get(f"nvfp4/stale_gap_mean_age_{name}") for name in names] == [0.5, 0, None, 1, 0]
+    assert not any(map(Scored.differs, sequences))
+    with pytest.raises(GapError, match="1 of 5 tokens with the learner's weights differ, in 1 of 2 trajectories"):
+        plugins.merged("rollout_metrics", rollout=as_rollout(1, sequences + trajectories(1e-9), (0.8, 1.2)))
 
 
 @pytest.mark.parametrize("ranks", [1, 4])

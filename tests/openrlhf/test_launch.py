@@ -107,6 +107,18 @@ def test_a_gap_that_a_setting_explains_is_no_fault(launch, capsys, setting):
     assert setting in capsys.readouterr().out
 
 
+def test_what_an_agent_changes_in_its_sampling_settings_is_named():
+    from vllm import SamplingParams
+
+    from nvfp4_plugins.learners.openrlhf import engine
+
+    engine._note_asked(settings := SamplingParams(temperature=0.7, top_p=0.9, top_k=-1))
+    settings.max_tokens = 5
+    assert engine._changed_by_agent(settings) == []
+    settings.repetition_penalty, settings.top_k = 1.1, 5
+    assert engine._changed_by_agent(settings) == ["repetition_penalty=1.1", "top_k=5"]
+
+
 @pytest.mark.parametrize(
     "setting",
     ["--ds.lora.rank=8", "--ds.param_dtype=fp16", "--ds.load_in_4bit", "--ds.use_liger_kernel", "--ds.deepcompile",

@@ -76,10 +76,22 @@ def test_async_zero2_with_a_reference_and_a_bf16_critic(tmp_path):
     run = train(tmp_path, more)
     assert run.code == 0, run.output
     run.assert_trained(3)
-    assert run.series("nvfp4/logprob_gap_max")[0] == run.series("kl")[0] == 0 < max(run.series("nvfp4/logprob_gap_max"))
+    assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and run.series("kl")[0] == 0
+    assert run.series("nvfp4/probe_tokens")[0] == 0 < max(run.series("nvfp4/stale_tokens_age_1"))
     assert set(re.findall(r"nvfp4: (\w+) rank 0 runs", run.output)) == {"actor", "reference", "sampler"}
     assert run.series("nvfp4/ratio_passes") == [1] * 3 and "exactly 0" not in run.output
     assert record.KEY not in json.loads((tmp_path / "final_critic" / "config.json").read_text())
+
+
+@pytest.mark.extended
+def test_partial_rollouts_run_clean_until_the_sampler_computes_something_else(tmp_path):
+    write_task(tmp_path, 5)
+    more = "--train.async_enable --train.partial_rollout_enable --vllm.enable_prefix_caching"
+    run = train(tmp_path, f"{more} --rollout.top_p 0.95 --nvfp4 top_k=20 --nvfp4 min_p=0.01", wrong_weights=3)
+    run.assert_trained(3)
+    assert run.series("nvfp4/logprob_gap_max") == run.series("nvfp4/clipped_first_update") == [0] * 3
+    assert run.series("vllm_kl")[0] == 0 < max(run.series("nvfp4/probe_tokens"))
+    assert run.code != 0 and re.search(r"step 4: .* tokens with the learner's weights differ", run.output)
 
 
 @pytest.mark.extended

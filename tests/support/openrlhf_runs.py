@@ -30,15 +30,25 @@ class Run:
     code: int
     output: str
 
+    def steps(self):
+        return [ast.literal_eval(step) for step in re.findall(r"Global step \d+: (\{.*\})", self.output)]
+
     def series(self, name):
-        steps = re.findall(r"Global step \d+: (\{.*\})", self.output)
-        return [ast.literal_eval(step)[name] for step in steps]
+        return [step[name] for step in self.steps()]
+
+    def scored_tokens(self):
+        """Of the rollouts, at any age."""
+        counts = ("nvfp4/compared_tokens", "nvfp4/stale_tokens")
+        return [
+            sum(value for name, value in step.items() if name.startswith(counts)) - step.get("nvfp4/probe_tokens", 0)
+            for step in self.steps()
+        ]
 
     def assert_trained(self, steps):
         assert len(norms := self.series("actor_grad_norm")) == steps and 0 < min(norms) <= max(norms) < 20, self.output
         assert min(self.series("nvfp4/sync_changed_fraction")) >= 1 / 3 and min(self.series("nvfp4/sync_bytes")) > 0
         lengths = zip(self.series("rollout/response_length_mean"), self.series("rollout/num_samples"))
-        assert self.series("nvfp4/compared_tokens") == [round(length * count) for length, count in lengths]
+        assert self.scored_tokens() == [round(length * count) for length, count in lengths]
 
 
 def write_task(folder, steps):

@@ -98,21 +98,33 @@ def test_the_users_correction_wins(launch, choice, level, threshold):
         [f"{ROLLOUT}.top_k=1"],
         [f"{ROLLOUT}.logprobs_mode=raw_logprobs"],
         [f"{ENGINE}.logprobs_mode=raw_logprobs"],
-        ["skip.rollout_tq.enable=True"],
-        [f"+{ROLLOUT}.agent.agent_loop_manager_class=my.Manager", "skip.rollout.enable=True"],
-        ["trainer.v1.sampler.custom_sampler.path=buffer.py"],
-        ["+trainer.v1.sync.parameter_sync_step=2"],
         [ON_SGLANG, f"{SGLANG}.hicache_storage_backend=file"],
         [ON_SGLANG, f"{SGLANG}.preferred_sampling_params.min_p=0.1"],
         [ON_SGLANG, "+ray_kwargs.ray_init.runtime_env.env_vars.SGLANG_RETURN_ORIGINAL_LOGPROB=1"],
     ],
     ids=lambda arguments: arguments[-1].rpartition("=")[0][-40:],
 )
-def test_altered_and_old_rollouts_are_named_and_are_no_fault(launch, capsys, arguments):
+def test_altered_rollouts_are_named_and_are_no_fault(launch, capsys, arguments):
     config, said = launch(*arguments), capsys.readouterr().out
     assert not settings(config)["guarded"] and config.algorithm.rollout_correction.rollout_is == "token"
     name = arguments[-1].lstrip("+").removeprefix("ray_kwargs.ray_init.runtime_env.env_vars.")
     assert name.removesuffix(".min_p=0.1") in said and ANNOUNCEMENT not in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ages"),
+    [
+        (["skip.rollout_tq.enable=True"], "unknown"),
+        ([f"+{ROLLOUT}.agent.agent_loop_manager_class=my.Manager", "skip.rollout.enable=True"], "unknown"),
+        (["trainer.v1.sampler.custom_sampler.path=buffer.py"], "tracked"),
+        (["+trainer.v1.sync.parameter_sync_step=2"], "tracked"),
+    ],
+)
+def test_old_rollouts_are_named_and_the_run_is_still_guarded(launch, capsys, arguments, ages):
+    config, said = launch(*arguments), capsys.readouterr().out
+    planned = json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])
+    assert settings(config)["guarded"] and (planned["ages"], planned["scoring"]) == (ages, "own")
+    assert arguments[-1].lstrip("+") in said and ANNOUNCEMENT not in said
 
 
 @pytest.mark.parametrize(

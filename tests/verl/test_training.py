@@ -139,10 +139,10 @@ def test_truncation_clips_nothing_under_bypass_mode_and_a_penalty_stops_the_run_
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.add_tokens(list("abcdefghijklmnopqr"))
     tokenizer.save_pretrained(model)
-    truncation = f"{ROLLOUT}.top_k=20", f"{ROLLOUT}.top_p=0.95", "--nvfp4=min_p=0.6", f"{MODEL}.path={model}"
+    truncation = f"{ROLLOUT}.top_k=20", f"{ROLLOUT}.top_p=0.95", "--nvfp4=min_p=0.3", f"{MODEL}.path={model}"
     gspo = f"{ACTOR}.policy_loss.loss_mode=gspo", *(f"{ACTOR}.clip_ratio_{side}=0.0003" for side in ("low", "high"))
-    bypass = "algorithm.rollout_correction.bypass_mode=True"
-    run = train(tmp_path, *truncation, *gspo, bypass, *with_one_loop(tmp_path, "penalized"), editing_loop=True)
+    bypass = "algorithm.rollout_correction.bypass_mode=True", f"{ACTOR}.optim.lr=1e-5", "trainer.total_training_steps=3"
+    run = train(tmp_path, *truncation, *gspo, *bypass, *with_one_loop(tmp_path, "penalized"), editing_loop=True)
     assert run.series("nvfp4/logprob_gap_max") == run.series("nvfp4/clipped_first_update") == [0, 0], run.output
     assert run.series("nvfp4/compared_share") == [1, 0.5] and "the gap is exactly 0" in run.output
     assert min(run.series("nvfp4/clipped_later_updates")) > 0 and min(run.series("actor/grad_norm")) > 0
@@ -230,6 +230,7 @@ def test_a_sampler_of_two_ranks(tmp_path):
     assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "sampler rank 1 runs spec" in run.log
 
 
+BYPASS = "algorithm.rollout_correction.bypass_mode=True"
 SEPARATE = [
     "+ray_kwargs.ray_init.num_gpus=3",
     "trainer.v1.separate_async.parameter_sync_step=2",
@@ -241,16 +242,21 @@ SEPARATE = [
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("mode", "settings"), [("colocate_async", []), ("separate_async", SEPARATE)])
-def test_the_asynchronous_trainers(tmp_path, mode, settings):
-    """The first rollout alone has the learner's weights."""
-    common = f"trainer.v1.trainer_mode={mode}", f"{ROLLOUT}.n=4", "trainer.total_training_steps=4"
-    run = train(tmp_path, *common, *settings, skip_sync=1, copy_snapshots=True)
-    assert run.code == 0 and "NOTICED learner" in run.log and "NOTICED sampler" in run.log, run.output
+@pytest.mark.parametrize(("mode", "settings"), [("colocate_async", [BYPASS]), ("separate_async", SEPARATE)])
+def test_the_asynchronous_trainers_run_clean_until_the_sampler_computes_something_else(tmp_path, mode, settings):
+    """The sync after step 4 carries other weights than the learner's, which its checks cannot notice."""
+    common = f"trainer.v1.trainer_mode={mode}", f"{ROLLOUT}.n=4", "trainer.total_training_steps=6"
+    faults = {"skip_sync": 1, "copy_snapshots": True, "wrong_weights": 7 if mode == "separate_async" else 6}
+    run = train(tmp_path, *common, f"{ROLLOUT}.top_p=0.95", *settings, **faults)
+    assert "NOTICED learner" in run.log and "NOTICED sampler" in run.log, run.output
+    assert run.series("nvfp4/logprob_gap_max") == [0] * 4 and min(run.series("nvfp4/compared_tokens")) > 0, run.output
+    assert run.code != 0 and re.search(r"step 5: .* tokens with the learner's weights differ", run.output)
+    assert (tmp_path / "checkpoints" / "global_step_5" / "nvfp4_gap.jsonl").exists()
+    probed = run.series("nvfp4/probe_tokens")
+    assert probed[0] == 0 < max(probed) and min(run.series("nvfp4/stale_gap_mean_age_1")) > 0
+    assert set(run.series("nvfp4/stale_tokens_age_unknown")) == {0}
     assert min(run.series("actor/grad_norm")) > 0 and min(run.series("nvfp4/sync_changed_fraction")) >= 1 / 3
-    gaps = run.series("nvfp4/logprob_gap_max")
-    assert len(gaps) == 4 and gaps[0] == 0 < max(gaps) and "the gap includes their age" in run.output
     assert "exactly 0" not in run.output and "LOOPS WholeResponses" in run.log
     assert "Submission gate barrier timed out" not in run.log
-    assert set(run.series("nvfp4/ratio_passes")) == ({1} if mode == "colocate_async" else set())
-    assert ("ratio own" in run.output) == (mode == "separate_async")
+    assert not run.series("nvfp4/ratio_passes") and "ratio own" in run.output
+    assert run.series("nvfp4/compared_share") == ([1, 0.5, 0.5, 0.5] if BYPASS in settings else [1] * 4)

@@ -11,7 +11,10 @@ from openrlhf.utils.agent import SingleTurnAgentExecutor
 from ...plugins.manager import Plugins
 from ...truncation import Truncation
 from .. import requests
+from ..probe import Answer
 
+VERSION = "nvfp4_weight_version"
+"""Among a trajectory's logs: the syncs that its engine had received when it began."""
 _asked: contextvars.ContextVar[Any] = contextvars.ContextVar("asked")
 """The sampling settings that the trainer gave to the running agent."""
 
@@ -42,6 +45,7 @@ def replace_engine(plugins: Plugins) -> None:
         async def __init__(self, **arguments: Any) -> None:  # type: ignore[misc]
             await super().__init__(**arguments | changes)
             self._foreign: set[str] = set()
+            self._version = 0
 
         async def generate_responses(self, *, sampling_params: Any, **request: Any) -> Any:
             from vllm.sampling_params import RequestOutputKind
@@ -57,7 +61,21 @@ def replace_engine(plugins: Plugins) -> None:
                 # It reads the tokens of the last output. An agent may read text, or outputs on the way.
                 sampling_params.detokenize = bool(sampling_params.stop)
                 sampling_params.output_kind = RequestOutputKind.FINAL_ONLY
-            return await super().generate_responses(sampling_params=sampling_params, **request)
+            logs = {VERSION: self._version}
+            responses = await super().generate_responses(sampling_params=sampling_params, **request)
+            return [own | {"extra_logs": {**(own.get("extra_logs") or {}), **logs}} for own in responses]
+
+        async def probe(self, prompt: list[int], tokens: int, temperature: float) -> Answer:
+            from vllm import SamplingParams
+
+            settings = {"max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "detokenize": False}
+            sampling = SamplingParams(temperature=temperature, **settings, **truncation.settings())
+            (output,) = (await super().generate(prompt, sampling)).outputs
+            logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs)]
+            return Answer(prompt, list(output.token_ids), logprobs)
+
+        async def weight_version(self) -> int:
+            return self._version
 
         async def generate(self, prompt_token_ids: Any, sampling_params: Any, *arguments: Any, **keywords: Any) -> Any:
             if type(self.executor) is not SingleTurnAgentExecutor:
@@ -70,6 +88,8 @@ def replace_engine(plugins: Plugins) -> None:
             return found
 
         async def collective_rpc(self, method: Any, *arguments: Any) -> Any:
-            return await self.llm.collective_rpc(method, args=arguments)
+            answers = await self.llm.collective_rpc(method, args=arguments)
+            self._version += method == "finish_sync"
+            return answers
 
     vllm_engine.RolloutRayActor = ray.remote(RolloutRayActor)

@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 from openrlhf.trainer.ppo_trainer import BasePPOTrainer
 
 from ...errors import GapError
-from ...plugins.hookspecs import Step
+from ...plugins.hookspecs import UNKNOWN_AGE, Step
 from ...seams import wraps
 from ..requests import foreign_cause
 from ..scored import SamplerSetup, Scored, as_rollout, with_evidence
+from .engine import VERSION
 from .learner import current_status
+from .probe import Probe
 
 
 class _Watch:
@@ -25,6 +28,7 @@ class _Watch:
         self._last_sync: Step | None = None
         # What a checkpoint of the last finished step holds beside the models.
         self._client_states: dict[str, Any] | None = None
+        self._probe = Probe(trainer) if any(self._plugins.call("wants_probe")) else None
 
     def start(self, read_states: Any) -> dict[str, Any]:
         """OpenRLHF syncs before its first rollout only when it resumes. The handshake should not wait for a step."""
@@ -42,6 +46,8 @@ class _Watch:
         if self._plugins.implement("export_weights"):
             engines = self._trainer.vllm_engines
             ray.get([engine.collective_rpc.remote("require_weight_version", self._exports) for engine in engines])
+        if self._probe:
+            self._probe.send(self._step)
 
     def step(self, train: Any, samples: Any, finished: int) -> tuple[dict[str, Any], int]:
         self._step = finished + 1
@@ -54,20 +60,43 @@ class _Watch:
 
     def compare(self, make: Any, samples: Any) -> Any:
         experiences = make(samples)
+        versions = [version for experience in experiences for version in experience.info.pop(VERSION).tolist()]
         if not self._plugins.implement("rollout_metrics"):
             return experiences
         sequences = [sequence for experience in experiences for sequence in _scored(experience)]
+        if self._trainer.args.train.async_enable:
+            sequences = self._with_ages(sequences, versions)
+        probed = self._run_probe(sequences)
+        sequences += probed
         low, high = self._trainer.args.actor.eps_clip_low_high
         foreign = ray.get([engine.foreign_settings.remote() for engine in self._trainer.vllm_engines])
         cause = foreign_cause(setting for settings in foreign for setting in settings)
         try:
             rollout = as_rollout(self._step, sequences, (1 - low, 1 + high), cause=cause)
             self._metrics = self._plugins.merged("rollout_metrics", rollout=rollout)
+            if self._probe:
+                self._metrics["nvfp4/probe_tokens"] = sum(len(sequence.response) for sequence in probed)
         except GapError as fault:
             trained = self._client_states is not None
             folder = self._save_checkpoint() if trained else Path(self._trainer.args.ckpt.path)
             raise with_evidence(fault, sequences[fault.sequence], folder, trained, self._setup_of_sampler()) from None
         return experiences
+
+    def _with_ages(self, sequences: list[Scored], versions: list[int]) -> list[Scored]:
+        """A partial rollout that a sync interrupted has the age of its first token."""
+        now = ray.get(self._trainer.vllm_engines[0].weight_version.remote())
+        counted = self._plugins.implement("export_weights")
+        return [
+            sequence._replace(ages=torch.full(sequence.mask.shape, now - version if counted else UNKNOWN_AGE))
+            for sequence, version in zip(sequences, versions, strict=True)
+        ]
+
+    def _run_probe(self, sequences: list[Scored]) -> list[Scored]:
+        if not self._probe:
+            return []
+        answers = self._probe.collect()
+        has_current = any(sequence.current().any() for sequence in sequences)
+        return self._probe.score(answers) if answers and not has_current else []
 
     def _setup_of_sampler(self) -> SamplerSetup:
         args = self._trainer.args

@@ -45,7 +45,7 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
     if megatron_roles(config):
         _require_megatron(plugins)
 
-    job, changes = plan_job(config, plugins, overrides)
+    job, changes = plan_job(config, launch, plugins, overrides)
     changes = _sampler_changes(config, model, plugins) | changes
     for key, value in changes.items():
         if plain(config, key) != value:

@@ -46,8 +46,8 @@ def _strict_forward(
     labels = input_ids.roll(-1, -1) if shift_labels is None else shift_labels
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
     attend = attend_across_ranks(model, position_ids) if attention_mask is None else None
-    options: dict[str, Any] = {"recompute": recompute, "banned": banned, "scorer": current_job().scorer}
-    return Scores(*strict.score(model, labels, temperature or 1.0, limit, **options, attend=attend, **inputs))
+    options: dict[str, Any] = {"recompute": recompute, "banned": banned, "scorer": current_job().scorer, **inputs}
+    return Scores(*strict.score(model, labels, temperature or 1.0, limit, attend=attend, **options))
 
 
 @EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cuda", vendor=VENDOR)

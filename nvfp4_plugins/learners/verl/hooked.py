@@ -16,6 +16,8 @@ from ..status import Status
 from .job import current_job
 
 FIELDS = ("prompts", "responses", "response_mask", "rollout_log_probs")
+AGES = "weight_ages"
+"""A field that a batch has only if its rollouts can come from older weights."""
 COMPARED = "every_token_compared"
 """Marks a batch that a scoring pass has compared with the sampler, so that its first update need not."""
 Stream = Iterator[tuple[str, Tensor]]
@@ -23,7 +25,8 @@ Stream = Iterator[tuple[str, Tensor]]
 
 def read_scored(batch: Any, learner: Tensor) -> list[Scored]:
     """From a batch with FIELDS, and the learner's values for its responses."""
-    columns = (tensor.detach().cpu().unbind() for tensor in (*(batch[field] for field in FIELDS), learner))
+    tensors = *(batch[field] for field in FIELDS), learner, *([batch[AGES]] if AGES in batch else [])
+    columns = (tensor.detach().cpu().unbind() for tensor in tensors)
     # A view would be pickled with its whole batch.
     return [Scored(*(tensor.clone() for tensor in row)) for row in zip(*columns)]
 

@@ -29,6 +29,8 @@ class Job:
     masks_vocabulary: bool
     """Whether the sampler hides the ids that the tokenizer lacks, as verl has vLLM do."""
     replays_routes: bool
+    ages: Literal["zero", "tracked", "unknown"] = "zero"
+    """Of the rollouts' weights. A rollout that verl replays from a dump may come from another run's."""
 
     @functools.cached_property
     def truncation(self) -> Truncation | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from ...plugins.launch import Launch
 from ...plugins.manager import Plugins
 from .job import Job
 from .keys import ACTOR, ROLLOUT, plain, was_given
@@ -11,12 +12,13 @@ CORRECTION = "algorithm.rollout_correction"
 _DEFAULT_THRESHOLD = 2.0
 
 
-def plan_job(config: Any, plugins: Plugins, overrides: Sequence[str]) -> tuple[Job, dict[str, Any]]:
+def plan_job(config: Any, launch: Launch, plugins: Plugins, overrides: Sequence[str]) -> tuple[Job, dict[str, Any]]:
     """The job as its workers see it, and the changes to verl's config that it needs."""
     changes = _correction_changes(config, plugins, overrides)
     bucket = plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
     rollout = config.actor_rollout_ref.rollout
-    job = Job(plugins, bucket, _scoring(config, plugins), rollout.name == "vllm", rollout.enable_rollout_routing_replay)
+    ages, replays = _ages(launch), rollout.enable_rollout_routing_replay
+    job = Job(plugins, bucket, _scoring(config, plugins, ages), rollout.name == "vllm", replays, ages)
     if job.truncation and job.truncation.top_k:
         changes[f"{ROLLOUT}.top_k"] = job.truncation.top_k
     share = min(1, plain(config, f"{ACTOR}.ppo_mini_batch_size") / config.data.train_batch_size)
@@ -45,8 +47,15 @@ def _correction_changes(config: Any, plugins: Plugins, overrides: Sequence[str])
     return changes
 
 
-def _scoring(config: Any, plugins: Plugins) -> Literal["own", "bypassed", "skipped"]:
+def _ages(launch: Launch) -> Literal["zero", "tracked", "unknown"]:
+    stale = launch.having("stale_rollouts")
+    if any(feature.setting.startswith("skip.") for feature in stale):
+        return "unknown"
+    return "tracked" if stale else "zero"
+
+
+def _scoring(config: Any, plugins: Plugins, ages: str) -> Literal["own", "bypassed", "skipped"]:
     if plain(config, f"{CORRECTION}.bypass_mode"):
         return "bypassed"
     share_suffices = any(plugins.call("stops_on_any_gap")) and not any(plugins.call("needs_every_token"))
-    return "skipped" if share_suffices else "own"
+    return "skipped" if share_suffices and ages == "zero" else "own"

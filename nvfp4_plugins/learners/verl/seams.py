@@ -22,6 +22,7 @@ DRIVER = (
         for name in (
             "get_llm_client",
             "on_init_end",
+            "on_sample_end",
             "on_step_end",
             "_submit_batch_to_rollout",
             "_compute_old_log_prob",
@@ -36,10 +37,13 @@ DRIVER = (
     "verl.workers.rollout.replica:RolloutReplicaRegistry.register",
     # Wrapped on each instance.
     "verl.checkpoint_engine:CheckpointEngineManager.update_weights",
+    "verl.checkpoint_engine:CheckpointEngineManager.abort_replicas",
     "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer._sync_metadata_from_transfer_queue",
     "verl.single_controller.base.worker:Worker.execute_func_rank_zero",
     # Called, to learn which rows a worker's first update gets.
     "verl.utils.tensordict_utils:make_iterator",
+    # Called.
+    "verl.utils.ray_utils:auto_await",
 )
 LEARNER = (
     "verl.workers.engine:EngineRegistry.register",

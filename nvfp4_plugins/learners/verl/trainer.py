@@ -15,11 +15,13 @@ from ...plugins.hookspecs import Step
 from ...seams import wraps
 from ..requests import foreign_cause
 from ..scored import SamplerSetup, Scored, as_rollout, with_evidence
+from .ages import store_ages
 from .batches import MiniBatches, fetch, names_custom_loop, score, shows_custom_loop, store
-from .hooked import COMPARED, FIELDS, read_scored, take_first_update, take_status
+from .hooked import AGES, COMPARED, FIELDS, read_scored, take_first_update, take_status
 from .job import current_job
 from .keys import ROLLOUT, SAMPLER_TP
 from .polling import poll_promptly
+from .probe import Probe
 from .ratio import score_before_updates
 from .requests import noting_requests, read_requests
 
@@ -35,6 +37,10 @@ class Trainer(PPOTrainer):
         self._exports, self._has_trained = 0, False
         self._custom_loop, self._compares_all = False, True
         self._cause = ""
+        self._probe: Probe | None = None
+        # A step can have several parts, and the plugins get all that it has scored so far.
+        self._scored: list[Scored] = []
+        self._share, self._reported = 1.0, 0
         poll_promptly(self.replay_buffer)
 
     def get_llm_client(self) -> Any:
@@ -45,10 +51,18 @@ class Trainer(PPOTrainer):
         for name in ("checkpoint_manager", "standalone_checkpoint_manager"):
             if manager := getattr(self, name, None):
                 wraps(manager, "update_weights")(functools.partial(self._sync, manager))
+        if any(self._plugins.call("wants_probe")):
+            self._probe = Probe(self, getattr(self, "standalone_checkpoint_manager", self.checkpoint_manager))
         super().on_init_end()
 
+    def on_sample_end(self) -> None:
+        if self._probe and not self.local_trigger_step:
+            self._probe.collect(self.global_steps - 1)
+        super().on_sample_end()
+
     def on_step_end(self) -> None:
-        self._syncs = []
+        self._report()
+        self._syncs, self._scored, self._reported = [], [], 0
         super().on_step_end()
         self._plugin_metrics |= self._plugins.merged("step_metrics", step=self._syncs[0])
         self._has_trained = True
@@ -93,19 +107,37 @@ class Trainer(PPOTrainer):
 
     def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
         self._note_loop(self._custom_loop or shows_custom_loop(fetch(batch, "num_turns", "response_mask")))
-        requests = read_requests(batch) if self._custom_loop or any(self._plugins.call("needs_every_token")) else []
-        self._cause = foreign_cause(setting for row in requests for request in row for setting in request.foreign)
         self._compares_all = self._must_compare_all()
+        has_current = self._read_requests(batch)
+        # The share that the first update compares may lack the few tokens that have the learner's weights.
+        if self._probe and not self.local_trigger_step:
+            probed = [] if has_current and self._compares_all else self._probe.score(batch.partition_id)
+            self._plugin_metrics["nvfp4/probe_tokens"] = sum(len(sequence.response) for sequence in probed)
+            self._scored += probed
+            if any(map(Scored.differs, probed)):
+                self._report()
         if self._skips_scoring():
             store(batch, fetch(batch, "rollout_log_probs").rename_key_("rollout_log_probs", "old_log_probs"))
             return batch
         batch = super()._compute_old_log_prob(batch, metrics)
         if self._compares_all and self._plugins.implement("rollout_metrics"):
-            data = fetch(batch, *FIELDS, "old_log_probs")
+            data = fetch(batch, *FIELDS, "old_log_probs", *([AGES] if current_job().ages != "zero" else []))
             # Under bypass_mode the old log-probabilities are the sampler's.
             bypassed = current_job().scoring == "bypassed"
             self._compare(read_scored(data, score(self.actor_rollout_wg, batch) if bypassed else data["old_log_probs"]))
         return batch
+
+    def _read_requests(self, batch: Any) -> bool:
+        """Notes what would explain a gap, and the tokens' ages. Returns whether any token has the learner's weights."""
+        job, version = current_job(), self.global_steps - 1
+        requests = read_requests(batch) if self._compares_all or job.ages != "zero" else []
+        self._cause = foreign_cause(setting for row in requests for request in row for setting in request.foreign)
+        if job.ages == "zero":
+            return True
+        # To score a step's later parts, only the separate trainer goes back to the weights of the last sync.
+        if self.local_trigger_step and (self.trainer_mode != "separate_async" or job.scoring != "own"):
+            version += 1
+        return store_ages(batch, requests if job.ages == "tracked" else [[]] * len(batch), version)
 
     def _skips_scoring(self) -> bool:
         return current_job().scoring == "skipped" and not self._compares_all
@@ -137,6 +169,14 @@ class Trainer(PPOTrainer):
         return batch
 
     def _compare(self, sequences: list[Scored], share: float = 1.0) -> None:
+        self._scored, self._share = self._scored + sequences, share
+        if self.local_trigger_step == self.parameter_sync_step - 1 or any(map(Scored.differs, sequences)):
+            self._report()
+
+    def _report(self) -> None:
+        if self._reported == len(sequences := self._scored):
+            return
+        self._reported, share = len(sequences), self._share
         actor = self.config.actor_rollout_ref.actor
         low, high = (actor.clip_ratio if x is None else x for x in (actor.clip_ratio_low, actor.clip_ratio_high))
         rollout = as_rollout(self.global_steps, sequences, (1 - low, 1 + high), share, self._custom_loop, self._cause)
