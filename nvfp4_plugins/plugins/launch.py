@@ -23,6 +23,7 @@ Kind = Literal[
     "other_transport",
     "sampler_parallel",
     "speculative_decoding",
+    "ngram_speculation",
     "blocks_strict",
     "blocks_delta_net",
     "8bit_cache",
@@ -59,7 +60,7 @@ _REFUSED: dict[Kind, str] = {
     "no_logprobs": "the sampler would return logits, and the correction needs its log-probabilities",
     "other_transport": "this transport does not carry packed weights",
     "sampler_parallel": "inside a sampler only plain tensor and expert parallelism are supported",
-    "speculative_decoding": "speculative decoding is not supported, as the sync does not reach a draft model",
+    "speculative_decoding": "speculative decoding is supported only with the n-gram drafts of vLLM's V1 runner",
 }
 _UNTRUNCATED = Truncation()
 

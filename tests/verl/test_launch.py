@@ -144,6 +144,16 @@ def test_truncation_is_shared_and_an_option_sets_verls_key(launch):
     assert config.actor_rollout_ref.rollout.top_k == 20
 
 
+def test_ngram_speculation_keeps_the_gap_at_zero_and_other_kinds_are_refused(launch):
+    ngram = f"{ENGINE}.speculative_config={{method:ngram,num_speculative_tokens:3}}"
+    assert settings(launch(ngram))["exact"]
+    for more, message in (("--nvfp4=alignment=experts", "needs strict"), ("--nvfp4=min_p=0.1", "min_p with")):
+        with pytest.raises(SettingError, match=message):
+            launch(ngram, more)
+    with pytest.raises(SettingError, match="method=eagle: speculative decoding"):
+        launch(ngram.replace("ngram", "eagle"))
+
+
 def test_settings_that_leave_the_rollouts_as_they_are_keep_the_gap_at_zero(launch):
     overruled = f"{ROLLOUT}.logprobs_mode=raw_logprobs", f"{ENGINE}.logprobs_mode=processed_logprobs"
     unread = f"+{ROLLOUT}.repetition_penalty=1.1", f"{ROLLOUT}.do_sample=False", "skip.rollout.enable=True"

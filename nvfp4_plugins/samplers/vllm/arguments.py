@@ -8,6 +8,7 @@ from ...patching import is_applied
 from ...plugins.launch import Feature
 from ...sequences import KEY_TILE
 from ..settings import Rule, cache_features, find_features, hidden_plugin
+from .seams import has_v1_runner
 
 _PARALLEL = ("pipeline", "data", "decode_context", "prefill_context")
 _RULES: list[Rule] = [
@@ -16,7 +17,6 @@ _RULES: list[Rule] = [
     ("sampler_parallel", "enable_ep_weight_filter", (False,), "remove it"),
     ("lora", "enable_lora", (False,), "remove it"),
     ("not_bf16", "dtype", ("bfloat16", "auto"), "set it to bfloat16"),
-    ("speculative_decoding", "speculative_config", (), "remove it"),
     ("blocks_strict", "attention_backend", ("auto",), "remove it: strict has its own attention"),
     ("blocks_strict", "compilation_config.mode", (0, "NONE"), "remove it: strict runs CUDA graphs uncompiled"),
     ("blocks_strict", "model_impl", ("auto", "vllm"), "remove it: strict has its own model class"),
@@ -28,12 +28,25 @@ _RULES: list[Rule] = [
 ]
 
 
+def _speculation(given: Any, prefix: str) -> list[Feature]:
+    if not given:
+        return []
+    method = (json.loads(given) if isinstance(given, str) else given).get("method")
+    setting = f"{prefix}speculative_config.method={method}"
+    if not has_v1_runner():
+        return [Feature("speculative_decoding", setting, "remove speculative_config, or use vLLM 0.24 or 0.29")]
+    if method != "ngram":
+        return [Feature("speculative_decoding", setting, "set it to ngram, or remove speculative_config")]
+    return [Feature("ngram_speculation", setting, "remove speculative_config")]
+
+
 def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> list[Feature]:
     given = {name.replace("-", "_"): value for name, value in arguments.items()}
     compilation = given.get("compilation_config") or {}
     compilation = json.loads(compilation) if isinstance(compilation, str) else compilation
     given["compilation_config.mode"] = compilation.get("mode")
     features = find_features(_RULES, given, prefix) + cache_features(given, prefix)
+    features += _speculation(given.get("speculative_config"), prefix)
     limits = given.get("limit_mm_per_prompt") or {}
     if any((json.loads(limits) if isinstance(limits, str) else limits).values()):
         features.append(Feature("blocks_strict", f"{prefix}limit_mm_per_prompt={limits}", "strict runs text only"))

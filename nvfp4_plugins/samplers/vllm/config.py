@@ -134,7 +134,7 @@ def _arguments(config: Any) -> dict[str, Any]:
         ),
         "enable_lora": config.lora_config is not None,
         "dtype": str(config.model_config.dtype).removeprefix("torch."),
-        "speculative_config": config.speculative_config and config.speculative_config.method,
+        "speculative_config": config.speculative_config and {"method": config.speculative_config.method},
         "attention_backend": config.attention_config.backend and config.attention_config.backend.name,
         "kv_cache_dtype": cache.cache_dtype,
         "kv_cache_dtype_skip_layers": cache.kv_cache_dtype_skip_layers,

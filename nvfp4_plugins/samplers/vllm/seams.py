@@ -52,6 +52,8 @@ _V1_RUNNER = (
     # Wrapped, to choose this runner.
     "vllm.config:VllmConfig.use_v2_model_runner",
     "vllm.v1.sample.sampler:Sampler.compute_logprobs",
+    "vllm.v1.sample.sampler:Sampler.gather_logprobs",
+    "vllm.v1.sample.rejection_sampler:RejectionSampler.apply_logits_processors",
     # The first is wrapped on the strict worker's instance, to draw a token in one launch.
     *(f"vllm.v1.sample.sampler:Sampler.{name}" for name in ("forward", "apply_logits_processors", "apply_temperature")),
     # Wrapped on the strict worker's instance, to add graphs of mixed batches.
@@ -59,6 +61,7 @@ _V1_RUNNER = (
     "vllm.v1.cudagraph_dispatcher:CudagraphDispatcher._create_padded_batch_descriptor",
     "vllm.v1.sample.ops.topk_topp_sampler:TopKTopPSampler.forward_native",
     # Replaced, in a strict worker's process.
+    "vllm.v1.sample.rejection_sampler:RejectionSampler.forward",
     "vllm.v1.sample.logits_processor.builtin:MinPLogitsProcessor.apply",
     "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p",
 )

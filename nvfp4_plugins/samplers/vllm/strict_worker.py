@@ -61,5 +61,9 @@ class StrictWorker(Worker):
         if hasattr(self.model_runner.sampler, "topk_topp_sampler"):
             _change_v1(self.model_runner.sampler)
             graphs.add_mixed_batches(self.model_runner.cudagraph_dispatcher)
+            if self.speculative_config:
+                from .speculation import verify_by_drawing
+
+                verify_by_drawing(self.model_runner.rejection_sampler)
         else:
             _change_v2()

@@ -1,0 +1,75 @@
+"""Verifies n-gram drafts in vLLM's V1 runner with the strict sampler's own draw.
+
+A token is drawn at every position, as without speculation, and a request keeps its tokens up to the first that is not
+the draft's. For a draft that is no distribution this equals rejection sampling, and no probability has to be adjusted.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.outputs import LogprobsTensors, SamplerOutput
+
+from ...ops.draw import draw
+from ...ops.strict import log_softmax
+from ...ops.truncation import truncate
+
+_REJECTED = -1
+
+
+def _processed(verifier: Any, drafts: Any, logits: Tensor, batch: Any, owners: Tensor) -> Tensor:
+    """FP32 logits after the penalties, the temperature and the truncation. vLLM refuses min-p with speculation."""
+    sampler, targets, bonuses = verifier.sampler, drafts.target_logits_indices, drafts.bonus_logits_indices
+    logits = logits.to(torch.float32, copy=True)
+    logits[targets] = verifier.apply_logits_processors(logits[targets], batch, drafts)
+    logits[bonuses] = sampler.apply_logits_processors(logits[bonuses], batch, True)
+    if batch.all_greedy:
+        return logits
+    logits = sampler.apply_temperature(logits, batch.temperature[owners], batch.all_random)
+    return truncate(logits, *(None if value is None else value[owners] for value in (batch.top_k, batch.top_p)))
+
+
+def _draw(logits: Tensor, batch: Any, owners: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    uniforms = torch.rand(len(logits), dtype=torch.float64, device=logits.device)
+    if batch.generators:
+        parts = uniforms.split(counts.tolist())
+        for request, generator in batch.generators.items():
+            parts[request].uniform_(generator=generator)
+    tokens, logprobs, ranks = draw(logits, uniforms)
+    if not batch.all_random:
+        best = logits.argmax(-1).int()
+        tokens = best if batch.all_greedy else torch.where(batch.temperature[owners] == 0, best, tokens)
+    return tokens, logprobs, ranks
+
+
+def _verify(verifier: Any, drafts: Any, draft_probs: None, raw: Tensor, batch: Any) -> SamplerOutput:
+    """Each request has a row of logits for each of its drafted tokens, and one more."""
+    counts = torch.tensor(drafts.num_draft_tokens) + 1
+    owners = torch.repeat_interleave(counts).to(raw.device, non_blocking=True)
+    rows = (counts.cumsum(0) - counts)[:, None] + torch.arange(drafts.max_spec_len + 1)
+    rows = rows.clamp_(max=len(raw) - 1).to(raw.device, non_blocking=True)
+    logits = _processed(verifier, drafts, raw, batch, owners)
+    tokens, logprobs, ranks = _draw(logits, batch, owners, counts)
+
+    # A request's last row has no draft, so it ends the request's run.
+    drafted = torch.full_like(tokens, _REJECTED)
+    drafted[drafts.target_logits_indices] = drafts.draft_token_ids.to(tokens.dtype)
+    misses = (tokens != drafted)[rows].int()
+    kept = tokens[rows].masked_fill_(misses.cumsum(1) > misses, _REJECTED)
+    if batch.max_num_logprobs is None:
+        return SamplerOutput(kept, None)
+
+    mode = verifier.sampler.logprobs_mode
+    if mode == "processed_logprobs" and batch.all_random and batch.max_num_logprobs == 0:
+        found = LogprobsTensors(tokens[:, None], logprobs[:, None], ranks)
+    else:
+        scores = logits if mode.startswith("processed") else raw.float()
+        scores = scores if mode.endswith("logits") else log_softmax(scores)
+        found = verifier.sampler.gather_logprobs(scores, batch.max_num_logprobs, tokens.long())
+    return SamplerOutput(kept, LogprobsTensors(*(column[rows.flatten()] for column in found[:3])))
+
+
+def verify_by_drawing(verifier: Any) -> None:
+    """Changes this `RejectionSampler`."""
+    verifier.forward = functools.partial(_verify, verifier)
