@@ -1,27 +1,12 @@
-"""Lets a stock vLLM engine run torch.compile, which takes a minute, while the GPU has no room for its weights.
+"""Lets a vLLM engine compile, which takes a minute, while the GPU has no room for its weights and its cache.
 
-Until then all layers share one layer's experts. They get their own before the cache and the CUDA graphs are made.
+Until then all layers share one layer's experts. By default they get their own before the CUDA graphs are made.
 """
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from nvfp4_plugins.seams import wraps
-
-
-class _SharedExperts(TorchFunctionMode):
-    def __init__(self, config):
-        super().__init__()
-        experts, hidden, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
-        self._shapes, self.tensors = ((experts, 2 * inner, hidden), (experts, hidden, inner)), {}
-
-    def __torch_function__(self, function, types, arguments=(), keywords=None):
-        if function is not torch.empty or arguments not in self._shapes:
-            return function(*arguments, **keywords or {})
-        key = arguments, (keywords or {}).get("dtype")
-        if key not in self.tensors:
-            self.tensors[key] = function(*arguments, **keywords or {})
-        return self.tensors[key]
 
 
 def wait_before_loading(wait):
@@ -34,16 +19,20 @@ def wait_before_loading(wait):
         own(executor)
 
 
-def wait_after_compiling(wait, config, batches):
+def wait_after_compiling(wait, batches, keep_sharing=False):
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-    shared = _SharedExperts(config)
+    shared = {}
+
+    def share(module, name, parameter):
+        if name.startswith(("w13_weight", "w2_weight")) and parameter is not None and parameter.dim() >= 3:
+            parameter.data = shared.setdefault((name, parameter.shape, parameter.dtype), parameter.data)
 
     @wraps(UniProcExecutor, "_init_executor")
     def load(own, executor):
-        with shared:
+        with register_module_parameter_registration_hook(share):
             own(executor)
-        assert len(shared.tensors) == 2, "this vLLM makes its experts' weights in another way"
+        assert shared, "this vLLM has other names for its experts' weights"
 
     @wraps(UniProcExecutor, "determine_available_memory")
     def compile_and_wait(own, executor):
@@ -52,10 +41,10 @@ def wait_after_compiling(wait, config, batches):
             worker.model_runner._dummy_run(batch, is_profile=True)
         torch.cuda.empty_cache()
         wait()
-        addresses = {tensor.data_ptr() for tensor in shared.tensors.values()}
+        addresses = set() if keep_sharing else {tensor.data_ptr() for tensor in shared.values()}
         for parameter in worker.get_model().parameters():
             if parameter.data_ptr() in addresses:
                 parameter.data = parameter.data.clone()
-        shared.tensors.clear()
+        shared.clear()
         torch.cuda.empty_cache()
         return memory

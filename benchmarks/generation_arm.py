@@ -8,11 +8,14 @@ import traceback
 import zlib
 
 import early_compile
+import generation_cache
 import torch
+from architectures import expert_shape
 from rollout import PROMPTS, SAMPLES, SEQUENCES
 
 from nvfp4_plugins import pack_experts, record
 from nvfp4_plugins.format import named_parts
+from nvfp4_plugins.operands import DELTA_CHUNK
 from nvfp4_plugins.samplers.weights import expert_stores
 
 SETTLING_STEPS, TIMED_STEPS, REPEATS = 6, 24, 2
@@ -23,21 +26,22 @@ FP8_RANGE = 64
 
 def _deviation(name):
     """Layers write little into the residual stream, so a token's embedding decides its experts in every arm alike."""
-    if any(part in name for part in ("o_proj", "down_proj", "w2_")):
+    if any(part in name for part in ("o_proj", "out_proj", "down_proj", "w2_")):
         return 0.001
     return 1.0 if "embed_tokens" in name else 0.02
 
 
 def _normal(name, shape, device):
     """Equal in every arm, whatever prefix the engine's model gives the name."""
+    name = name.replace("embedding.weight", "embed_tokens.weight")  # vLLM's gpt-oss
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.rpartition("model.")[2].encode()))
     return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, _deviation(name), generator=generator)
 
 
 @torch.no_grad()
 def fill(model, config):
-    """Returns the weights' bytes."""
-    experts, hidden, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
+    """Returns the weights' bytes, as if no layers shared any."""
+    experts, hidden, inner = expert_shape(config)
     shapes = {"gate_up_proj": (experts, 2 * inner, hidden), "down_proj": (experts, hidden, inner)}
     device, stored = next(model.parameters()).device, set()
     for store in expert_stores(model):
@@ -49,10 +53,13 @@ def fill(model, config):
     for name, parameter in model.named_parameters():
         if id(parameter) in stored:
             continue
-        if parameter.dim() <= 1:
-            parameter.fill_(1)
-        elif "weight_scale" in name:
+        owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
+        if "weight_scale" in name:
             parameter.fill_(_deviation(name) / FP8_RANGE)
+        elif name.endswith("bias") or owner == "GemmaRMSNorm":  # which multiplies by 1 + weight
+            parameter.zero_()
+        elif parameter.dim() <= 1:
+            parameter.fill_(1)
         elif parameter.dtype == torch.float8_e4m3fn:
             parameter.copy_(_normal(name, parameter.shape, device).mul_(FP8_RANGE / _deviation(name)).clamp_(-448, 448))
         else:
@@ -60,14 +67,14 @@ def fill(model, config):
     for name, buffer in model.named_buffers():
         if name.endswith(("_q_scale", "_k_scale", "_v_scale")):  # of the FP8 cache, which dummy loading left tiny
             buffer.fill_(1)
-    return sum({parameter.data_ptr(): parameter.nbytes for parameter in model.parameters()}.values())
+    return sum(parameter.nbytes for parameter in model.parameters())
 
 
 class Engine:
     def __init__(self, config, arguments):
         from vllm import LLM
 
-        self._config, self._random = config, torch.Generator().manual_seed(0)
+        self._config, self._random = config.get_text_config(), torch.Generator().manual_seed(0)
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
             self._llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, **arguments)
@@ -76,7 +83,11 @@ class Engine:
         )[0]
         self._engine, self._scheduler = self._llm.llm_engine, self._llm.llm_engine.engine_core.engine_core.scheduler
         self._pool = self._scheduler.kv_cache_manager.block_pool
-        self._block_bytes = arguments["kv_cache_memory_bytes"] / len(self._pool.blocks)
+        cache = self._scheduler.kv_cache_config
+        self._block_bytes = sum(tensor.size for tensor in cache.kv_cache_tensors) / len(self._pool.blocks)
+        self.cache_facts = generation_cache.facts(cache)
+        self.must_prefill = len(cache.kv_cache_groups) > 1
+        """Whether it has states or windows, for which copies of other blocks cannot stand in."""
         torch.cuda.empty_cache()
 
     def _requests(self, batch, length):
@@ -131,36 +142,46 @@ class Engine:
 
     def decode_seconds(self, batch, context, steps=TIMED_STEPS, repeats=REPEATS, around=contextlib.nullcontext):
         """One step of the whole engine: scheduling, the model, sampling and the outputs."""
-        times, tokens = [], SETTLING_STEPS + steps * repeats + 3
-        running = [self._add(request, tokens) for request in self._requests(batch, context + 1)]
-        for request in running:
-            # As after a transfer from another engine, the scheduler gives it blocks and takes them for filled.
-            request.num_computed_tokens = context
-        for _ in range(SETTLING_STEPS):
-            self._engine.step()
+        times, running = [], self._start_decoding(batch, context)
+        before = [request.num_output_tokens for request in running]
         with around():
             for _ in range(repeats):
                 start = time.perf_counter()
                 for _ in range(steps):
                     self._engine.step()
                 times.append((time.perf_counter() - start) / steps)
-        sampled = {request.num_output_tokens for request in running}
-        assert len(sampled) == 1 and min(sampled) >= tokens - 5, f"the batch split: {sampled} of {tokens} tokens"
+        sampled = {request.num_output_tokens - earlier for request, earlier in zip(running, before)}
+        assert len(sampled) == 1 and min(sampled) >= steps * repeats - 2, f"the batch split: {sampled} new tokens"
         held = self._scheduler.kv_cache_manager.get_block_ids
         blocks = {block for request in running for block in held(request.request_id)[0]}
-        assert len(blocks) * self._scheduler.block_size >= batch * context, "sequences share blocks"
+        assert self.must_prefill or len(blocks) * self._scheduler.block_size >= batch * context, "blocks are shared"
+        for request in running:
+            request.max_tokens = 1  # so that it ends with its next token
         self._finish()
         return min(times)
 
+    def _start_decoding(self, batch, context):
+        running = [self._add(request, generation_cache.ROOM - 1) for request in self._requests(batch, context + 1)]
+        if self.must_prefill:
+            while not all(request.num_output_tokens for request in running):
+                self._engine.step()
+        else:
+            for request in running:
+                # As after a transfer from another engine, the scheduler gives it blocks and takes them for filled.
+                request.num_computed_tokens = context
+        for _ in range(SETTLING_STEPS):
+            self._engine.step()
+        return running
+
     def cache_tokens(self, memory):
-        """How many fit into that many bytes beside the weights."""
-        return int((memory - self.weight_bytes) / self._block_bytes) * self._scheduler.block_size
+        """How many fit into that many bytes beside the weights, if no sequence took a state or a window."""
+        return int((memory - self.weight_bytes) / self.cache_facts["cache bytes a token"])
 
     @contextlib.contextmanager
     def within(self, memory):
         """Withholds the cache beyond that memory. A cache that is smaller still holds the rollout at its peak."""
         assert self.cache_tokens(memory) > 0, "the weights alone take more than --memory"
-        spare = self._pool.get_num_free_blocks() - self.cache_tokens(memory) // self._scheduler.block_size
+        spare = self._pool.get_num_free_blocks() - int((memory - self.weight_bytes) / self._block_bytes)
         withheld = self._pool.get_new_blocks(max(0, spare))
         try:
             yield
@@ -189,7 +210,8 @@ class Engine:
 
         hidden = weight("embed_tokens.weight", config.vocab_size)[[r["prompt_token_ids"][-1] for r in requests]]
         hidden = torch.nn.functional.rms_norm(hidden, hidden.shape[1:])
-        router = weight(f"layers.{config.num_hidden_layers - 1}.mlp.gate.weight", config.num_experts)
+        name = "router" if config.model_type == "gpt_oss" else "gate"
+        router = weight(f"layers.{config.num_hidden_layers - 1}.mlp.{name}.weight", expert_shape(config)[0])
         experts = (hidden @ router.T).topk(config.num_experts_per_tok).indices.unique()
         predicted = (hidden @ weight("lm_head.weight", config.vocab_size).T).float().log_softmax(-1).cpu()
         samples = [next(iter(output.outputs[0].logprobs[0].items())) for output in self._generate(requests)]
@@ -213,8 +235,12 @@ def _warm_up(engine, options, figures):
     prefills = [case for kind, case in figures if kind == "prefill ms"]
     for batch, context in dict.fromkeys((min(b, max(1, 16384 // c)), c) for b, c in prefills):
         engine.prefill_seconds(batch, context)
-    engine.rollout_seconds(options.rollout.prompt, range(1, SEQUENCES + 1))
-    engine.fill_cache(options.rollout.prompt)
+    if any(kind == "rollout s" for kind, _ in figures):
+        engine.rollout_seconds(options.rollout.prompt, range(1, SEQUENCES + 1))
+    if not engine.must_prefill:
+        engine.fill_cache(options.rollout.prompt)
+    elif decodes := [case for kind, case in figures if kind == "decode ms"]:
+        engine.decode_seconds(*min(decodes), steps=1)
 
 
 def _time_rollout(name, engine, rollout, case):
@@ -233,7 +259,8 @@ def _measure(name, engine, options, kind, case):
             return _time_rollout(name, engine, options.rollout, case)
     batch, context = case
     if kind == "decode ms":
-        return 1e3 * engine.decode_seconds(batch, context)
+        # Our delta net writes its state once in each chunk, so the time is that of whole chunks.
+        return 1e3 * engine.decode_seconds(batch, context, DELTA_CHUNK if engine.must_prefill else TIMED_STEPS)
     if kind == "prefill ms":
         repeats = max(2, min(5, 65536 // (batch * context)))
         return 1e3 * min(engine.prefill_seconds(batch, context) for _ in range(repeats))
@@ -244,7 +271,7 @@ def _measure(name, engine, options, kind, case):
         return 1e3 * engine.prefill_seconds(batch, context)
 
 
-def _serve(name, config, arguments, options, figures, parent):
+def _serve(name, config, arguments, options, figures, cases, parent):
     """Waits for the parent before it uses the GPU, before it takes much memory, and before each figure."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM  # noqa: F401
@@ -253,14 +280,15 @@ def _serve(name, config, arguments, options, figures, parent):
         parent.send("waiting")
         parent.recv()
 
-    if arguments.get("quantization") == record.METHOD:
+    if arguments.get("quantization") == record.METHOD and not options.share_experts:
         early_compile.wait_before_loading(wait)
     else:
         batches = arguments.get("compilation_config", {}).get("cudagraph_capture_sizes", ())
-        early_compile.wait_after_compiling(wait, config, batches)
+        early_compile.wait_after_compiling(wait, batches, options.share_experts)
+    generation_cache.fit_to(cases)
     parent.recv()
     engine = Engine(config, arguments)
-    facts = {"weights GiB": engine.weight_bytes / 2**30, **engine.routing()}
+    facts = {"weights GiB": engine.weight_bytes / 2**30, **engine.cache_facts, **engine.routing()}
     _warm_up(engine, options, figures)
     parent.send({**facts, "cache tokens in that memory": engine.cache_tokens(options.memory * 2**30)})
     while figure := parent.recv():
