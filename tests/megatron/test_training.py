@@ -20,7 +20,7 @@ from nvfp4_plugins import record
 
 STEPS = 10 if GPU else 3
 ON_GPU = [f"{ACTOR}.optim.lr=3e-6", "data.max_response_length=96", f"{ENGINE}.kv_cache_memory_bytes={1 << 30}"]
-ON_CPU = [f"{ACTOR}.use_kl_loss=True", f"trainer.save_freq={STEPS}", IN_ONE_PROCESS]
+ON_CPU = [f"{ACTOR}.use_kl_loss=True", f"{ROLLOUT}.top_p=0.95", f"trainer.save_freq={STEPS}", IN_ONE_PROCESS]
 RECOMPUTE = [
     f"++{ACTOR}.megatron.override_transformer_config.recompute_{setting}"
     for setting in ("granularity=full", "method=uniform", "num_layers=1")
