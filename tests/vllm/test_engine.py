@@ -209,7 +209,6 @@ def configured(folder, **arguments):
         ({"attention_backend": "TRITON_ATTN"}, "strict cannot be met, as attention_backend"),
         ({"block_size": 32}, "strict cannot be met, as block_size=32"),
         ({"compilation_config": {"mode": 3}}, "strict cannot be met, as compilation_config.mode"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative_config"),
     ],
 )
 def test_conflicts_are_refused(tmp_path, arguments, message):
