@@ -8,7 +8,8 @@ from ..blocks import Body, Convolution, DeltaNet, Description, Layer, Linear, Ml
 from . import common, qwen2_moe
 
 # transformers 5.9 takes flash-linear-attention's module where that is installed. It computes the same.
-_FUSED_GATED_NORM = "fla.modules.fused_norm_gate.FusedRMSNormGated"
+# Its release 0.6 moved it into `norm`.
+_FUSED_NORMS = tuple(f"fla.modules.{folder}fused_norm_gate.FusedRMSNormGated" for folder in ("", "norm."))
 
 
 def _delta_net(config: Any, index: int, grouped: bool) -> DeltaNet:
@@ -60,7 +61,7 @@ def model(config: Any, prefix: str, mlps: Sequence[Mlp | Moe], grouped: bool, te
         DeltaNet: ("GatedDeltaNet",),
     }
     found = common.model(config, prefix, [layer(index) for index in range(len(mlps))], endings=endings, centred=True)
-    return dataclasses.replace(found, classes={**found.classes, Norm: (*found.classes[Norm], _FUSED_GATED_NORM)})
+    return dataclasses.replace(found, classes={**found.classes, Norm: (*found.classes[Norm], *_FUSED_NORMS)})
 
 
 def describe(config: Any) -> Description:
