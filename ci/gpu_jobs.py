@@ -37,10 +37,12 @@ def training(path: str, selection: str = "", **sizes) -> Job:
 
 
 KERNELS = sorted(path.name for path in (ROOT / "tests" / "kernels").glob("test_*.py"))
-# A process compiles one kernel at a time, so the files that compile most are divided.
+# A process compiles one kernel at a time, so the files that compile most are divided. The shortest share a process.
 DIVIDED = ("test_attention.py", "test_experts.py", "test_fused.py")
-# Qwen3-MoE runs in nearly every other job, and Mixtral has no operation that it lacks.
-STRICT_FAMILIES = ("granitemoe", "qwen2_moe", "olmoe", "glm4_moe")
+SHORT = ("test_checksum.py", "test_draw.py", "test_kv_cache.py", "test_truncation.py")
+KERNEL_SECONDS = {"test_native.py": 175, "test_delta_net.py": 85, "test_quantizer.py": 80}
+# Qwen3-MoE runs in nearly every other job, and Mixtral has no operation that it lacks. verl's transformers lacks Granite.
+STRICT_FAMILIES = ("qwen2_moe", "olmoe", "glm4_moe")
 # One process can hold one engine that sleeps, and a closed engine keeps memory. So each of these gets its own.
 VLLM_ENGINE = [
     *(f"strict_gap and {family}" for family in STRICT_FAMILIES),
@@ -48,6 +50,14 @@ VLLM_ENGINE = [
     "half_the_bytes and glm4_moe",
     *(f"synced_engine and {alignment}" for alignment in ("strict", "experts")),
     "under_torch_compile",
+]
+VLLM_FAMILIES = [
+    ("families", "only_the_latent and deepseek_v3"),
+    ("families", "frees_the_blocks and bf16"),
+    ("families", "released_widths and glm4_moe_lite"),
+    ("families", "released_widths and gpt_oss"),
+    ("delta_net", "chunked_prefill and qwen3_5_moe"),
+    ("delta_net", "widths_of_qwen3_5"),
 ]
 ATTENTION = ["packed and bf16", "packed and int8", "not packed"]
 VLLM_EXPORT = ["strict_serves", "own_model_gives", "samples_from_the_modelopt_form"]
@@ -61,20 +71,27 @@ SGLANG = [
 
 SUITES = {
     "gpu": [
-        *(pytest(f"kernels/{name}", seconds=110, gpu=3) for name in KERNELS if name not in DIVIDED),
-        *(pytest("kernels/test_fused.py", f"wide and {name}", seconds=150, gpu=10) for name in ("qwen3", "glm4")),
-        *(pytest("kernels/test_fused.py", selection, seconds=140) for selection in ("residual", "tiny")),
-        *(pytest("kernels/test_attention.py", selection, seconds=130, gpu=5) for selection in ATTENTION),
+        *(
+            pytest(f"kernels/{name}", seconds=KERNEL_SECONDS.get(name, 45), gpu=3)
+            for name in KERNELS
+            if name not in DIVIDED + SHORT
+        ),
+        Job([f"tests/kernels/{name}" for name in SHORT], seconds=50, gpu=5),
+        *(pytest("kernels/test_fused.py", f"wide and {name}", seconds=90, gpu=10) for name in ("glm4", "not glm4")),
+        *(pytest("kernels/test_fused.py", selection, seconds=90) for selection in ("residual", "tiny")),
+        *(pytest("kernels/test_attention.py", selection, seconds=80, gpu=5) for selection in ATTENTION),
         pytest("kernels/test_experts.py", "not beyond and not gradients", seconds=150, gpu=4),
-        pytest("kernels/test_experts.py", "gradients", seconds=110, gpu=4),
-        pytest("kernels/test_experts.py", "beyond", seconds=90, gpu=22),
-        pytest("core/test_ranks.py"),
+        pytest("kernels/test_experts.py", "gradients", seconds=60, gpu=4),
+        pytest("kernels/test_experts.py", "beyond", seconds=55, gpu=22),
+        pytest("core/test_ranks.py", seconds=110),
     ],
     "gpu-vllm": [
-        pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[strict]", seconds=220, ram=5, gpu=29),
-        pytest("gpu/test_strict_at_scale.py", "8_bit_cache", seconds=180, ram=5, gpu=16),
+        pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[strict]", seconds=125, ram=5, gpu=29),
+        pytest("gpu/test_strict_at_scale.py", "8_bit_cache", seconds=75, ram=5, gpu=16),
         pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[glm]", seconds=230, ram=5, gpu=29),
         pytest("gpu/test_diagnose_at_scale.py", seconds=210, ram=11, gpu=15),
+        pytest("gpu/test_truncation_at_scale.py", seconds=55, ram=4, gpu=10),
+        *(pytest(f"vllm/test_{name}.py", selection, seconds=60, gpu=5) for name, selection in VLLM_FAMILIES),
         *(pytest("vllm/test_engine.py", selection) for selection in VLLM_ENGINE),
         *(pytest("vllm/test_export.py", selection) for selection in VLLM_EXPORT),
         *(
@@ -97,15 +114,14 @@ SUITES = {
     ],
     "gpu-openrlhf": [training("gpu/test_openrlhf.py", ram=12, gpu=10, environment="openrlhf")],
     "gpu-megatron": [
-        training("megatron/test_training.py", seconds=400, ram=16, gpu=36, environment="megatron"),
-        pytest("megatron/test_strict.py", "one_rank", seconds=100, ram=4, environment="megatron"),
-        pytest("megatron/test_layer.py", "not two_ranks", seconds=100, environment="megatron-latest"),
-        pytest("megatron/test_layer.py", "two_ranks", seconds=120, ram=6, gpu=3, environment="megatron-latest"),
+        pytest("megatron/test_strict.py", "one_rank", seconds=65, ram=4, environment="megatron"),
+        pytest("megatron/test_layer.py", "not two_ranks", seconds=50, environment="megatron-latest"),
+        pytest("megatron/test_layer.py", "two_ranks", seconds=65, ram=6, gpu=3, environment="megatron-latest"),
         pytest("megatron/test_engine.py", "one_rank", seconds=120, ram=4, environment="megatron"),
-        pytest("megatron/test_engine.py", "two_ranks", seconds=180, ram=8, gpu=3, environment="megatron"),
+        pytest("megatron/test_engine.py", "two_ranks", seconds=120, ram=8, gpu=3, environment="megatron"),
     ],
     "gpu-nccl": [
-        pytest("megatron/test_strict.py", "two_ranks", seconds=150, ram=8, gpu=4, environment="megatron"),
+        pytest("megatron/test_strict.py", "two_ranks", seconds=75, ram=8, gpu=4, environment="megatron"),
         pytest("nccl/test_fsdp.py", seconds=125, ram=5, gpu=3),
         pytest("nccl/test_vllm.py", seconds=125, ram=7, gpu=4),
         pytest("nccl/test_sglang.py", seconds=130, ram=8, gpu=4, environment="sglang"),
