@@ -33,7 +33,7 @@ ARMS = {
 }
 BASELINES = "bf16", "fp8"
 PROMPTS, SAMPLES, UPDATES = 8, 4, 4
-"""vLLM takes about 3 ms of CPU time for a step of so many responses. The GPU takes as long only from about 18 layers."""
+"""vLLM takes about 3 ms of CPU time for a step of so many responses. The GPU takes as long from about 18 layers."""
 STAGES = {
     "step": "timing_s/step",
     "rollout": "timing_s/gen",

@@ -41,7 +41,7 @@ KERNELS = sorted(path.name for path in (ROOT / "tests" / "kernels").glob("test_*
 DIVIDED = ("test_attention.py", "test_experts.py", "test_fused.py")
 SHORT = ("test_checksum.py", "test_draw.py", "test_kv_cache.py", "test_truncation.py")
 KERNEL_SECONDS = {"test_native.py": 175, "test_delta_net.py": 85, "test_quantizer.py": 80}
-# Qwen3-MoE runs in nearly every other job, and Mixtral has no operation that it lacks. verl's transformers lacks Granite.
+# Qwen3-MoE runs in nearly every other job, and Mixtral has no operation that it lacks. verl cannot load Granite.
 STRICT_FAMILIES = ("qwen2_moe", "olmoe", "glm4_moe")
 # One process can hold one engine that sleeps, and a closed engine keeps memory. So each of these gets its own.
 VLLM_ENGINE = [
