@@ -15,13 +15,13 @@ from ...models.layout import layer_count
 from ...ranks import Ranks
 from ..method import ExpertsMethod
 from ..settings import accept_layer
-from . import scheduler
+from .runner import get_runner
 
 
 def choose_method(layer: nn.Module, prefix: str) -> Any:
     if not isinstance(layer, FusedMoE):
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
-    moe, config = layer.moe_runner_config, scheduler.runner().model_config.hf_config
+    moe, config = layer.moe_runner_config, get_runner().model_config.hf_config
     foreign = {
         "has no gate projection": not moe.is_gated,
         "clamps its SwiGLU": moe.swiglu_limit is not None or moe.gemm1_clamp_limit is not None,

@@ -15,6 +15,7 @@ from ... import record
 from ...errors import SettingError, SyncError
 from ...seams import wraps
 from . import seams
+from .runner import set_runner
 
 if TYPE_CHECKING:
     from ...sync.updates import Updates
@@ -22,12 +23,7 @@ if TYPE_CHECKING:
 VERSION_QUERY = "nvfp4.version"
 """`get_weights_by_name` answers this name with the version of the packed weights that the sampler holds."""
 
-_runner: Any = None
 _updates: "Updates | None" = None
-
-
-def runner() -> Any:
-    return _runner
 
 
 def _start(start: Any, own: Any, server_args: Any, *arguments: Any, **keywords: Any) -> None:
@@ -66,14 +62,13 @@ def _use_strict_logprobs() -> None:
 
 
 def _load_model(load: Any, own: Any, *arguments: Any, **keywords: Any) -> None:
-    global _runner
     if own.model_config.quantization != record.METHOD:
         return load(own, *arguments, **keywords)
     if own.server_args.quantization != record.METHOD:
         raise SettingError(f"an export that is not a local folder needs --quantization {record.METHOD}")
     from .strict_model import StrictForCausalLM
 
-    _runner = own
+    set_runner(own)
     load(own, *arguments, **keywords)
     if _updates is None:
         raise SettingError(f"{record.METHOD} does not support load_format={own.server_args.load_format}: remove it")

@@ -20,8 +20,8 @@ from ...pages import codes_and_scales, stored_head_size
 from ...ranks import Ranks
 from ...sequences import Sequences
 from ..strict import StrictModel
-from . import scheduler
 from .delta_net import layer_cache, state_slots, use_pages
+from .runner import get_runner
 
 
 class Backend(AttentionBackend):
@@ -88,7 +88,7 @@ class StrictForCausalLM(StrictModel):
 
     @torch.no_grad()
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
-        runner = scheduler.runner()
+        runner = get_runner()
         sequences = _sequences(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
         slots = forward_batch.out_cache_loc
 
