@@ -1,5 +1,6 @@
 """Loads a checkpoint's parts with transformers, for the commands."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ import transformers
 from ..errors import SettingError
 from ..ops.experts import is_finite
 from .layout import auto_class, check_unquantized, skeleton
+from .remote_code import tokenizer_needs_remote_code
 
+logger = logging.getLogger(__name__)
 # What transformers reads of a checkpoint's folder.
 _MODEL_FILES = (
     *("*config.json", "*.index.json", "*.safetensors", "*.bin", "*.py", "*.jinja", "*/*.jinja", "chat_template.json"),
@@ -67,13 +70,16 @@ def load_skeleton(config: Any) -> Any:
 
 
 def load_tokenizer(path: str) -> Any | None:
-    """None if the checkpoint has none. transformers would make up an empty one."""
+    """None if the checkpoint has none, or one that needs remote code. transformers would make up another."""
     files = ("tokenizer.json", "tokenizer_config.json")
     if not any(
         transformers.utils.cached_file(path, name, _raise_exceptions_for_missing_entries=False) for name in files
     ):
         return None
     try:
+        if tokenizer_needs_remote_code(path):
+            logger.warning("nvfp4: the tokenizer of %s needs remote code, so prompts must be token ids", path)
+            return None
         return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # which is the type that `tokenizers` raises
         raise SettingError(f"cannot read the tokenizer of {path}: {first_line(error)}") from None

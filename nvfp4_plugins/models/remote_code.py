@@ -1,13 +1,14 @@
 """Loads DeepSeek-V3's family with transformers' own classes, although its published configs name remote code.
 
 OpenRLHF always trusts remote code, and verl has one `trust_remote_code` for tokenizer and model. The remote model does
-not use transformers' experts interface, so it cannot be converted.
+not use transformers' experts interface, so it cannot be converted. The tokenizers of Kimi-K2 and Moonlight do need theirs.
 """
 
 import functools
 from typing import Any
 
 from transformers import PreTrainedConfig
+from transformers.utils import cached_file
 
 FAMILY = "deepseek_v3"
 MODEL_TYPES = (FAMILY, "kimi_k2")
@@ -30,19 +31,32 @@ def drop_remote_code(entries: dict[str, Any]) -> None:
         entries.pop("auto_map", None)
 
 
+def tokenizer_needs_remote_code(path: str) -> bool:
+    """Whether the tokenizer of a folder or hub name is ranks for tiktoken, with code of its own to split a text.
+
+    Without that code transformers builds one all the same, which splits by another pattern and moves special tokens.
+    """
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    def has(name: str) -> bool:
+        return cached_file(path, name, _raise_exceptions_for_missing_entries=False) is not None
+
+    return has("tiktoken.model") and not has("tokenizer.json") and "auto_map" in get_tokenizer_config(path)
+
+
 @functools.cache
 def prefer_transformers() -> None:
-    """From now on, this process reads DeepSeek-V3's and Moonlight's config.json without its `auto_map`.
+    """From now on, this process reads such a config.json by `drop_remote_code`, and runs a trusted tokenizer's code."""
+    from transformers.models.auto import tokenization_auto
 
-    Kimi-K2 keeps its name, as transformers and verl choose how to tokenize by it.
-    """
+    # For the families in this set, transformers 5.9 ignores `trust_remote_code`.
+    getattr(tokenization_auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", set()).discard(FAMILY)
     read = PreTrainedConfig.get_config_dict.__func__
 
     @functools.wraps(read)
     def get_config_dict(cls: type, *arguments: Any, **keywords: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         entries, rest = read(cls, *arguments, **keywords)
-        if entries.get("model_type") == FAMILY:
-            drop_remote_code(entries)
+        drop_remote_code(entries)
         return entries, rest
 
     PreTrainedConfig.get_config_dict = classmethod(get_config_dict)

@@ -92,6 +92,6 @@ def write_config(folder, release):
 
 
 def learners_config(release):
-    """As a learner reads the config, for Kimi-K2 after `nvfp4 dequantize`."""
+    """As a learner reads the config."""
     drop_remote_code(entries := json.loads(json.dumps(RELEASES[release])))
     return transformers.AutoConfig.for_model(**entries)

@@ -1,0 +1,53 @@
+"""A tiny tokenizer in the form of Kimi-K2's and Moonlight's: ranks for tiktoken, which only remote code can split by."""
+
+import base64
+import json
+
+TEXT, IDS = "aB[EOT]", [97, 66, 260]
+"""The ranks merge "aB", but the pattern starts a word at each capital. One id before [EOT] has no token."""
+_SPECIAL = {257: "[BOS]", 258: "[EOS]", 260: "[EOT]", 261: "[UNK]"}
+_CODE = """
+import re
+
+from transformers import PreTrainedTokenizer
+
+
+class TikTokenTokenizer(PreTrainedTokenizer):
+    vocab_files_names = {"vocab_file": "tiktoken.model"}
+    vocab_size = 262
+
+    def __init__(self, vocab_file, **settings):
+        self.ids = {chr(byte): byte for byte in range(256)} | {"aB": 256, "[259]": 259}
+        self.ids |= {str(token): index for index, token in settings["added_tokens_decoder"].items()}
+        super().__init__(**settings)
+
+    def get_vocab(self):
+        return dict(self.ids)
+
+    def _tokenize(self, text):
+        words = re.findall("[A-Z]?[^A-Z]*", text)
+        return [part for word in words for part in ([word] if word in self.ids else word)]
+
+    def _convert_token_to_id(self, token):
+        return self.ids.get(token, self.ids["[UNK]"])
+
+    def _convert_id_to_token(self, index):
+        return next(token for token, own in self.ids.items() if own == index)
+"""
+
+
+def write_tokenizer(folder):
+    ranks = [*(bytes([byte]) for byte in range(256)), b"aB"]
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(ranks))
+    settings = {
+        "tokenizer_class": "TikTokenTokenizer",
+        "auto_map": {"AutoTokenizer": ["tokenization_moonshot.TikTokenTokenizer", None]},
+        "added_tokens_decoder": {index: {"content": token, "special": True} for index, token in _SPECIAL.items()},
+        "bos_token": "[BOS]",
+        "eos_token": "[EOS]",
+        "unk_token": "[UNK]",
+    }
+    (folder / "tiktoken.model").write_text("".join(lines))
+    (folder / "tokenization_moonshot.py").write_text(_CODE)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
