@@ -1,7 +1,7 @@
 """Loads DeepSeek-V3's family with transformers' own classes, although its published configs name remote code.
 
 OpenRLHF always trusts remote code, and verl has one `trust_remote_code` for tokenizer and model. The remote model does
-not use transformers' experts interface, so it cannot be converted. The tokenizers of Kimi-K2 and Moonlight do need theirs.
+not use transformers' experts interface, so it cannot be converted. Moonshot's tokenizers do need their code.
 """
 
 import functools

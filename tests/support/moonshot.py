@@ -1,4 +1,4 @@
-"""A tiny tokenizer in the form of Kimi-K2's and Moonlight's: ranks for tiktoken, which only remote code can split by."""
+"""A tiny tokenizer in the form of Kimi-K2's and Moonlight's: ranks for tiktoken, and remote code to split a text."""
 
 import base64
 import json
