@@ -41,7 +41,7 @@ def tokenizer_needs_remote_code(path: str) -> bool:
     def has(name: str) -> bool:
         return cached_file(path, name, _raise_exceptions_for_missing_entries=False) is not None
 
-    return has("tiktoken.model") and not has("tokenizer.json") and "auto_map" in get_tokenizer_config(path)
+    return "auto_map" in get_tokenizer_config(path) and has("tiktoken.model") and not has("tokenizer.json")
 
 
 @functools.cache
