@@ -13,6 +13,7 @@ from ..plugins.manager import parse_options
 from ..spec import ExecutionSpec
 from .gpus import GPUS, MAX_GPUS, Cluster
 from .job import WEIGHT_BYTES, Job, Workload
+from .layouts import LEARNERS
 
 _LENGTH = within(int, 1, 2**20)
 
@@ -30,6 +31,10 @@ def register(commands: Any) -> None:
     )
     add("--max-mismatch", type=within(float, 0, math.inf), metavar="NATS", help="the budget for the recommendation")
     add("--html", type=local_path, metavar="FILE", help="write the plan and its plots as one page")
+    text = "default: fsdp2 where it fits one node, and otherwise the faster"
+    add("--learner", type=str.lower, choices=LEARNERS, help=text)
+    text = "of each GPU's memory, to leave free (default: 0.05 for fsdp2, 0.1 for megatron)"
+    add("--headroom", type=within(float, 0, 0.5), metavar="SHARE", help=text)
 
     work, defaults = parser.add_argument_group("the work of one step"), Workload()
     text = f"prompts between two weight syncs (default: {defaults.batch}, rounded up to divide among the GPUs)"
@@ -83,6 +88,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     from ..checkpoints.published import read_published
     from ..models.loading import load_config, model_files
     from . import report, search
+    from .fitting import remedies
     from .mismatch import read_report
     from .shape import Shape
 
@@ -111,9 +117,17 @@ def _plan(arguments: argparse.Namespace) -> int:
     )
     shape = Shape(config)
     measurements = [each for path in arguments.report for each in read_report(path, shape)]
-    jobs = [Job(shape, cluster, work, setting) for setting in search.settings(shape, cluster, work, knobs)]
+    if arguments.learner == "megatron" and not shape.suits_megatron:
+        raise SettingError("this model is not strict under Megatron, so that is not planned: use --learner fsdp2")
+    limits = {"learners": (arguments.learner,) if arguments.learner else LEARNERS, "headroom": arguments.headroom}
+    jobs = [Job(shape, cluster, work, setting, **limits) for setting in search.settings(shape, cluster, work, knobs)]
     rows = [search.evaluate(job, measurements) for job in jobs]
     plan = report.Plan(arguments.model, rows, measurements, *search.recommend(rows, arguments.max_mismatch))
+    # BF16 may fit where our sampler does not, and the plan then still says what ours needs.
+    wanted = [row for row in rows if row.job.setting.candidate]
+    wanted = [row for row in wanted if row.job.setting.spec] or wanted
+    if wanted and not any(row.outcome for row in wanted):
+        plan = plan._replace(remedies=remedies([row.job for row in wanted]))
     if published:
         command = f"nvfp4 dequantize {shlex.quote(arguments.model)} OUT"
         print(f"The checkpoint is in {published.form}. The plan is for its BF16 master weights: run `{command}`.\n")

@@ -12,12 +12,14 @@ import numpy as np
 from .gpus import NETWORK, NODE, PCIE
 from .job import WEIGHT_BYTES, Job
 from .memory import kept_attention
+from .stages import stages
+from .traffic import COLLECTIVE, exchanges, reduction
 
 Numbers = Any
 """A number, or an array of them."""
 
 # A kernel's time, divided by its time at the GPU's peak rate.
-_SLOWER_READ = {"bf16": 0.97, "mxfp8": 1.43, "nvfp4": 1.43}
+_SLOWER_READ = {"bf16": 0.97, "fp8": 1.15, "mxfp8": 1.43, "nvfp4": 1.43}
 _SLOWER_CACHE = {"bf16": 1.05, "int8": 1.05}
 _SLOWER_MULTIPLY = 1.41
 _SLOWER_STRICT_ATTENTION, _SLOWER_FLASH_ATTENTION = 1.43, 1.35
@@ -25,8 +27,8 @@ _SLOWER_STRICT_ATTENTION, _SLOWER_FLASH_ATTENTION = 1.43, 1.35
 _ATTENTION_BACKWARD = 2.5
 # Trained routers repeat themselves: n tokens reach as many experts as n^0.83 uniformly routed ones.
 _SKEW = 0.83
-# The fixed time of a layer's small kernels, and of one collective.
-_EXPERT_LAUNCHES, _OTHER_LAUNCHES, _COLLECTIVE = 19e-6, 28e-6, 10e-6
+# The fixed time of a layer's small kernels, and of those that quantize stock FP8's activations.
+_EXPERT_LAUNCHES, _OTHER_LAUNCHES, _FP8_LAUNCHES = 19e-6, 28e-6, 25e-6
 # Bytes moved outside the matmuls, per value of the activations that each part works on.
 _ROUTED_BYTES, _LAYER_BYTES, _SAMPLED_LOGIT_BYTES, _TRAINED_LOGIT_BYTES = 11, 11, 45, 10
 # The same, for what the learner adds: in any layer, in layers that are not strict, and in transformers' own experts.
@@ -34,6 +36,8 @@ _TRAINED_BYTES, _UNFUSED_BYTES, _STOCK_ROUTED_BYTES = 55, 370, 175
 # Bytes moved per parameter: to quantize it, by FSDP in a pass (on every rank, and on its owner), and by AdamW.
 _QUANTIZE_BYTES, _GATHERED_BYTES, _OWNED_BYTES, _OPTIMIZER_BYTES = 2.8, 24, 30, 92
 _SYNC_RATE = 40e9
+# Parameters per second: that stock verl quantizes to FP8 in a sync, and that Adam updates on one GPU's CPU cores.
+_FP8_RATE, _CPU_ADAM_RATE = 10.6e9, 0.5e9
 # The CPU time of a request, as a multiple of a token's, and that of a pass and an update, as multiples of a layer's.
 _REQUEST_TOKENS, _PASS_LAYERS, _UPDATE_LAYERS = 220, 2, 4
 _PREFILL_CHUNK = 8192
@@ -44,13 +48,13 @@ class Costs:
 
     def __init__(self, job: Job) -> None:
         self._job, self._shape, self._gpu, self._setting = job, job.shape, job.cluster.gpu, job.setting
-        self._share = job.quantized_share
+        self._share, self._plain = job.quantized_share, "fp8" if job.setting.baseline else "bf16"
 
     def _multiply(self, read: Numbers, multiplied: Numbers, precision: str, forward: bool = True) -> Numbers:
         """`read` counts the weights that are loaded, and `multiplied` their products with tokens."""
         spec, rate = self._setting.spec, self._gpu.flops
-        if forward and self._gpu.narrow_cores and spec and spec.may_run_natively:
-            rate *= {"bf16": 1, "mxfp8": 2, "nvfp4": 4}[precision]
+        if forward and self._gpu.narrow_cores and (spec.may_run_natively if spec else precision == "fp8"):
+            rate *= {"bf16": 1, "fp8": 2, "mxfp8": 2, "nvfp4": 4}[precision]
         reading = _SLOWER_READ[precision] * read * WEIGHT_BYTES[precision] / self._gpu.bandwidth
         return np.hypot(reading, _SLOWER_MULTIPLY * 2 * multiplied / rate)
 
@@ -60,22 +64,24 @@ class Costs:
         multiply = self._multiply(active * shape.expert, rows * shape.expert, precision, **how)
         return _EXPERT_LAUNCHES + (multiply + rows * shape.hidden * _ROUTED_BYTES / self._gpu.bandwidth) / ranks
 
-    def _layers(self, tokens: Numbers, ranks: int = 1, **how: bool) -> Numbers:
-        """One pass through every layer, without attention."""
+    def _layers(self, tokens: Numbers, ranks: int = 1, expert_ranks: int = 1, **how: bool) -> Numbers:
+        """One pass through every layer, without attention. A learner's GPU holds 1 / `expert_ranks` of the experts."""
         shape, setting = self._shape, self._setting
-        active = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** (tokens**_SKEW))
-        seconds = self._multiply(shape.dense, tokens * shape.dense, "bf16") / ranks
-        for precision, share in ((setting.precision, self._share), ("bf16", 1 - self._share)):
+        active = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** ((tokens * expert_ranks) ** _SKEW))
+        active = active / expert_ranks
+        seconds = self._multiply(shape.dense, tokens * shape.dense, self._plain) / ranks
+        for precision, share in ((setting.precision, self._share), (self._plain, 1 - self._share)):
             routed = len(shape.expert_layers) * self.expert_layer(tokens, active, precision, ranks, **how)
-            kind = precision if setting.quantize_shared else "bf16"
+            kind = precision if setting.quantize_shared else self._plain
             seconds += share * (routed + self._multiply(shape.shared, tokens * shape.shared, kind, **how) / ranks)
         moved = tokens * (shape.hidden + shape.attention_width / ranks) * _LAYER_BYTES
-        seconds += shape.layers * (_OTHER_LAUNCHES + moved / self._gpu.bandwidth)
+        seconds += shape.layers * (_OTHER_LAUNCHES + _FP8_LAUNCHES * setting.baseline + moved / self._gpu.bandwidth)
         if ranks > 1:
             # The plugin exchanges each expert's output unsummed, and strict gathers after each linear.
             rows, collectives = 1 + (shape.top_k if setting.spec else 1), 4 if setting.strict else 2
             sent = 4 * (1 - 1 / ranks) * tokens * rows * shape.hidden
-            seconds += shape.layers * (collectives * _COLLECTIVE + sent / self._gpu.link)
+            link = self._gpu.link if ranks <= NODE else min(self._gpu.link, NETWORK)
+            seconds += shape.layers * (collectives * COLLECTIVE * math.ceil(ranks / NODE) + sent / link)
         return seconds
 
     def _attention(self, pairs: float) -> float:
@@ -103,57 +109,98 @@ class Costs:
         return _REQUEST_TOKENS * self._job.cpu.token
 
     def learner_pass(self, tokens: float, pairs: float, backward: bool = True) -> float:
-        """The model's kernels in one pass over `tokens`. The backward pass recomputes each layer."""
-        shape, spec = self._shape, self._setting.spec
-        head = self._multiply(shape.head, tokens * shape.head, "bf16")
+        """One GPU's kernels and exchanges in a pass of `tokens` through the whole model."""
+        return self._body(tokens, pairs, backward) + self._head(tokens, backward)
+
+    def _head(self, tokens: float, backward: bool) -> float:
+        multiply = self._multiply(self._shape.head, tokens * self._shape.head, "bf16")
+        logits = tokens * self._shape.vocabulary * _TRAINED_LOGIT_BYTES / self._gpu.bandwidth
+        return 3 * multiply + logits if backward else multiply + logits / 4
+
+    def _body(self, tokens: float, pairs: float, backward: bool) -> float:
+        """The backward pass recomputes each layer."""
+        shape, spec, layout = self._shape, self._setting.spec, self._job.layout
         routed = tokens * shape.top_k * len(shape.expert_layers)
-        weights = shape.expert * shape.experts * len(shape.expert_layers) * self._share
+        weights = shape.expert * shape.experts * len(shape.expert_layers) * self._share / layout.expert
         widths = tokens * shape.layers * (shape.hidden + shape.attention_width)
-        moved = widths * (_TRAINED_BYTES + _UNFUSED_BYTES * (not self._setting.strict))
-        moved += routed * shape.hidden * _STOCK_ROUTED_BYTES * (spec is None)
-        moved += tokens * shape.vocabulary * _TRAINED_LOGIT_BYTES
-        forward = self._layers(tokens) + self._attention(pairs) + weights * _QUANTIZE_BYTES / self._gpu.bandwidth
+        moved = widths * _TRAINED_BYTES
+        if layout.megatron:  # its own kernels are taken to be as well fused as ours, which stack the experts first
+            moved += 8 * shape.expert * shape.experts * len(shape.expert_layers) / layout.expert * bool(spec)
+        else:
+            moved += widths * _UNFUSED_BYTES * (not self._setting.strict)
+            moved += routed * shape.hidden * _STOCK_ROUTED_BYTES * (spec is None)
+        attention, sent = self._attention(pairs), exchanges(self._job, tokens)
+        forward = self._layers(tokens, 1, layout.expert) + attention + weights * _QUANTIZE_BYTES / self._gpu.bandwidth
         if not backward:
-            return forward + head + moved / 4 / self._gpu.bandwidth
+            return forward + sent + moved / 4 / self._gpu.bandwidth
         if spec and spec.backward == "dequantized":
             moved += _QUANTIZE_BYTES * (weights + routed * self._share * shape.inner)
-        recomputed = forward - self._attention(pairs) * kept_attention(self._job, tokens)
-        gradients = 2 * self._layers(tokens, forward=False) + _ATTENTION_BACKWARD * self._attention(pairs)
-        return forward + recomputed + gradients + 3 * head + moved / self._gpu.bandwidth
+        recomputed = forward - attention * kept_attention(self._job, tokens)
+        gradients = 2 * self._layers(tokens, 1, layout.expert, forward=False) + _ATTENTION_BACKWARD * attention
+        return forward + recomputed + gradients + 3 * sent + moved / self._gpu.bandwidth
 
-    def _sharded_passes(self, lengths: np.ndarray, pass_tokens: int, backward: bool) -> float:
-        """A mini-batch under FSDP. The GPU's work, the collectives and the CPU's launches overlap."""
-        shape, gpus, cpu = self._shape, self._job.learner_gpus, self._job.cpu
-        busy = min(gpus, len(lengths))
-        tokens, pairs = lengths.sum() / busy, (lengths**2).sum() / 2 / busy
-        passes, part = math.ceil(tokens / pass_tokens), 1 if backward else 1 / 4
+    def _passes(self, lengths: np.ndarray, pass_tokens: int, backward: bool) -> float:
+        """A mini-batch, in passes of at most `pass_tokens` on each GPU."""
+        job, busy = self._job, min(self._job.replicas, len(lengths))
+        sharing = busy * job.layout.sequence_ranks
+        tokens, pairs = float(lengths.sum()) / sharing, float(lengths @ lengths) / 2 / sharing
+        passes = math.ceil(tokens / pass_tokens)
+        each = (self._stage_pass if job.layout.megatron else self._sharded_pass)(
+            tokens / passes, pairs / passes, backward
+        )
+        cpu = job.cpu.sequence * len(lengths) / busy * (1 if backward else 1 / 2)
+        return (passes + job.layout.pipeline - 1) * each + cpu
+
+    def _sharded_pass(self, tokens: float, pairs: float, backward: bool) -> float:
+        """Under FSDP. The GPU's work, the weights' collectives and the CPU's launches overlap."""
+        shape, gpus, part = self._shape, self._job.learner_gpus, 1 if backward else 1 / 4
         casts = part * shape.parameters * (_GATHERED_BYTES + _OWNED_BYTES / gpus) / self._gpu.bandwidth
         link = self._gpu.link if gpus <= NODE else min(self._gpu.link, NETWORK)
         collectives = part * 8 * shape.parameters * (1 - 1 / gpus) / link
-        launches = part * cpu.layer * (shape.layers + _PASS_LAYERS)
-        each = max(self.learner_pass(tokens / passes, pairs / passes, backward) + casts, collectives, launches)
-        return passes * each + cpu.sequence * len(lengths) / busy * (1 if backward else 1 / 2)
+        launches = part * self._job.cpu.layer * (shape.layers + _PASS_LAYERS)
+        return max(self.learner_pass(tokens, pairs, backward) + casts, collectives, launches)
+
+    def _stage_pass(self, tokens: float, pairs: float, backward: bool) -> float:
+        """Under Megatron, in the slowest pipeline stage."""
+        launches = self._job.cpu.layer * (1 if backward else 1 / 4)
+        layer, head = self._body(tokens, pairs, backward) / self._shape.layers, self._head(tokens, backward)
+        gpu = max(stage.layers * layer + head * (stage.under_way == 1) for stage in stages(self._job))
+        return max(gpu, launches * (max(stage.layers for stage in stages(self._job)) + _PASS_LAYERS))
+
+    def _optimizer(self) -> tuple[float, float, float]:
+        """The seconds of its step, and one GPU's bytes of weights and of optimizer state."""
+        job = self._job
+        if not job.layout.megatron:
+            owned = self._shape.parameters / job.learner_gpus
+            return owned * _OPTIMIZER_BYTES / self._gpu.bandwidth, 4 * owned, 8 * owned
+        stage, on_cpu = max(stages(job), key=lambda stage: stage.held), job.layout.cpu_optimizer
+        each = 8 / PCIE + 1 / _CPU_ADAM_RATE if on_cpu else _OPTIMIZER_BYTES / self._gpu.bandwidth
+        return reduction(job, stage) + stage.owned * each, 2 * stage.held, 12 * stage.owned * (not on_cpu)
 
     def update(self, lengths: np.ndarray, pass_tokens: int, offload: bool) -> float:
         """One optimizer step on sequences of these whole lengths, with their share of the forward passes."""
         job, setting = self._job, self._setting
-        owned = self._shape.parameters / job.learner_gpus
-        seconds = owned * _OPTIMIZER_BYTES / self._gpu.bandwidth + _UPDATE_LAYERS * job.cpu.layer
-        seconds += self._sharded_passes(lengths, pass_tokens, True)
+        if setting.baseline:
+            return self._with(precision="bf16").update(lengths, pass_tokens, offload)
+        seconds, weights, state = self._optimizer()
+        seconds += _UPDATE_LAYERS * job.cpu.layer + self._passes(lengths, pass_tokens, True)
         if setting.off_policy or not setting.strict:
-            seconds += self._sharded_passes(lengths, pass_tokens, False)
+            seconds += self._passes(lengths, pass_tokens, False)
         if setting.spec and setting.can_smooth and setting.ratio == "auto":
             # Each update but the first takes two passes with unquantized experts.
-            plain = dataclasses.replace(setting, precision="bf16", spec=setting.spec.unquantized())
-            one_pass = Costs(dataclasses.replace(job, setting=plain))._sharded_passes(lengths, pass_tokens, False)
-            seconds += 2 * (1 - 1 / setting.updates) * one_pass
+            plain = self._with(precision="bf16", spec=setting.spec.unquantized())
+            seconds += 2 * (1 - 1 / setting.updates) * plain._passes(lengths, pass_tokens, False)
         if setting.sampler_gpus:  # it scores with the step's first weights, which it keeps in CPU memory
-            seconds += 4 * owned / PCIE * (3 - 2 / setting.updates)
+            seconds += weights / PCIE * (3 - 2 / setting.updates)
         if offload:  # in and out again, for each call of the learner
-            seconds += 24 * owned / PCIE / (1 if setting.sampler_gpus else setting.updates)
+            seconds += 2 * (weights + state) / PCIE / (1 if setting.sampler_gpus else setting.updates)
         return seconds
 
+    def _with(self, **changes: Any) -> "Costs":
+        return Costs(dataclasses.replace(self._job, setting=dataclasses.replace(self._setting, **changes)))
+
     def sync(self) -> float:
-        """One weight sync, plus the rest of a step's fixed time. Stock verl sends FP32 weights."""
-        sent = self._job.weight_bytes if self._setting.spec else 4 * self._shape.parameters
-        return self._job.cpu.step + sent / _SYNC_RATE
+        """One weight sync, plus the rest of a step's fixed time. Stock verl sends FSDP's weights in FP32."""
+        job, parameters = self._job, self._shape.parameters
+        sent = job.weight_bytes if self._setting.spec else (2 if job.layout.megatron else 4) * parameters
+        return job.cpu.step + sent / _SYNC_RATE + parameters / _FP8_RATE * self._setting.baseline

@@ -6,11 +6,16 @@ from typing import TYPE_CHECKING
 
 from ..spec import ExecutionSpec
 from .gpus import Cluster
+from .layouts import LEARNERS, Layout
 
 if TYPE_CHECKING:
     from .shape import Shape
 
-WEIGHT_BYTES = {"bf16": 2.0, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
+WEIGHT_BYTES = {"bf16": 2.0, "fp8": 1.0, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
+STOCK = ("bf16", "fp8")
+"""verl without the plugin. With `fp8` the sampler alone is quantized, in all its linears."""
+HEADROOM = {"fsdp2": 0.05, "megatron": 0.1}
+"""The share of a GPU's memory that stays free. Only FSDP2's memory has been compared with runs."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,9 +36,9 @@ class Workload:
     def sequences(self) -> int:
         return self.batch * self.samples
 
-    def batch_unit(self, gpus: int, updates: int) -> int:
-        """What the batch must be a multiple of: verl gives each learner GPU as many of an update's sequences."""
-        return updates * gpus // math.gcd(gpus, self.samples)
+    def batch_unit(self, replicas: int, updates: int) -> int:
+        """What the batch must be a multiple of: each data parallel rank gets as many of an update's sequences."""
+        return updates * replicas // math.gcd(replicas, self.samples)
 
     @property
     def longest(self) -> int:
@@ -46,7 +51,7 @@ class Setting:
 
     precision: str = "bf16"
     spec: ExecutionSpec | None = None
-    """None is BF16 without the plugin. For MXFP8 it gives the backward mode and the BF16 layers."""
+    """None is verl without the plugin. For MXFP8 it gives the backward mode and the BF16 layers."""
     quantize_shared: bool = False
     off_policy: int = 0
     """The most steps by which a token's weights may lag. 0 is synchronous."""
@@ -86,6 +91,16 @@ class Setting:
         """Neither verl nor the plugin has MXFP8, or quantizes shared experts."""
         return self.precision != "mxfp8" and not self.quantize_shared
 
+    @property
+    def baseline(self) -> bool:
+        """Stock FP8 rollouts are shown for comparison. No report measures their mismatch."""
+        return self.precision == "fp8"
+
+    @property
+    def candidate(self) -> bool:
+        """Whether it may be recommended."""
+        return self.runnable and not self.baseline
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CpuTimes:
@@ -114,6 +129,22 @@ class Job:
     work: Workload
     setting: Setting
     cpu: CpuTimes = dataclasses.field(default_factory=CpuTimes)
+    layout: Layout = dataclasses.field(default_factory=Layout)
+    learners: tuple[str, ...] = LEARNERS
+    """Those that a layout may be chosen from."""
+    headroom: float | None = None
+
+    @property
+    def usable_memory(self) -> float:
+        """A GPU's memory without the headroom."""
+        return self.cluster.gpu.memory * (
+            1 - (HEADROOM[self.layout.learner] if self.headroom is None else self.headroom)
+        )
+
+    @property
+    def replicas(self) -> int:
+        """The learner's data parallel size."""
+        return self.layout.replicas(self.learner_gpus)
 
     @property
     def sampler_gpus(self) -> int:
@@ -132,6 +163,8 @@ class Job:
     def weight_bytes(self) -> float:
         """The size of one sampler's weights, summed over its ranks."""
         shape, setting = self.shape, self.setting
+        if setting.baseline:  # the embedding and the LM head stay in BF16
+            return shape.parameters + shape.embeddings
         saved = (2 - WEIGHT_BYTES[setting.precision]) * self.quantized_share
         if setting.precision == "nvfp4" and setting.spec:
             size: float = shape.sampler_bytes(setting.spec)

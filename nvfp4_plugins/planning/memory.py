@@ -4,13 +4,16 @@ import math
 from typing import NamedTuple
 
 from ..models.recompute import SHARE_OF_SPARE_MEMORY
-from .gpus import GIB, NODE
+from .gpus import GIB, HOST_MEMORY, NODE
 from .job import Job
+from .layouts import PASS_TOKENS
+from .stages import Stage, stages
 
 MAX_SEQUENCES = 256
 """verl's default for one sampler."""
-_CONTEXTS, _SAMPLER_WORKSPACE = 3 * GIB, 4 * GIB
-_PASS_TOKENS = (16384, 12288, 8192, 4096)
+_CONTEXTS, _SAMPLER_WORKSPACE, _SYNC_BUCKET = 3 * GIB, 4 * GIB, 2 * GIB
+_BUSIEST_RANK = 2
+"""The rows that one expert rank may receive, as a multiple of the mean. An assumption."""
 
 
 class Placement(NamedTuple):
@@ -18,6 +21,7 @@ class Placement(NamedTuple):
 
     learner_bytes: float
     pass_tokens: int
+    """The most tokens that one GPU computes in a pass."""
     offload: bool
     """Whether the learner's state waits in CPU memory during rollouts."""
     ranks: int
@@ -29,16 +33,18 @@ class Placement(NamedTuple):
     """How many tokens one sampler's KV cache holds."""
     sequence_tokens: int = 0
     """The room that a sequence takes there whatever its length, in tokens."""
+    sync_bytes: float = 0
+    """The peak during a weight sync, when both sides' weights are on the GPU."""
 
 
 def learner_bytes(job: Job, tokens: int) -> float:
-    """The learner's peak memory with `tokens` in a pass."""
+    """The learner's peak memory with `tokens` on each GPU in a pass."""
     return _peak_bytes(job, tokens, kept_attention(job, tokens) * _attention_bytes(job, tokens))
 
 
 def kept_attention(job: Job, tokens: float) -> float:
     """The share of the layers whose attention output the learner keeps, so that it need not recompute it."""
-    if not job.setting.strict:
+    if not job.setting.strict or job.layout.pipeline > 1:
         return 0.0
     room = SHARE_OF_SPARE_MEMORY * max(0, job.cluster.gpu.memory - _peak_bytes(job, tokens, 0))
     return min(1.0, room / _attention_bytes(job, tokens))
@@ -49,17 +55,79 @@ def _attention_bytes(job: Job, tokens: float) -> float:
 
 
 def _peak_bytes(job: Job, tokens: float, kept: float) -> float:
-    """The learner's peak memory if it keeps `kept` bytes of attention outputs.
-
-    It assumes FSDP2, recomputation of each layer, and FP32 weights, gradients and Adam, whose step makes one more copy.
-    """
-    shape, gpus = job.shape, job.learner_gpus
-    layer = (shape.parameters - shape.embeddings) / shape.layers
-    gathered = 10 * layer + 4 * shape.embeddings
-    recomputed = 2 * shape.top_k * (3 * shape.hidden + 6 * shape.inner) + 16 * shape.attention_width
-    activations = kept + tokens * (2 * shape.hidden * shape.layers + max(recomputed, 4 * shape.vocabulary))
-    state = 4 * shape.parameters / gpus
+    """The learner's peak memory if it keeps `kept` bytes of attention outputs. It recomputes each layer."""
+    if job.layout.megatron:
+        return _CONTEXTS + kept + max(_stage_bytes(job, stage, tokens) for stage in stages(job))
+    # FSDP2 has FP32 weights, gradients and Adam, whose step makes one more copy.
+    shape = job.shape
+    gathered = 10 * _layer(job) + 4 * shape.embeddings
+    activations = kept + tokens * (2 * shape.hidden * shape.layers + max(_recomputed(job), 4 * shape.vocabulary))
+    state = 4 * shape.parameters / job.learner_gpus
     return _CONTEXTS + 4 * state + max(state, gathered + activations)
+
+
+def _layer(job: Job) -> float:
+    return (job.shape.parameters - job.shape.embeddings) / job.shape.layers
+
+
+def _recomputed(job: Job) -> float:
+    """One token's activations in the layer that is being recomputed."""
+    shape = job.shape
+    routed = 2 * shape.top_k * (3 * shape.hidden + 6 * shape.inner)
+    if job.layout.expert > 1:  # the rows that arrive, and the rank's own on their way out and back
+        routed = _BUSIEST_RANK * routed + 8 * shape.top_k * shape.hidden
+    return routed + 16 * shape.attention_width
+
+
+def _stage_state(job: Job, stage: Stage) -> float:
+    """BF16 weights and FP32 gradients, and the distributed optimizer's FP32 weights and moments."""
+    return 6 * stage.held + 12 * stage.owned * (not job.layout.cpu_optimizer)
+
+
+def _stage_bytes(job: Job, stage: Stage, tokens: float) -> float:
+    shape, layout = job.shape, job.layout
+    # A weight has its gradient in BF16. Strict also gathers the shards, joins them, and exchanges that gradient.
+    copies = 8 if job.setting.strict and layout.tensor > 1 else 2 / layout.tensor
+    # Our experts are stacked, packed and dequantized for each pass.
+    experts = (7 if job.setting.spec else 2) * shape.expert * shape.experts / layout.expert
+    layer = copies * max(shape.dense_by_layer) + experts + tokens * _recomputed(job)
+    head = (copies * shape.head + 4 * tokens * shape.vocabulary) * (stage.under_way == 1)
+    return (
+        _stage_state(job, stage) + 2 * tokens * shape.hidden * (stage.layers + 1) * stage.under_way + max(layer, head)
+    )
+
+
+def _resident_bytes(job: Job) -> float:
+    """What the learner holds between its steps, unless it is offloaded."""
+    if job.layout.megatron:
+        return max(_stage_state(job, stage) for stage in stages(job))
+    return 12 * job.shape.parameters / job.learner_gpus
+
+
+def host_bytes(job: Job, offload: bool) -> float:
+    """The CPU memory that the learner takes for each GPU."""
+    if not job.layout.megatron:
+        return _resident_bytes(job) * offload
+    optimizer = 16 if job.layout.cpu_optimizer else 12 * offload  # the former with a copy of the gradients
+    return max(2 * stage.held * offload + optimizer * stage.owned for stage in stages(job))
+
+
+def sync_bytes(job: Job, offload: bool = True) -> float:
+    """What the learner needs during a sync: at least its weights, one gathered layer and the bucket."""
+    if job.layout.megatron:
+        weights, layer = 2 * max(stage.held for stage in stages(job)), job.weight_bytes / job.shape.layers
+    else:
+        weights, layer = 4 * job.shape.parameters / job.learner_gpus, 4 * _layer(job)
+    return _CONTEXTS + _SYNC_BUCKET + layer + (weights if offload else _resident_bytes(job))
+
+
+def learner_place(job: Job) -> tuple[int, float]:
+    """The most tokens of a pass that fit one GPU, or the fewest possible, and the peak memory with them."""
+    least = -(-job.work.longest // job.layout.sequence_ranks)
+    for tokens in dict.fromkeys(max(size, least) for size in PASS_TOKENS if size <= job.layout.most_tokens):
+        if (peak := learner_bytes(job, tokens)) <= job.usable_memory:
+            break
+    return tokens, peak
 
 
 def cache_tokens(memory: float, weight_bytes: float, token_bytes: int) -> int:
@@ -68,30 +136,57 @@ def cache_tokens(memory: float, weight_bytes: float, token_bytes: int) -> int:
 
 
 def placements(job: Job) -> list[Placement]:
-    """One placement for each tensor parallel size that divides the GPUs, whether it fits or not."""
-    shape, memory = job.shape, job.cluster.gpu.memory
-    sizes = [max(tokens, job.work.longest) for tokens in _PASS_TOKENS]
-    tokens = next((size for size in sizes if learner_bytes(job, size) <= memory), sizes[-1])
-    resident = 12 * shape.parameters / job.learner_gpus
-    offload = resident > memory / 4
-    # verl also builds samplers on a separate learner's GPUs, with the same share.
-    share = math.floor(20 * (0.9 - (_CONTEXTS + resident * (not offload)) / memory)) / 20
-    found = []
-    for ranks in (1, 2, 4, NODE):
-        if job.sampler_gpus % ranks == job.learner_gpus % ranks == 0 and shape.splits_over(ranks):
-            whole = 2 * shape.head * job.setting.strict  # the embedding is not split
-            weights = whole + (job.weight_bytes - whole) / ranks
-            token = shape.cache_bytes(ranks, job.setting.kv_cache)
-            cache = cache_tokens(share * memory, weights, token)
-            fixed = math.ceil(shape.sequence_bytes(ranks, job.setting.strict, job.setting.kv_cache) / token)
-            found.append(Placement(learner_bytes(job, tokens), tokens, offload, ranks, share, weights, cache, fixed))
+    """One placement for each tensor parallel size that divides the GPUs, whether it fits or not.
+
+    Our samplers stay inside a node. Stock ones span several if they must.
+    """
+
+    def of(sizes: tuple[int, ...]) -> list[Placement]:
+        even = (ranks for ranks in sizes if job.sampler_gpus % ranks == job.learner_gpus % ranks == 0)
+        return [_placement(job, ranks) for ranks in even if job.shape.splits_over(ranks)]
+
+    found = of((1, 2, 4, NODE))
+    if not job.setting.spec and all(_sampler_misfit(job, each) for each in found):
+        found += of((2 * NODE, 4 * NODE))
     return found
 
 
-def misfit(job: Job, placement: Placement) -> str | None:
-    """What rules the job out: "learner", "batch" or "sampler". None if it fits."""
-    if placement.learner_bytes > job.cluster.gpu.memory:
+def _placement(job: Job, ranks: int) -> Placement:
+    shape, setting, memory, resident = job.shape, job.setting, job.cluster.gpu.memory, _resident_bytes(job)
+    tokens, peak = learner_place(job)
+    whole = 2 * shape.head * setting.strict  # the embedding is not split
+    weights = whole + (job.weight_bytes - whole) / ranks
+    token = shape.cache_bytes(ranks, setting.kv_cache)
+    fixed = math.ceil(shape.sequence_bytes(ranks, setting.strict, setting.kv_cache) / token)
+
+    def placed(offload: bool) -> Placement:
+        # verl also builds samplers on a separate learner's GPUs, with the same share.
+        share = math.floor(
+            20 * (min(0.9, job.usable_memory / memory) - (_CONTEXTS + resident * (not offload)) / memory)
+        )
+        cache = cache_tokens(share / 20 * memory, weights, token)
+        syncing = weights + sync_bytes(job, offload)
+        return Placement(peak, tokens, offload, ranks, share / 20, weights, cache, fixed, syncing)
+
+    kept = placed(resident > memory / 4)
+    return placed(True) if _sampler_misfit(job, kept) else kept
+
+
+def learner_misfit(job: Job, peak: float) -> str | None:
+    """What rules the job's layout out: "learner", "host" or "batch". None if it fits."""
+    if peak > job.usable_memory:
         return "learner"
-    if job.work.batch % job.work.batch_unit(job.learner_gpus, job.setting.updates):
-        return "batch"
-    return "sampler" if placement.cache_tokens < job.work.longest + placement.sequence_tokens else None
+    if job.layout.cpu_optimizer and host_bytes(job, True) > HOST_MEMORY:
+        return "host"
+    return "batch" if job.work.batch % job.work.batch_unit(job.replicas, job.setting.updates) else None
+
+
+def _sampler_misfit(job: Job, placement: Placement) -> str | None:
+    if placement.cache_tokens < job.work.longest + placement.sequence_tokens:
+        return "sampler"
+    return "sync" if placement.sync_bytes > job.usable_memory else None
+
+
+def misfit(job: Job, placement: Placement) -> str | None:
+    """What rules the job out: a `learner_misfit`, "sampler" or "sync". None if it fits."""
+    return learner_misfit(job, placement.learner_bytes) or _sampler_misfit(job, placement)

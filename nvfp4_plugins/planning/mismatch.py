@@ -33,7 +33,7 @@ class Measurement(NamedTuple):
 
     def covers(self, setting: Setting) -> bool:
         """Whether this was measured with the setting's forward pass."""
-        return setting.runnable and _same_forward(self.spec, setting.spec)
+        return setting.candidate and _same_forward(self.spec, setting.spec)
 
     def expected(self, lag: np.ndarray) -> float:
         """`lag` is the share of the tokens that are trained on 0, 1, 2... updates after their weights.

@@ -12,14 +12,15 @@ from ..diagnosis.plots import line_plot
 from ..diagnosis.tables import Table, text_table
 from ..spec import ExecutionSpec
 from .flags import changed_fields, verl_flags
-from .gpus import GIB, MEASURED_GPU
+from .gpus import GIB, HOST_MEMORY, MAX_GPUS, MEASURED_GPU, NODE
 from .job import Setting
-from .memory import misfit
+from .memory import host_bytes, misfit
 from .mismatch import Measurement
 from .search import Row
 
 _HEADER = [
-    *("\nsetting", "off-\npolicy", "sync\ninterval", "learner +\nsampler GPUs", "learner\nGiB", "weights\nGiB"),
+    *("\nsetting", "off-\npolicy", "sync\ninterval", "learner +\nsampler GPUs", "learner's\nlayout"),
+    *("learner\nGiB", "weights\nGiB"),
     *("tokens\nper s", "step\ns", "learner\nbusy", "sampler\nbusy", "slots\nused", "% of tokens\nby age", "\nmismatch"),
 ]
 
@@ -32,6 +33,8 @@ class Plan(NamedTuple):
     measurements: Sequence[Measurement]
     choice: Row | None
     reason: str
+    remedies: Sequence[str] | None = None
+    """If the job does not fit, other arguments with which it would."""
 
 
 def _name(precision: str, spec: ExecutionSpec | None, base: ExecutionSpec) -> str:
@@ -44,6 +47,7 @@ def _base(plan: Plan) -> ExecutionSpec:
 
 def _label(plan: Plan, setting: Setting) -> str:
     marks = " shared=quantized" * setting.quantize_shared + " (*)" * (not setting.runnable)
+    marks += " (baseline)" * setting.baseline
     return _name(setting.precision, setting.spec, _base(plan)) + marks
 
 
@@ -84,7 +88,7 @@ def _cells(plan: Plan, row: Row) -> list[str]:
     basis = "measured" if len(outcome.lag) == 1 else "modelled"
     return [
         ("> " if row is plan.choice else "  ") + _label(plan, setting),
-        *(str(setting.off_policy), str(setting.updates), _gpus(row)),
+        *(str(setting.off_policy), str(setting.updates), _gpus(row), str(row.job.layout)),
         f"{placement.learner_bytes / GIB:.1f}",
         f"{placement.ranks} x {placement.weight_bytes / GIB:.1f}",
         *(f"{row.speed:,.0f}", f"{outcome.step:,.1f}"),
@@ -98,13 +102,22 @@ def _cells(plan: Plan, row: Row) -> list[str]:
 def _obstacle(plan: Plan, row: Row) -> tuple[str, str]:
     job, placement = row.job, row.placement
     part, gpus, updates = misfit(job, placement), job.learner_gpus, job.setting.updates
+    usable = f"where {job.usable_memory / GIB:.1f} are usable"
     if part == "learner":
-        return f"a learner on {gpus}", f"{placement.learner_bytes / GIB:,.1f} GiB on each GPU"
+        return f"a learner on {gpus}", f"{placement.learner_bytes / GIB:,.1f} GiB on each GPU as {job.layout}, {usable}"
+    if part == "host":
+        need = (
+            f"{host_bytes(job, True) / GIB:,.0f} GiB of CPU memory for each GPU, where {HOST_MEMORY // GIB} are assumed"
+        )
+        return f"a learner on {gpus}", need
     if part == "batch":
-        unit = job.work.batch_unit(gpus, updates)
+        unit = job.work.batch_unit(job.replicas, updates)
         return f"a learner on {gpus}, sync interval {updates}", f"a --batch that is a multiple of {unit}"
+    which = f"of {_label(plan, job.setting)} on {_gpus(row)}"
+    if part == "sync":
+        return f"the weight sync {which}", f"{placement.sync_bytes / GIB:,.1f} GiB on each GPU, {usable}"
     need = f"room for one sequence beside {placement.ranks} x {placement.weight_bytes / GIB:,.1f} GiB of weights"
-    return f"the sampler of {_label(plan, job.setting)} on {_gpus(row)}", need
+    return f"the sampler {which}", need
 
 
 def _tables(plan: Plan) -> list[Table]:
@@ -112,6 +125,7 @@ def _tables(plan: Plan) -> list[Table]:
     if rows:
         caption = (
             f"Every figure is modelled unless it says measured. The costs were fitted on one {MEASURED_GPU}. "
+            "No run on several GPUs has been timed. "
             "Memory is per GPU, and weights are one sampler's. Age counts 0, 1, 2... weight syncs. Mismatch is the "
             "mean gap, in nats, between a token's log-probability when sampled and when trained on."
         )
@@ -119,6 +133,8 @@ def _tables(plan: Plan) -> list[Table]:
             caption += " It is unknown without a --report of that setting from `nvfp4 diagnose --json`."
         if not all(row.job.setting.runnable for row in rows):
             caption += " (*) is for comparison: neither verl nor the plugin can run it."
+        if any(row.job.setting.baseline for row in rows):
+            caption += " The baseline is stock verl with rollout.quantization=fp8, and is not recommended."
         if rows[0].job.cluster.gpu.narrow_cores:
             caption += " No kernel has been timed on FP4 or FP8 tensor cores: their full rate is assumed."
         tables.append(Table("Settings", caption, [_HEADER, *(_cells(plan, row) for row in rows)]))
@@ -133,19 +149,49 @@ def _tables(plan: Plan) -> list[Table]:
     return tables
 
 
+def _remedy(plan: Plan) -> list[str]:
+    if plan.remedies is None:
+        return []
+    job = next((row.job for row in plan.rows if row.job.setting.spec), plan.rows[0].job)
+    name, sentences = "NVFP4" if job.setting.spec else "BF16", []
+    own = f"x{job.cluster.gpu.name}"
+    if not any(own in each and "--bf16" not in each and "--learner" not in each for each in plan.remedies):
+        sentences.append(f"As given, {name} fits no supported layout on up to {MAX_GPUS:,} {job.cluster.gpu.name}s.")
+        if any(row.job.setting.spec and not row.placement.cache_tokens for row in plan.rows):
+            sentences.append(
+                f"Our samplers are planned on up to {NODE} GPUs, and have no data or pipeline parallelism."
+            )
+    if plan.remedies:
+        sentences.append(f"{name} is modelled to fit with {', or with '.join(f'`{x}`' for x in plan.remedies)}.")
+    return sentences
+
+
+def _notes(plan: Plan, choice: Row) -> list[str]:
+    job, sentences = choice.job, []
+    for row in plan.rows:
+        schedules = ((x.off_policy, x.sampler_gpus, x.updates) for x in (row.job.setting, job.setting))
+        if row.outcome and row.job.setting.baseline and len(set(schedules)) == 1:
+            sentences.append(f"It is modelled at {choice.speed / row.speed:.2f} times the speed of stock FP8.")
+    if host := host_bytes(job, choice.placement.offload) * min(NODE, job.learner_gpus):
+        sentences.append(f"The learner offloads about {host / GIB:,.0f} GiB to each node's CPU memory.")
+    return sentences
+
+
 def _advice(plan: Plan) -> tuple[str, str]:
-    """The recommendation as a sentence, and its flags."""
+    """The recommendation in sentences, and its flags."""
     if not plan.choice:
-        return f"Nothing is recommended, as {plan.reason}.", ""
+        return " ".join([f"Nothing is recommended, as {plan.reason}.", *_remedy(plan)]), ""
     flags = " \\\n".join(f"  {shlex.quote(flag)}" for flag in verl_flags(plan.choice.job, plan.choice.placement))
-    return f"Recommended (>): {plan.reason}. Add to `python -m verl.trainer.main_ppo`:", flags
+    sentences = *_remedy(plan), f"Recommended (>): {plan.reason}.", *_notes(plan, plan.choice)
+    return " ".join([*sentences, "Add to `python -m verl.trainer.main_ppo`:"]), flags
 
 
 def as_text(plan: Plan) -> str:
     """The plan as the command prints it."""
     sentence, flags = _advice(plan)
     tables = (line for table in _tables(plan) for line in text_table(table))
-    return "\n".join([*_headline(plan), *tables, "", *textwrap.wrap(sentence, 110), "", flags]).rstrip()
+    lines = textwrap.wrap(sentence, 110, break_on_hyphens=False)
+    return "\n".join([*_headline(plan), *tables, "", *lines, "", flags]).rstrip()
 
 
 def plots(plan: Plan) -> list[str]:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from ..errors import SettingError
 from ..models.alignment import resolve_alignment
 from ..spec import ExecutionSpec
+from .fitting import lay_out
 from .gpus import Cluster
-from .job import Job, Setting, Workload
+from .job import STOCK, Job, Setting, Workload
 from .memory import Placement, misfit, placements
 from .mismatch import Measurement
 from .shape import Shape
@@ -57,8 +58,8 @@ def settings(shape: Shape, cluster: Cluster, work: Workload, knobs: Knobs) -> li
     schedules = [pair for pair in itertools.product(knobs.off_policy, knobs.sampler_gpus) if pair[0] or not pair[1]]
     if not schedules:
         raise SettingError("samplers on GPUs of their own run ahead: give --off-policy 1 or more, or --sampler-gpus 0")
-    arithmetic: list[tuple[str, ExecutionSpec | None, bool]] = [("bf16", None, False)] * ("bf16" in knobs.precision)
-    quantized = [precision for precision in knobs.precision if precision != "bf16"]
+    arithmetic: list[tuple[str, ExecutionSpec | None, bool]] = [(x, None, False) for x in STOCK if x in knobs.precision]
+    quantized = [precision for precision in knobs.precision if precision not in STOCK]
     for precision, backward, last, shared in itertools.product(
         quantized, knobs.backward, knobs.bf16_last_layers, knobs.shared_experts
     ):
@@ -103,7 +104,7 @@ def _check(shape: Shape, cluster: Cluster, work: Workload, knobs: Knobs) -> None
             raise SettingError(f"--sampler-gpus {gpus} is no split of {cluster}: give 0{more}")
     if "quantized" in knobs.shared_experts and not shape.shared:
         raise SettingError("--shared-experts quantized: the model has no shared experts")
-    if set(knobs.precision) == {"bf16"}:
+    if set(knobs.precision) <= set(STOCK):
         return
     if not spec.quantized:
         raise SettingError("weight_scale=none quantizes nothing: use --precision bf16")
@@ -115,8 +116,8 @@ def _check(shape: Shape, cluster: Cluster, work: Workload, knobs: Knobs) -> None
 
 
 def evaluate(job: Job, measurements: Sequence[Measurement]) -> Row:
-    """Simulates the job at its fastest tensor parallel size. The mismatch is from the first report that covers it."""
-    options = placements(job)
+    """Simulates the job in its fastest layout. The mismatch is from the first report that covers it."""
+    options = placements(job := lay_out(job))
     if not (fitting := [placement for placement in options if not misfit(job, placement)]):
         return Row(job, options[-1], None)
     placement = min(fitting, key=lambda each: rollout_seconds(job, each, 2 if job.setting.off_policy else 1))
@@ -127,10 +128,13 @@ def evaluate(job: Job, measurements: Sequence[Measurement]) -> Row:
 
 def recommend(rows: Sequence[Row], budget: float | None) -> tuple[Row | None, str]:
     """Returns the best row within the mismatch budget, or None, and the reason."""
-    usable = [row for row in rows if row.outcome and row.job.setting.runnable]
+    usable = [row for row in rows if row.outcome and row.job.setting.candidate]
     if not usable:
-        fits = any(row.outcome for row in rows)
-        return None, "verl and the plugin can run none of these settings" if fits else "every setting is ruled out"
+        if any(row.job.setting.candidate for row in rows):
+            return None, "every setting is ruled out" + ", but for comparisons" * any(row.outcome for row in rows)
+        if any(row.job.setting.baseline for row in rows):
+            return None, "stock FP8 is only a baseline: add nvfp4 or bf16 to --precision"
+        return None, "verl and the plugin can run none of these settings"
     if budget is None:
         # Nothing says how much staleness is acceptable, so none is added.
         least = min(row.job.setting.off_policy for row in usable)

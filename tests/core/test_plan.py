@@ -32,6 +32,7 @@ def folder(tmp_path_factory):
         root / "miles"
     )
     tiny_config(nvfp4=record.make_record(FAST)).save_pretrained(root / "fast")
+    tiny_config("mixtral").save_pretrained(root / "mixtral")
     tiny_config("llama").save_pretrained(root / "dense")
     arguments = "--sampler=transformers", "--sequences=4", "--tokens=8", "--step-size=1e-4"
     assert main(["diagnose", str(root / "model"), *arguments, f"--json={root}/report.json"]) == 0
@@ -60,9 +61,9 @@ def chosen(text):
 
 def test_without_a_report_the_mismatch_is_unknown_and_no_staleness_is_recommended(plan):
     code, text = plan()
-    assert code == 0 and len(rows(text)) == 3 * (1 + 3 * 3) and {row[-1] for row in rows(text)} == {"unknown"}
+    assert code == 0 and len(rows(text)) == 4 * (1 + 3 * 3) and {row[-1] for row in rows(text)} == {"unknown"}
     assert chosen(text)[1] == "0" and "trainer_mode=sync" in text
-    assert plan() == (code, text) != plan("--seed=1")
+    assert plan("--off-policy=0") == plan("--off-policy=0") != plan("--off-policy=0", "--seed=1")
 
 
 def test_a_report_covers_its_own_spec_and_its_control_alone(plan, folder):
@@ -75,7 +76,7 @@ def test_a_report_covers_its_own_spec_and_its_control_alone(plan, folder):
         assert found.pop((name, "1")) == "0 measured"
         value, basis = found.pop((name, "2")).split()
         assert (float(value), basis) == (pytest.approx(report["update_noise"]["learner"]["mean"] / 2, 0.1), "modelled")
-    assert len(found) == 12 and set(found.values()) == {"unknown"}
+    assert len(found) == 14 and set(found.values()) == {"unknown"}
 
 
 def test_the_spec_that_the_model_records_is_kept_or_the_change_is_named(plan):
@@ -141,14 +142,15 @@ def test_what_is_said_to_fit_leaves_each_part_its_room(seed):
             sampler = each.weight_bytes + each.cache_tokens * shape.cache_bytes(each.ranks, job.setting.kv_cache)
             resting = 0 if each.offload else 12 * shape.parameters / job.learner_gpus
             assert sampler < each.sampler_share * cluster.gpu.memory < cluster.gpu.memory - resting
-            assert 20 * shape.parameters / job.learner_gpus < cluster.gpu.memory
+            assert 20 * shape.parameters / job.learner_gpus < each.learner_bytes <= 0.95 * cluster.gpu.memory
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ("--gpus=2xH100", "a learner on 2"),
-        ("--gpus=24xH100 --off-policy=0", "multiple of 12"),
+        ("--gpus=24xH100 --off-policy=0 --learner=fsdp2", "multiple of 12"),
+        ("--gpus=8xH200 --precision=fp8", "only a baseline"),
         ("--gpus=8xB200 --precision=mxfp8", "can run none"),
     ],
 )
@@ -169,7 +171,7 @@ def test_the_page_has_both_plots_and_keeps_text_as_text(plan, folder):
     assert plan("--report=report.json", "--html=plan.html", model="<b>&")[0] == 0
     page = (folder / "plan.html").read_text()
     plots = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page)]
-    assert [len(plot.findall("{*}polyline")) for plot in plots] == [3, 2]
+    assert [len(plot.findall("{*}polyline")) for plot in plots] == [4, 2]
     assert "&lt;b&gt;&amp;" in page and "<b>" not in page and "trainer.v1.trainer_mode" in page
 
 
@@ -192,7 +194,7 @@ def test_the_page_has_both_plots_and_keeps_text_as_text(plan, folder):
         ("model", "--nvfp4=presett=miles", "did you mean 'preset'"),
         ("model", "--nvfp4=ratio=none", "ratio=auto or ratio=own"),
         ("model", "--max-mismatch=0.1", "needs a --report"),
-        ("model", "--off-policy 1 2 3 4 5 6 7 8 9 --sync-interval 1 2 4 8", "324 settings"),
+        ("model", "--off-policy 1 2 3 4 5 6 7 8 9 --sync-interval 1 2 4 8", "432 settings"),
         ("model", "--html=missing/plan.html", "cannot write"),
         ("model", "--html=report.json/plan.html", "cannot write"),
         ("model", "--html=report.json --report=./report.json", "different files"),
@@ -200,6 +202,7 @@ def test_the_page_has_both_plots_and_keeps_text_as_text(plan, folder):
         ("model", "--report=model/config.json", "it lacks 'version'"),
         ("model", "--report=model/model.safetensors", "not valid JSON"),
         ("30b", "--report=report.json", "2 expert layers, not 48"),
+        ("mixtral", "--learner=megatron", "use --learner fsdp2"),
         ("greedy", "", "but 6 experts"),
         ("dense", "", "needs a MoE model"),
         ("./missing", "", "cannot read the model"),

@@ -5,7 +5,7 @@ import runpy
 import numpy as np
 import pytest
 from helpers import ROOT
-from plans import FAST, STRICT, make_job, qwen3
+from plans import FAST, STRICT, fixed_lengths, make_job, qwen3
 from tiny import FAMILIES, LATENT_FAMILIES, QWEN35_35B_WIDTHS, tiny_config, tiny_model
 
 from nvfp4_plugins.decoder.blocks import DeltaNet
@@ -15,6 +15,7 @@ from nvfp4_plugins.planning.gpus import GIB, GPUS
 from nvfp4_plugins.planning.job import CpuTimes
 from nvfp4_plugins.planning.memory import cache_tokens, kept_attention, learner_bytes, placements
 from nvfp4_plugins.planning.shape import Shape
+from nvfp4_plugins.planning.simulator import simulate
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,35 @@ def test_generation(monkeypatch, spec, gib, decode_ms, prefill_ms):
     assert 1e3 * Costs(job).decode(batch, batch * context) == pytest.approx(decode_ms, rel=0.12)
     prefills = [1e3 * count * Costs(job).prefill(length) for count, length in ((32, 1024), (4, 8192), (1, 32768))]
     assert prefill_ms is None or prefills == pytest.approx(prefill_ms, rel=0.05)
+
+
+def test_stock_fp8_generation(monkeypatch):
+    monkeypatch.setattr("nvfp4_plugins.planning.costs._SKEW", 1)
+    job = make_job(qwen3(), spec=None, precision="fp8")
+    batch, context = np.array([1, 8, 64, 128, 256, 32, 8]), np.array([1024] * 4 + [512, 8192, 32768]) + 32
+    assert job.weight_bytes / GIB == pytest.approx(29.0, abs=0.05)
+    measured = [4.30, 7.73, 13.51, 15.92, 18.93, 16.74, 13.44]
+    assert 1e3 * Costs(job).decode(batch, batch * context) == pytest.approx(measured, rel=0.1)
+
+
+def test_the_table_of_whole_steps_in_the_docs():
+    """The seconds of a step, its rollout, its learning and its sync, from `benchmarks/verl_step.py`."""
+    runs = [
+        ("`default`", STRICT, "nvfp4", [11.79, 6.86, 4.31, 0.49]),
+        ("`fast`", FAST, "nvfp4", [10.14, 6.34, 3.28, 0.44]),
+        ("Stock FP8", None, "fp8", [17.97, 10.01, 6.14, 2.10]),
+        ("Stock BF16", None, "bf16", [20.65, 13.26, 6.08, 1.04]),
+    ]
+    work, lines = {**fixed_lengths(8, 4, 2048), "samples": 4}, []
+    for name, spec, precision, measured in runs:
+        job = make_job(qwen3(18), spec=spec, work=work, cpu=CpuTimes(poll=0.1), precision=precision, ratio="auto")
+        ours = simulate(job, placements(job)[0]._replace(pass_tokens=16896, offload=False, cache_tokens=32 * 2240))
+        modelled = ours.step, ours.step - ours.learning - ours.syncing, ours.learning, ours.syncing
+        assert ours.step == pytest.approx(measured[0], rel=0.15)
+        cells = (f"{real:.2f} / {model:.2f}" for real, model in zip(measured, modelled))
+        lines.append(f"| {name} | {' | '.join(cells)} | {ours.step / measured[0] - 1:+.0%} |")
+    table = "\n".join(lines)
+    assert table in (ROOT / "docs" / "plan.md").read_text(encoding="utf-8"), f"docs/plan.md should have:\n{table}"
 
 
 @pytest.mark.parametrize(("spec", "seconds"), [(STRICT, 0.240), (None, 0.399)])

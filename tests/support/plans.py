@@ -2,6 +2,7 @@
 
 import functools
 
+from releases import learners_config
 from tiny import QWEN3_30B_WIDTHS, tiny_config
 
 from nvfp4_plugins import ExecutionSpec
@@ -15,6 +16,17 @@ FAST = ExecutionSpec.preset("fast", alignment="strict")
 
 def qwen3_config(layers=48, **changes):
     return tiny_config(**{**QWEN3_30B_WIDTHS, "num_hidden_layers": layers, "vocab_size": 151936, **changes})
+
+
+def qwen3_235b_config():
+    widths = {"hidden_size": 4096, "moe_intermediate_size": 1536, "num_attention_heads": 64}
+    return qwen3_config(94, max_position_embeddings=40960, **widths)
+
+
+def deepseek_v3_config():
+    config = learners_config("DeepSeek-V3")
+    config.num_hidden_layers = 61
+    return config
 
 
 @functools.cache

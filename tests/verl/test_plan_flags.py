@@ -18,6 +18,7 @@ from nvfp4_plugins.plugins.manager import split_command_line
 
 STRICT = ExecutionSpec(alignment="strict")
 RECORDED = STRICT.replace(four_over_six=True)
+LONG = "--horizon 20480"  # which fits only with Ulysses
 MILES = ExecutionSpec.preset("miles", backward="original", bf16_last_layers=0.25, alignment="strict")
 
 
@@ -25,14 +26,14 @@ MILES = ExecutionSpec.preset("miles", backward="original", bf16_last_layers=0.25
     ("knobs", "mode", "learners", "samplers", "spec"),
     [
         ("--gpus 8xH100 --off-policy 0 --precision nvfp4", "sync", 8, 0, STRICT),
-        ("--gpus 8xH100 --off-policy 0 --precision nvfp4 --nvfp4 preset=fast", "sync", 8, 0, FAST),
+        (f"--gpus 8xH100 --off-policy 0 --precision nvfp4 --nvfp4 preset=fast {LONG}", "sync", 8, 0, FAST),
         ("--gpus 8xH100 --off-policy 0 --nvfp4 ratio=own", "sync", 8, 0, RECORDED),
         ("--gpus 8xH100 --off-policy 2 --sampler-gpus 0 --nvfp4 preset=default", "colocate_async", 8, 0, STRICT),
         ("--gpus 8xH200 --off-policy 3 --sampler-gpus 0 --precision bf16", "colocate_async", 8, 0, None),
         ("--gpus 7xB200 --off-policy 1 --sampler-gpus 3 --precision bf16", "separate_async", 4, 3, None),
         (
             "--gpus 40xH100 --off-policy 4 --sampler-gpus 24 --precision nvfp4 --nvfp4 preset=miles "
-            "--backward original --bf16-last-layers 0.25",
+            "--backward original --bf16-last-layers 0.25 --learner fsdp2",
             *("separate_async", 16, 24, MILES),
         ),
     ],
@@ -65,7 +66,12 @@ def test_verl_takes_the_flags(tmp_path, capsys, monkeypatch, knobs, mode, learne
     actor = config.actor_rollout_ref.actor
     assert (config.data.train_batch_size, rollout.n, actor.ppo_epochs, actor.strategy) == (48, 4, 1, "fsdp2")
     assert (config.data.max_prompt_length, rollout.prompt_length) == (4096, 4096)
-    assert (rollout.response_length, rollout.max_model_len, rollout.max_num_seqs) == (2000, 6096, MAX_SEQUENCES)
+    horizon, ulysses = 20480 if LONG in knobs else 2000, plans[0].choice.job.layout.context
+    assert (rollout.response_length, rollout.max_model_len) == (horizon, 4096 + horizon)
+    assert rollout.max_num_seqs == MAX_SEQUENCES and (ulysses > 1 or LONG not in knobs)
+    assert omega_conf_to_dataclass(actor).engine.ulysses_sequence_parallel_size == ulysses
+    assert config.actor_rollout_ref.ref.ulysses_sequence_parallel_size == ulysses
+    assert ulysses * actor.ppo_max_token_len_per_gpu >= rollout.max_model_len
     assert actor.ppo_max_token_len_per_gpu == rollout.log_prob_max_token_len_per_gpu == placement.pass_tokens
     assert actor.fsdp_config.param_offload == actor.fsdp_config.optimizer_offload == placement.offload
     assert rollout.tensor_model_parallel_size == placement.ranks
@@ -74,7 +80,7 @@ def test_verl_takes_the_flags(tmp_path, capsys, monkeypatch, knobs, mode, learne
     assert mode == "sync" or config.trainer.v1[mode].num_warmup_batches == setting.ahead
     assert config.trainer.nnodes * config.trainer.n_gpus_per_node == learners
     assert rollout.nnodes * rollout.n_gpus_per_node == samplers
-    assert 16 * rollout.n % learners == 0  # which verl asserts only in the first update
+    assert 16 * rollout.n % (learners // ulysses) == 0  # which verl asserts only in the first update
     assert learners % rollout.tensor_model_parallel_size == samplers % rollout.tensor_model_parallel_size == 0
     if limit := int(knobs.split()[3]):
         # A prompt of step 1 that is still running holds up the trainer once it is as old as the limit.
