@@ -20,7 +20,8 @@ class Answer(NamedTuple):
 
     def scored(self, learner: Tensor) -> Scored:
         prompt, response = torch.tensor(self.prompt), torch.tensor(self.response)
-        return Scored(prompt, response, torch.ones_like(response), torch.tensor(self.logprobs), learner.float().cpu())
+        mask, ages = torch.ones_like(response), torch.zeros_like(response)
+        return Scored(prompt, response, mask, torch.tensor(self.logprobs), learner.float().cpu(), ages)
 
 
 def text_ids(tokenizer: Any) -> list[int]:

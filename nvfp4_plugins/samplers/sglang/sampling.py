@@ -3,7 +3,6 @@
 import copy
 from typing import Any
 
-import msgspec
 import torch
 from sglang.srt.layers import sampler as sampler_module
 from torch import Tensor
@@ -24,7 +23,8 @@ def _in_use(sampling: Any) -> list[bool]:
 def _untruncated(sampling: Any) -> Any:
     sampling = copy.copy(sampling)
     if facts := getattr(sampling, "facts", None):
-        sampling.facts = msgspec.structs.replace(facts, **{f"need_{name}": False for name in _SETTINGS})
+        fields = {name: getattr(facts, name) for name in facts.__struct_fields__}
+        sampling.facts = type(facts)(**fields | {f"need_{name}": False for name in _SETTINGS})
     else:
         vars(sampling).update({f"need_{name}_sampling": False for name in _SETTINGS})
     return sampling
