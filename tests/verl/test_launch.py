@@ -3,6 +3,7 @@
 import json
 import random
 
+import moonshot
 import pandas
 import pytest
 import torch
@@ -50,6 +51,13 @@ def test_the_smooth_ratio_is_refused_where_no_pass_would_serve_it(launch, capsys
     assert "ratio own, with 4 updates per rollout" in capsys.readouterr().out
     with pytest.raises(SettingError, match="ratio=smooth needs"):
         launch("--nvfp4=ratio=smooth", setting)
+
+
+def test_a_tokenizer_that_needs_remote_code_must_be_trusted(launch, tmp_path):
+    given = f"{MODEL}.tokenizer_path={moonshot.write_tokenizer(tmp_path)}"
+    with pytest.raises(SettingError, match=f"wrong token ids: set {MODEL}.trust_remote_code=True"):
+        launch(given)
+    assert settings(launch(given, f"{MODEL}.trust_remote_code=True"))
 
 
 def test_the_release_has_every_seam():

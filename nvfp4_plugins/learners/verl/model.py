@@ -17,6 +17,7 @@ from verl.utils.fs import copy_to_local
 from ... import record
 from ...errors import SettingError
 from ...models.layout import check_unquantized
+from ...models.remote_code import tokenizer_needs_remote_code
 from ...plugins.launch import Feature
 from .keys import ACTOR, MODEL, ROLLOUT, engine_key, override_key, plain
 
@@ -45,6 +46,7 @@ class Model:
 def read_model(config: Any) -> Model:
     stored = _load(config, "path")
     check_unquantized(stored)
+    _check_tokenizer(config)
     megatron, sglang = plain(config, f"{ACTOR}.strategy") == "megatron", plain(config, f"{ROLLOUT}.name") == "sglang"
     learner = stored if megatron else _fsdp_config(config, stored)
     shared = _changes(stored, learner)
@@ -65,6 +67,18 @@ def _load(config: Any, name: str) -> Any:
         return AutoConfig.from_pretrained(copy_to_local(path), trust_remote_code=trusted)
     except (OSError, ValueError, StrictDataclassError) as error:
         raise SettingError(f"the driver cannot read the config of {MODEL}.{name}={path}: {_one_line(error)}") from None
+
+
+def _check_tokenizer(config: Any) -> None:
+    if plain(config, trust := f"{MODEL}.trust_remote_code"):
+        return
+    path = plain(config, f"{MODEL}.tokenizer_path") or plain(config, f"{MODEL}.path")
+    try:
+        needed = tokenizer_needs_remote_code(copy_to_local(path))
+    except (OSError, ValueError) as error:
+        raise SettingError(f"the driver cannot read the tokenizer in {path}: {_one_line(error)}") from None
+    if needed:
+        raise SettingError(f"without its remote code, the tokenizer in {path} gives wrong token ids: set {trust}=True")
 
 
 def _one_line(error: Exception) -> str:
