@@ -44,7 +44,7 @@ LAYOUTS = {
     ],
 }
 MORE = {
-    "overlap": ["qwen3_moe", *OVERLAP, *RECOMPUTE],
+    "overlap": ["qwen3_moe", *OVERLAP, *RECOMPUTE, f"{ENGINE}.param_offload=True"],
     "context": ["qwen3_moe", f"{ENGINE}.context_parallel_size=2", f"{ENGINE}.param_offload=True"],
     "virtual stages": ["qwen3_moe", STAGES, f"{ENGINE}.virtual_pipeline_model_parallel_size=2", *RECOMPUTE],
     "glm4_moe": ["glm4_moe", *TENSOR, GROUPED, f"{OVERRIDE}.moe_router_bias_update_rate=0.01"],

@@ -60,6 +60,14 @@ def observe_strict(folder, name, family, *settings):
     seen["bits after an update"] = same_bits(trained, twin_scores(twin, ids))
     seen["holds the trained weights"], seen["gain"] = holder.holds(twin), (trained - got).mean().item()
 
+    if worker.engine.module[0].ddp_config.overlap_param_gather:
+        # In the trainer's order: it saves straight after an update, and syncs only then.
+        update(trained)
+        worker.save_checkpoint(str(early := folder / f"{name} early"), global_step=1)
+        sync(worker, holder)
+        twin = convert(load(early / "model/huggingface", folder / family), STRICT)
+        seen["saves every rank's update"], trained = holder.holds(twin), score(worker, ids, **warm)
+
     if not worker.engine.tf_config.moe_grouped_gemm:  # our stand-in for those linears has no sharded state
         worker.engine.checkpoint_mananager.use_dist_checkpointing = True
         worker.save_checkpoint(str(sharded := folder / f"{name} sharded"), global_step=1)

@@ -68,13 +68,17 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
             hide_beyond(logits, self._limit, parallel_state.get_tensor_model_parallel_rank() * logits.shape[-1])
         return super()._lm_head_logits_processor(logits, *arguments, **keywords)
 
+    @torch.no_grad()
+    def _gather_parameters(self) -> None:
+        """Under `overlap_param_gather`, other ranks' shards of a step would arrive only in the next forward pass."""
+        for chunk in self.module:
+            if chunk.ddp_config.overlap_param_gather:
+                load_megatron_model_to_gpu([chunk], load_grad=False)
+                chunk.start_param_sync(force_sync=True)
+
     def _state(self) -> State:
         load_megatron_model_to_gpu(self.module, load_grad=False)
-        for chunk in self.module:
-            # Or the other ranks' shards of the last step would arrive only in the next forward pass.
-            if chunk.ddp_config.overlap_param_gather:
-                with torch.no_grad():
-                    chunk.start_param_sync(force_sync=True)
+        self._gather_parameters()
         return self._twin_state
 
     def postprocess_micro_batch_func(
@@ -89,4 +93,5 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
         # verl saves no config beside Megatron's own format, and the config holds the plugins' records.
         if torch.distributed.get_rank() == 0:
             self.model_config.hf_config.save_pretrained(get_hf_model_checkpoint_path(local_path))
+        self._gather_parameters()
         super().save_checkpoint(local_path, *arguments, **keywords)
