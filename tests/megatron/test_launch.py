@@ -12,6 +12,7 @@ from tiny import QWEN3_30B_WIDTHS, QWEN35_35B_WIDTHS, tiny_config
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.learners.megatron import seams as megatron_seams
+from nvfp4_plugins.learners.megatron.settings import override_features
 from nvfp4_plugins.learners.verl import checkpoints, driver, job, seams
 from nvfp4_plugins.plugins.nvfp4 import Nvfp4
 from nvfp4_plugins.seams import missing_seams
@@ -55,7 +56,7 @@ def test_alignment_is_strict(launch, capsys):
         [f"{MODEL}.mtp.enable=True"],
         [f"+{OVERRIDE}.hidden_dropout=0.1"],
         [f"+{OVERRIDE}.moe_router_load_balancing_type=sinkhorn"],
-        [f"+{OVERRIDE}.rotary_base=5000"],
+        [f"+{OVERRIDE}.mscale_all_dim=0.7"],
         [f"{ENGINE}.sequence_parallel=False", f"{ENGINE}.tensor_model_parallel_size=2"],
         [f"{ENGINE}.tensor_model_parallel_size=2", f"{ENGINE}.context_parallel_size=4"],
         [f"{REF}.tensor_model_parallel_size=8", f"{ACTOR}.use_kl_loss=True"],
@@ -107,6 +108,16 @@ def test_a_change_to_one_sides_model_is_named(launch, capsys, setting):
     assert "distribution differ" not in capsys.readouterr().out
     launch(setting)
     assert re.search(rf"{re.escape(setting.lstrip('+'))} .* distribution differ", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["rotary_base", "beta_fast", "no_rope_freq", "qk_l2_norm", "layernorm_zero_centered_gamma",
+     "apply_residual_connection_post_layernorm", "share_embeddings_and_output_weights"],
+)  # fmt: skip
+def test_strict_ignores_no_override_of_the_architecture(name):
+    assert "blocks_strict" in {feature.kind for feature in override_features({name: 1}, "")}
+    assert not list(override_features({"apply_rope_fusion": True, "persist_layer_norm": True}, ""))
 
 
 def test_tensor_parallelism_must_leave_the_experts_whole(launch):

@@ -113,7 +113,8 @@ def test_a_rank_without_tokens_and_rows_that_are_left_over(weights, rows, used):
 @pytest.mark.parametrize(
     ("name", "value"),
     [("add_bias_linear", True), ("fp8", "e4m3"), ("expert_tensor_parallel_size", 2), ("moe_expert_capacity_factor", 1),
-     ("activation_func", torch.nn.functional.gelu), ("gated_linear_unit", False), ("delay_wgrad_compute", True)],
+     ("activation_func", torch.nn.functional.gelu), ("gated_linear_unit", False), ("delay_wgrad_compute", True),
+     ("moe_expert_rank_capacity_factor", 1.5)],
 )  # fmt: skip
 def test_what_a_models_own_config_switches_on_is_refused(weights, name, value):
     layer = moe_layer(weights)

@@ -39,6 +39,7 @@ _RULES: list[tuple[str, Any, Kind]] = [
     ("moe_latent_size", None, "other_experts"),
     ("moe_mlp_glu_interleave_size", None, "other_experts"),
     ("moe_expert_capacity_factor", None, "other_experts"),
+    ("moe_expert_rank_capacity_factor", None, "other_experts"),
     ("moe_megakernel_backend", None, "other_expert_kernels"),
     ("moe_ncclep_zero_copy", False, "other_expert_kernels"),
     ("moe_single_grouped_weight", False, "other_expert_kernels"),
@@ -63,12 +64,15 @@ _STRICT_RULES: list[tuple[str, Any]] = [
     ("fine_grained_activation_offloading", False),
     ("defer_embedding_wgrad_compute", False),
     ("gtp_weight_remat_size", 1),
+    ("hybrid_context_parallel", False),
 ]
 _OFFLOADED = ("expert_fc1", "moe_act", "fused_group_mlp")
 # The starts of the fields that change what the model computes. The sampler reads these from `config.json`.
 _ARCHITECTURE = (
     *("rotary_", "rope_", "yarn_", "position_embedding_type", "seq_len_interpolation_factor"),
-    *("layernorm_epsilon", "softmax_scale", "window_size", "moe_input_jitter_eps"),
+    *("no_rope_freq", "mscale", "beta_fast", "beta_slow", "original_max_position_embeddings"),
+    *("layernorm_epsilon", "layernorm_zero_centered_gamma", "qk_l2_norm", "apply_residual_connection_post_layernorm"),
+    *("softmax_scale", "softmax_type", "window_", "share_embeddings_and_output_weights", "moe_input_jitter_eps"),
     *(f"moe_router_{name}" for name in ("topk", "pre_softmax", "score_function", "num_groups", "group_topk", "force_")),
 )
 
