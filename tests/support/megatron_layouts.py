@@ -6,7 +6,7 @@ import functools
 
 import megatron_host  # noqa: F401
 import torch
-from helpers import DEVICE, GPU, relative_error, same_bits
+from helpers import DEVICE, relative_error, same_bits
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -179,9 +179,10 @@ def nudge(model):
 
 def check(ranks, settings):
     """`ranks` has each rank's result of `compare`."""
-    # Ranks exchange the gradients of routed rows and of latents in BF16, where one rank adds them up in FP32.
-    bound = 0.01 if "ep" in settings or settings.get("family") in LATENT_FAMILIES else 0.005
-    bound *= 2 if GPU else 1  # whose kernels round more often in the backward pass
+    # Routed rows and shared latents add a BF16 rounding to the activations' gradients. Every later rounding of the
+    # backward pass then falls differently, so these layouts miss the goal of 0.5%.
+    latents_cross = settings.get("family") in LATENT_FAMILIES and {"tp", "cp"} & settings.keys()
+    bound = 0.008 if "ep" in settings or latents_cross else 0.005
     print(ranks)
     assert any(seen["equal"] for seen in ranks)
     for seen in ranks:
