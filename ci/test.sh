@@ -1,14 +1,33 @@
 #!/usr/bin/env bash
 # Sets itself up and runs a suite, by default those that `all` lists below. Further arguments go to pytest.
 # Usage: ci/test.sh [SUITE] [PYTEST ARGUMENTS]. docs/development.md lists the suites.
+# With a path or -k, only the tests that it names run.
 # GPU suites that are named together run side by side, and gpu-all runs them all with the quickstart.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source ci/settings.sh
-suite=${1:-all}
-shift || true
+suite=all
+[[ ${1:--} == -* || $1 == tests/* ]] || { suite=$1 && shift; }
+path= selection=
+for argument in "$@"; do
+  [[ $argument != tests/* ]] || path=$argument
+  [[ $argument != -k* ]] || selection=1
+done
 
-isolated() { HF_HUB_OFFLINE=1 ci/loopback.sh "$bin/python" -m pytest "$@"; }
+tolerant() {
+  local status=0
+  "$@" || status=$?
+  # A suite has several runs of pytest, and -k need not match in each. pytest then exits with 5.
+  [[ $status == 5 && $selection && ! $path ]] || return $status
+}
+isolated() { HF_HUB_OFFLINE=1 tolerant ci/loopback.sh "$bin/python" -m pytest "$@"; }
+# The tests of the package alone start no server, and those of installing need the package index.
+online() { OMP_NUM_THREADS=1 tolerant "$bin/pytest" "$@"; }
+lint() {
+  "$bin/ruff" check .
+  "$bin/ruff" format --check .
+  "$bin/lint-imports" --no-cache --no-logo
+}
 usual() { OMP_NUM_THREADS=1 isolated -m "not extended" "$@"; }
 use_gpu() {
   nvidia-smi -L >/dev/null 2>&1 || { echo "ci/test.sh: this suite needs a GPU" >&2 && exit 1; }
@@ -18,25 +37,46 @@ use_gpu() {
   mkdir -p outputs && exec 8>>outputs/gpu.lock && flock --shared 8
 }
 
+if [[ $path && $suite != gpu* && $suite != quickstart && $suite != blackwell ]]; then
+  IFS=/ read -r _ folder _ <<<"$path"
+  case $suite:$folder in
+    extended:vllm | extended:verl) use extended ;;
+    all:kernels | fast:*) use core ;;
+    all:vllm) use verl ;;
+    all:* | extended:*) use "$folder" ;;
+    latest:sglang) use latest-sglang ;;
+    *) use "$suite" ;;
+  esac
+  [[ $suite != pretrained && $folder != pretrained ]] || "$bin/python" tests/support/pretrained.py
+  [[ $suite == extended ]] && marks=extended || marks="not extended"
+  [[ $folder == core ]] && runner=online || runner=isolated
+  OMP_NUM_THREADS=1 $runner -m "$marks" "$@"
+  exit
+fi
+
 case $suite in
   all)
     for name in core verl openrlhf sglang vendors megatron megatron-latest; do ci/env.sh $name >/dev/null; done
     # A host's start-up mostly keeps one core busy, so two run side by side.
     log=$(mktemp) status=0
-    ci/test.sh verl >"$log" 2>&1 &
-    for name in core openrlhf sglang vendors megatron; do ci/test.sh $name || status=1; done
+    ci/test.sh verl "$@" >"$log" 2>&1 &
+    for name in core openrlhf sglang vendors megatron; do ci/test.sh $name "$@" || status=1; done
     wait $! || status=1
     cat "$log" && rm "$log"
     exit $status
     ;;
+  fast)
+    use core
+    lint
+    slow=(tests/core/test_{kernels_compile,diagnose,doctor,two_ranks,packaging,export_safety}.py)
+    online -n 2 -m "not extended" tests/core "${slow[@]/#/--ignore=}" "$@"
+    ;;
   core)
     use core
-    "$bin/ruff" check .
-    "$bin/ruff" format --check .
-    "$bin/mypy"
-    export OMP_NUM_THREADS=1
-    "$bin/pytest" -n 2 -m "not extended" tests/core "$@"
-    "$bin/pytest" -n 2 tests/kernels "$@"
+    [[ $selection ]] || lint
+    [[ $selection ]] || "$bin/mypy"
+    online -n 2 -m "not extended" tests/core "$@"
+    online -n 2 -m "not extended" tests/kernels "$@"
     ;;
   verl)
     use verl
@@ -67,7 +107,8 @@ case $suite in
   extended)
     export OMP_NUM_THREADS=1
     use core
-    "$bin/pytest" -m extended tests/core "$@"
+    online -m extended tests/core "$@"
+    online -m extended tests/kernels "$@"
     use extended
     isolated -m extended tests/vllm tests/verl "$@"
     use openrlhf
