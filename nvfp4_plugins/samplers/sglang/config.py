@@ -21,6 +21,7 @@ from ...sequences import KEY_TILE
 from . import seams
 
 logger = logging.getLogger("sglang.nvfp4_plugins")
+_DEFAULT_WINDOW_RATIOS = (0.8, None)  # of SGLang 0.5 and 1.0
 
 
 class Nvfp4Config(QuantizationConfig):
@@ -128,6 +129,8 @@ def _configure(arguments: Any) -> None:
         arguments.kv_cache_dtype = "auto"
         # Our attention has one page table for all layers, so those with a window keep their earlier keys too.
         arguments.disable_hybrid_swa_memory = True
+        if arguments.swa_full_tokens_ratio not in _DEFAULT_WINDOW_RATIOS:
+            logger.warning("nvfp4: swa_full_tokens_ratio has no effect, as strict keeps every key in every layer")
         if has_delta_nets(config):
             # With pages of 64 tokens, SGLang's prefix cache takes states that only its own kernels write.
             logger.warning("nvfp4: strict delta nets run text only, and without SGLang's radix cache")
