@@ -14,6 +14,7 @@ from ..checkpoints.published import read_published, remove_quantization
 from ..checkpoints.tensors import Located
 from ..errors import SettingError
 from ..models.loading import load_config, load_skeleton
+from ..models.remote_code import tokenizer_needs_remote_code
 from .destination import copy_companions, write_json, write_shards
 from .source import companions, locate
 from .weights import release_memory
@@ -54,6 +55,12 @@ class Masters:
         before = config["model_type"]
         remove_quantization(config)
         write_json(folder / "config.json", config)
-        if before == (after := config["model_type"]):
-            return []
-        return [f"Its config.json names {after} for {before}, so that transformers loads it without remote code."]
+        lines = []
+        if before != (after := config["model_type"]):
+            lines += [f"Its config.json names {after} for {before}, so that transformers loads it without remote code."]
+        if tokenizer_needs_remote_code(str(folder)):
+            lines += [
+                "Its tokenizer gives wrong token ids without trust_remote_code. Outside training with nvfp4-plugins, "
+                "that setting also needs a transformers later than 5.9, such as 5.15."
+            ]
+        return lines

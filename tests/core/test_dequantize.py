@@ -5,6 +5,7 @@ import json
 import re
 import sys
 
+import moonshot
 import pytest
 import torch
 import transformers
@@ -75,6 +76,12 @@ def test_a_partial_block_keeps_the_block_size_of_the_config(tmp_path):
     assert differing(ours, theirs) == [] and ours.keys() == {name for name in stored if "_scale_inv" not in name}
     name = "model.layers.0.self_attn.kv_a_proj_with_mqa.weight"
     assert len(ours[name]) == 24 and not torch.equal(ours[name], expected(name, 12))
+
+
+def test_a_tokenizer_that_needs_remote_code_is_kept_and_named(tmp_path, capsys):
+    checkpoint = moonshot.write_tokenizer(publish(tmp_path / "in", FP8, as_fp8, "deepseek_v3"))
+    assert (dequantize(checkpoint, tmp_path / "out") / "tokenization_moonshot.py").is_file()
+    assert "wrong token ids without trust_remote_code" in capsys.readouterr().out
 
 
 def test_other_files_are_kept_and_kimi_loads_without_remote_code(tmp_path):

@@ -3,10 +3,13 @@
 import base64
 import json
 
-TEXT, IDS = "aB[EOT]", [97, 66, 260]
+TEXT, IDS = "aB[EOT]", [10, 11, 17]
 """The ranks merge "aB", but the pattern starts a word at each capital. One id before [EOT] has no token."""
-_SPECIAL = {257: "[BOS]", 258: "[EOS]", 260: "[EOT]", 261: "[UNK]"}
+_RANKS = [*"0123456789", "a", "B", "aB", "<"]
+_SPECIAL = {14: "[PAD]", 15: "[EOS]", 17: "[EOT]", 18: "[UNK]"}
 _CODE = """
+import base64
+import pathlib
 import re
 
 from transformers import PreTrainedTokenizer
@@ -14,10 +17,11 @@ from transformers import PreTrainedTokenizer
 
 class TikTokenTokenizer(PreTrainedTokenizer):
     vocab_files_names = {"vocab_file": "tiktoken.model"}
-    vocab_size = 262
+    vocab_size = 19
 
     def __init__(self, vocab_file, **settings):
-        self.ids = {chr(byte): byte for byte in range(256)} | {"aB": 256, "[259]": 259}
+        ranks = pathlib.Path(vocab_file).read_text().split()[::2]
+        self.ids = {base64.b64decode(token).decode(): rank for rank, token in enumerate(ranks)} | {"[16]": 16}
         self.ids |= {str(token): index for index, token in settings["added_tokens_decoder"].items()}
         super().__init__(**settings)
 
@@ -33,17 +37,20 @@ class TikTokenTokenizer(PreTrainedTokenizer):
 
     def _convert_id_to_token(self, index):
         return next(token for token, own in self.ids.items() if own == index)
+
+    def convert_tokens_to_string(self, tokens):
+        return "".join(tokens)
 """
 
 
 def write_tokenizer(folder):
-    ranks = [*(bytes([byte]) for byte in range(256)), b"aB"]
-    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(ranks))
+    lines = (f"{base64.b64encode(token.encode()).decode()} {rank}\n" for rank, token in enumerate(_RANKS))
     settings = {
         "tokenizer_class": "TikTokenTokenizer",
         "auto_map": {"AutoTokenizer": ["tokenization_moonshot.TikTokenTokenizer", None]},
         "added_tokens_decoder": {index: {"content": token, "special": True} for index, token in _SPECIAL.items()},
-        "bos_token": "[BOS]",
+        "chat_template": "{% for m in messages %}" + TEXT + "{{ m.content }}{% endfor %}",
+        "pad_token": "[PAD]",
         "eos_token": "[EOS]",
         "unk_token": "[UNK]",
     }

@@ -1,31 +1,37 @@
 """Whole verl runs on the families that the quickstart's model does not stand for."""
 
+import json
 import runpy
 
+import moonshot
 import pytest
 import transformers
 from helpers import ROOT
 from runs import IN_ONE_PROCESS, MODEL, ROLLOUT, train
 from tiny import DEEPSEEK_CODE, tiny_model
 
-DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
-
 
 @pytest.mark.extended
 @pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "gpt_oss"])
-def test_a_family_trains_with_no_gap(tmp_path, family):
-    """As published, DeepSeek-V3's config names remote code, which this run would fail to find."""
+def test_a_family_trains_with_no_gap(tmp_path, monkeypatch, family):
+    """DeepSeek-V3 has Kimi-K2's form: remote code for its tokenizer, and for its model, where the files are missing."""
     changes = {"gpt_oss": {"sliding_window": 2}, "deepseek_v3": {"auto_map": DEEPSEEK_CODE}}.get(family, {})
     tiny_model(family, vocab_size=32, **changes).save_pretrained(tmp_path / family)
-    task = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
-    task["TOKENS"].extend(["<|observation|>", "<|user|>", DEEPSEEK_END, "<"])  # verl looks for these
-    task["write_tokenizer"](tmp_path / family)
+    if family == "deepseek_v3":
+        monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+        config = moonshot.write_tokenizer(tmp_path / family) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "kimi_k2"}))
+    else:
+        task = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
+        task["TOKENS"].extend(["<|observation|>", "<|user|>", "<"])  # verl looks for these
+        task["write_tokenizer"](tmp_path / family)
     settings = f"{MODEL}.path={tmp_path / family}", IN_ONE_PROCESS, "trainer.total_training_steps=3"
     # verl's default, which is not installed and which strict does not need.
     flash = f"+{MODEL}.override_config.attn_implementation=flash_attention_2"
     run = train(tmp_path, *settings, flash, f"{MODEL}.trust_remote_code=True", "--nvfp4", "on_gap=warn")
     run.assert_trained(3)
     assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "alignment strict" in run.log
+    assert run.series("prompt_length/min") == [4] * 3  # 3 where transformers converts Kimi-K2's tokenizer
 
 
 @pytest.mark.extended

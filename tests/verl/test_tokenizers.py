@@ -13,9 +13,8 @@ from nvfp4_plugins.models import remote_code
 def test_a_trusted_tokenizer_runs_its_own_code(tmp_path, monkeypatch):
     def ids(trusted):
         tokenizer = hf_tokenizer(str(tmp_path), trust_remote_code=trusted)
-        tokenizer.chat_template = "{{ messages[0].content }}"
         builder = create_continuous_token_builder(tokenizer, hf_model_type=remote_code.FAMILY)
-        return builder.build_initial_tokens([{"role": "user", "content": moonshot.TEXT}])
+        return builder.build_initial_tokens([{"role": "user", "content": "7"}])[:-1]
 
     moonshot.write_tokenizer(write_config(tmp_path, "Moonlight"))
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
