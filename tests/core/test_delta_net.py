@@ -73,9 +73,13 @@ def test_other_delta_nets_rule_strict_out(changes, reason):
 
 @pytest.mark.parametrize(
     ("engine", "arguments", "reason"),
-    [("sglang", {}, "the sampler is SGLang"), ("vllm", {"kv_cache_dtype": "fp8"}, "kv_cache_dtype=fp8")],
+    [
+        ("sglang", {"enable_hierarchical_cache": True}, "enable_hierarchical_cache=True"),
+        ("vllm", {"kv_cache_dtype": "fp8"}, "kv_cache_dtype=fp8"),
+    ],
 )
 def test_what_has_no_cache_for_delta_nets_resolves_to_experts_by_name(engine, arguments, reason):
+    assert align(ExecutionSpec(), tiny_config("qwen3_next"), engine_features(engine, {}, {}))[0].alignment == "strict"
     features = engine_features(engine, arguments, {})
     spec, lines = align(ExecutionSpec(), tiny_config("qwen3_next"), features)
     assert spec.alignment == "experts" and f"strict is ruled out, as {reason}" in lines[0]
