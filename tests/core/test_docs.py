@@ -35,3 +35,5 @@ def test_commands_exist_and_parse(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[2:] if f"(docs/{page.name}" not in readme] == []
+    index = (ROOT / "docs/README.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[2:] if f"({page.name})" not in index] == ["README.md"]
