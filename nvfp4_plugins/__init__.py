@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0.dev0"
 __all__ = ["ExecutionSpec", "convert", "experts", "pack_experts", "quantize"]
 
-# Hosts import our entry points in every process, with or without the flag, so nothing heavy loads here.
+# Frameworks import our entry points in every process, even without the flag, so these names are imported lazily.
 _HOMES = {
     "ExecutionSpec": ".spec",
     "convert": ".models.convert",

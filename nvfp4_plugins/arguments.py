@@ -15,11 +15,13 @@ PROMPTS_HELP = ".parquet, .jsonl, .json or .txt (default: built-in prompts)"
 
 
 def local_path(text: str) -> Path:
-    """The shell leaves the tilde of `--json=~/report.json` as it is."""
+    """Converts an argument to a path and expands `~`, which the shell leaves alone in `--json=~/report.json`."""
     return Path(os.path.expanduser(text))
 
 
 def within(kind: type, low: float, high: float) -> Callable[[str], Any]:
+    """Returns an argparse type that accepts a number of type `kind` from `low` to `high`, inclusive."""
+
     def parse(text: str) -> Any:
         if not low <= (value := kind(text)) <= high:
             raise argparse.ArgumentTypeError(f"{text} is not between {low:g} and {high:g}")
@@ -30,7 +32,7 @@ def within(kind: type, low: float, high: float) -> Callable[[str], Any]:
 
 
 def read_spec(pairs: Iterable[str], base: ExecutionSpec | None = None) -> ExecutionSpec:
-    """From the values of `--nvfp4`."""
+    """Builds a spec from the KEY=VALUE pairs of `--nvfp4`. Raises SettingError for an unknown key or a bad value."""
     options = parse_options("--nvfp4", pairs)
     for key in options.keys() - set(OPTIONS):
         raise unknown("--nvfp4 key", key, OPTIONS)
@@ -43,7 +45,10 @@ def spec_files(pairs: Iterable[str]) -> list[Path]:
 
 
 def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | None]) -> None:
-    """Fails early if an output file, given by its option, cannot be written or would replace an input or another."""
+    """Raises SettingError if an output file cannot be written, or would overwrite an input or another output.
+
+    `outputs` maps each option to its file. Commands call this first, so that a bad path wastes no work.
+    """
     taken = {_identity(path): f"the input {path}" for path in inputs if path}
     for flag, path in outputs.items():
         if path is None:
@@ -61,7 +66,7 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | No
 
 
 def _identity(path: Path) -> object:
-    """Equal for two names of one file, through symbolic and hard links."""
+    """Returns a key that is equal for all names of one file, including symbolic and hard links."""
     with contextlib.suppress(OSError):
         status = path.stat()
         return status.st_dev, status.st_ino
@@ -69,7 +74,7 @@ def _identity(path: Path) -> object:
 
 
 def write_output(path: Path, text: str) -> None:
-    """Writes a report. A file name in the text may hold bytes that are not UTF-8."""
+    """Writes a report as UTF-8, escaping undecodable bytes in file names. Raises SettingError if the write fails."""
     try:
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:

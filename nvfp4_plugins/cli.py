@@ -21,7 +21,7 @@ BF16 = "bf16"
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """One line, without the usage text before it."""
+        """Reports a usage error in one line, without argparse's usage text."""
         self.exit(2, f"nvfp4: error: {message} (see `{self.prog} --help`)\n")
 
 
@@ -104,6 +104,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _side_spec(recorded: ExecutionSpec | None, both: list[str], own: list[str]) -> ExecutionSpec | None:
+    """Resolves the learner's or the sampler's spec from the shared options and its own. None means stock BF16."""
     for given in (own, both):
         if BF16 in given and len(given) > 1:
             raise SettingError(f"{BF16} is the hosts' own code and takes no KEY=VALUE beside it")
@@ -147,6 +148,7 @@ def _diagnose(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status: 1 if a check fails, 2 for a reported error, 130 if interrupted."""
     arguments = _parser().parse_args(argv)
     try:
         return arguments.run(arguments)

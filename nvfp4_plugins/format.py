@@ -25,6 +25,7 @@ class QuantizedTensor(NamedTuple):
 
     @classmethod
     def empty(cls, shape: Sequence[int], device: torch.device | None = None) -> "QuantizedTensor":
+        """Allocates uninitialized storage for a tensor of shape [..., K]."""
         *lead, k = shape
         return cls(
             torch.empty(*lead, k // 2, dtype=torch.uint8, device=device),
@@ -33,7 +34,7 @@ class QuantizedTensor(NamedTuple):
         )
 
     def block_values(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Code times block scale, which is exact in BF16 and wider."""
+        """Returns code * block scale as [..., K], without the outer scale. The result is exact in BF16 and wider."""
         values = torch.tensor(E2M1_VALUES, dtype=dtype, device=self.codes.device)
         values = torch.cat([values, -values])
         pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], -1)
@@ -41,6 +42,7 @@ class QuantizedTensor(NamedTuple):
         return blocks.mul_(self.block_scales.to(dtype).unsqueeze(-1)).flatten(-2)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Returns the values as [..., K], computed in FP32 and then cast to `dtype`."""
         return (self.block_values() * self.outer_scale.unsqueeze(-1)).to(dtype)
 
 
@@ -59,7 +61,7 @@ class PackedWeight(NamedTuple):
 
     @classmethod
     def empty(cls, shape: Sequence[int], device: torch.device | None = None) -> "PackedWeight":
-        """Only the padding is set."""
+        """Allocates storage for [E, N, K]. The padding is zero, and the rest is left for the caller to fill."""
         experts, n, k = shape
         new = torch.zeros if n % TILE_ROWS or k % TILE_VALUES else torch.empty
         tiles = experts, -(-n // TILE_ROWS), -(-k // TILE_VALUES), TILE_ROWS
@@ -71,6 +73,8 @@ class PackedWeight(NamedTuple):
 
     @classmethod
     def tiled(cls, weight: QuantizedTensor) -> "PackedWeight":
+        """Rearranges a row-major quantized [E, N, K] into tiles."""
+
         def tile(part: Tensor, width: int) -> Tensor:
             padded = torch.nn.functional.pad(part, (0, -part.shape[2] % width, 0, -part.shape[1] % TILE_ROWS))
             return padded.unflatten(2, (-1, width)).unflatten(1, (-1, TILE_ROWS)).transpose(2, 3).contiguous()
@@ -79,7 +83,7 @@ class PackedWeight(NamedTuple):
         return cls(tile(weight.codes, TILE_VALUES // 2), scales, weight.outer_scale)
 
     def expert(self, index: int, k: int) -> QuantizedTensor:
-        """The inverse of `tiled`, for one expert."""
+        """Returns one expert as a row-major [N, K], undoing `tiled`. `k` is the width without padding."""
         n = self.outer_scale.shape[1]
         codes, scales = (part[index].transpose(1, 2).flatten(2).flatten(0, 1)[:n] for part in self[:2])
         scales = scales[:, : k // BLOCK].view(torch.float8_e4m3fn)
@@ -87,21 +91,25 @@ class PackedWeight(NamedTuple):
 
 
 Weight = PackedWeight | Tensor
-"""An expert weight as a sampler holds it: packed, or BF16 in the layers that stay so."""
+"""An expert weight as a sampler holds it: packed, or a BF16 tensor in the layers that are not quantized."""
 
 
 def experts_and_rows(weight: Weight) -> tuple[int, int]:
+    """Returns E and N of a weight of shape [E, N, K]."""
     experts, rows = (weight.outer_scale if isinstance(weight, PackedWeight) else weight).shape[:2]
     return experts, rows
 
 
 def named_parts(weight: Weight) -> dict[str, Tensor]:
+    """Returns the tensors that store a weight, by name: three if it is packed, and one if it is BF16."""
     return weight._asdict() if isinstance(weight, PackedWeight) else {"bf16": weight}
 
 
 def weight_parts(weight: Weight) -> list[Tensor]:
+    """Flattens a weight into a list of tensors, which a torch operator can take."""
     return list(named_parts(weight).values())
 
 
 def weight_from_parts(parts: list[Tensor]) -> Weight:
+    """Rebuilds a weight from the result of `weight_parts`."""
     return parts[0] if len(parts) == 1 else PackedWeight(*parts)

@@ -14,11 +14,11 @@ class SigmoidScores(NamedTuple):
     top_groups: int
     """Only this many groups of consecutive experts may be chosen from: those whose two best scores add up highest."""
     scale: float
-    """Of the weights, after they are renormalized."""
+    """Multiplies the routing weights, after any renormalization."""
 
 
 class Clamp(NamedTuple):
-    """gpt-oss's SwiGLU, `gate * sigmoid(alpha * gate) * (up + 1)`, with gate and the magnitude of up cut at `limit`."""
+    """gpt-oss's SwiGLU, `gate * sigmoid(alpha * gate) * (up + 1)`, with gate and |up| clamped to at most `limit`."""
 
     alpha: float
     limit: float
@@ -28,7 +28,7 @@ class ExpertExtras(NamedTuple):
     """What an expert layer may have beyond its two weights. It has both biases or neither."""
 
     gate_up_bias: Tensor | None = None
-    """[experts, 2I]: all of gate's, and then all of up's."""
+    """[experts, 2I], with the gate projection's biases before the up projection's."""
     down_bias: Tensor | None = None
     """[experts, H]"""
     clamp: Clamp | None = None
@@ -38,7 +38,7 @@ NO_EXTRAS = ExpertExtras()
 
 
 class Rotation(NamedTuple):
-    """What happens to queries and keys on their way into paged attention: a norm of each head, if any, then RoPE."""
+    """The steps that paged attention first applies to queries and keys: an optional RMSNorm per head, then RoPE."""
 
     cos: Tensor
     sin: Tensor
@@ -48,12 +48,12 @@ class Rotation(NamedTuple):
 
 
 class LatentRotation(NamedTuple):
-    """What happens on the way into a latent cache: the latent's norm, and RoPE on the ends of queries and key."""
+    """The steps that paged latent attention applies first: the latent's RMSNorm, and RoPE on queries and key."""
 
     cos: Tensor
     sin: Tensor
     interleaved: bool
-    """Whether RoPE pairs neighbours. They come out as two halves either way."""
+    """Whether RoPE pairs adjacent channels. The output is laid out as two halves either way."""
     norm: Tensor
     eps: float
 
@@ -86,19 +86,22 @@ class DeltaWeights(NamedTuple):
 
 
 class DeltaCache(NamedTuple):
-    """What one gated delta net remembers of each sequence. A sequence that starts reads none of it."""
+    """One gated delta net's recurrent state for each sequence. A new sequence ignores what its page holds."""
 
     pages: Tensor
-    """BF16 [pages, `delta_page_size`], with any stride between the pages. The bytes are the backend's own."""
+    """BF16 [pages, `delta_page_size`], with any stride between pages. The backend defines the layout of a page."""
     slots: Tensor
-    """int32 [sequences]: each one's page, or -1 if it need not be remembered."""
+    """int32 [sequences]: the page of each sequence, or -1 if its state need not be kept."""
 
 
 def delta_head_page_size(size: int) -> int:
-    """In BF16 values: the FP32 state, and a chunk's FP32 decays, keys, residuals and triangular inverse."""
+    """Returns one head's size in a page, counted in BF16 values.
+
+    It holds the FP32 state, and a chunk's FP32 decays, keys, residuals and triangular inverse.
+    """
     return 2 * size * size + DELTA_CHUNK * (2 + 2 * size + DELTA_CHUNK)
 
 
 def delta_page_size(heads: int, size: int, channels: int, taps: int) -> int:
-    """In BF16 values: each head's part, and then the convolution's last inputs."""
+    """Returns a page's size in BF16 values: all heads, followed by the convolution's last inputs."""
     return heads * delta_head_page_size(size) + taps * channels

@@ -1,18 +1,18 @@
-"""The 8-bit KV cache in an engine's pages.
+"""The layout of the 8-bit KV cache within an inference engine's pages.
 
-The engine allocates and counts a BF16 cache with narrower heads, and moves whole pages only. Within a page, one head's
-keys are the codes of all its tokens and then their scales, and so are its values.
+The engine allocates what it takes for a BF16 cache with narrower heads, and only ever moves whole pages. Within a page,
+a head's keys are stored as the codes of all tokens followed by their scales. Its values are stored likewise.
 """
 
 import torch
 from torch import Tensor
 
 _ALIGNMENT = 16
-"""Of a token's codes, in bytes."""
+"""Each token's codes are padded to a multiple of this many bytes."""
 
 
 def stored_head_size(head_size: int) -> int:
-    """The BF16 values whose bytes hold one token's codes and scale."""
+    """Returns the head size to report to the engine: the number of BF16 values that fit a token's codes and scale."""
     return -(-head_size // _ALIGNMENT) * _ALIGNMENT // 2 + 1
 
 

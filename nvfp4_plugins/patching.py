@@ -1,4 +1,4 @@
-"""Applies the files of `patches/` to the installed hosts, and takes them back."""
+"""Applies the diffs in `patches/` to the installed OpenRLHF, SGLang and vLLM, and reverts them."""
 
 import os
 import re
@@ -17,7 +17,7 @@ HOSTS = {
     "sglang": "our method when SGLANG_PLUGINS leaves it out",
     "vllm": "our method when VLLM_PLUGINS leaves it out, and checked weight updates through vLLM's own endpoints",
 }
-"""With what each one lacks while it is unpatched."""
+"""The packages that have patches, each with the feature that it lacks while unpatched."""
 
 State = Literal[
     "applied",
@@ -30,13 +30,15 @@ State = Literal[
 
 
 class Hunk(NamedTuple):
+    """One hunk of a unified diff. Each field is a pair: before the patch, and after it."""
+
     starts: tuple[int, int]
-    """Before the patch and after it, counted from 0."""
+    """The first line, counted from 0."""
     lines: tuple[list[bytes], list[bytes]]
 
 
 def installed_release(package: str) -> str | None:
-    """Without a local part, such as +cu129."""
+    """Returns a package's version without a local part such as +cu129, or None if it is not installed."""
     try:
         return version(package).partition("+")[0]
     except PackageNotFoundError:
@@ -44,6 +46,7 @@ def installed_release(package: str) -> str | None:
 
 
 def releases(host: str) -> list[str]:
+    """Lists the releases of a package for which there is a patch."""
     return sorted(path.stem.partition("-")[2] for path in FOLDER.glob(f"{host}-*.patch"))
 
 
@@ -62,7 +65,7 @@ def _read(host: str) -> dict[Path, list[Hunk]]:
 
 
 def _rewritten(text: bytes, hunks: list[Hunk], *, backward: bool) -> bytes | None:
-    """None unless every hunk fits at its own line."""
+    """Applies or reverts the hunks. Returns None unless each one matches at exactly its own line."""
     lines = text.splitlines(True)
     for hunk in reversed(hunks):
         found = slice(hunk.starts[backward], hunk.starts[backward] + len(hunk.lines[backward]))
@@ -73,7 +76,7 @@ def _rewritten(text: bytes, hunks: list[Hunk], *, backward: bool) -> bytes | Non
 
 
 def _plan(host: str, *, backward: bool) -> dict[Path, bytes] | None:
-    """The new text of each file that is not yet as asked. None if a file is neither patched nor the release's."""
+    """Returns the new text of each file that must change, or None if a file is neither patched nor original."""
     plan = {}
     for path, hunks in _read(host).items():
         text = path.read_bytes() if path.exists() else b""
@@ -86,6 +89,7 @@ def _plan(host: str, *, backward: bool) -> dict[Path, bytes] | None:
 
 
 def state(host: str) -> State:
+    """Tells whether the installed package is patched, by comparing its files with the patch."""
     if (release := installed_release(host)) is None:
         return "not installed"
     if release not in releases(host):
@@ -102,7 +106,10 @@ def is_applied(host: str) -> bool:
 
 
 def change(hosts: Iterable[str], *, revert: bool) -> list[str]:
-    """Changes all of the hosts or none, and completes a change that was killed. Returns those that it changed."""
+    """Patches or reverts the packages, finishing any interrupted change, and returns the names of those changed.
+
+    If one of them cannot be changed, raises SettingError and leaves all of them as they were.
+    """
     plan: dict[Path, bytes] = {}
     changed = []
     for host in hosts:
@@ -122,7 +129,7 @@ def change(hosts: Iterable[str], *, revert: bool) -> list[str]:
 
 
 def _replace_all(plan: dict[Path, bytes]) -> None:
-    """Installers share files between environments by hard links, so nothing is written in place."""
+    """Replaces all files or none. None is written in place, since installers hard-link files across environments."""
     originals, done = {path: path.read_bytes() for path in plan}, []
     try:
         for path, text in plan.items():

@@ -1,4 +1,4 @@
-"""The ranks that share one sampler."""
+"""Collectives and shape checks for the tensor-parallel ranks of one sampler."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from .errors import SettingError
 
 
 def check_heads(config: Any, ranks: int) -> None:
-    """Raises unless each of `ranks` tensor-parallel ranks can hold whole attention heads and the KV heads they read."""
+    """Raises SettingError unless each of `ranks` ranks can hold whole attention heads and the KV heads they read."""
     text = config.get_text_config()
     heads = text.num_attention_heads
     kv_heads = getattr(text, "num_key_value_heads", None) or heads
@@ -25,7 +25,7 @@ def check_heads(config: Any, ranks: int) -> None:
 
 
 class Ranks:
-    """An engine's tensor-parallel group, which has one interface in vLLM and SGLang, or a lone rank."""
+    """Wraps vLLM's or SGLang's tensor-parallel group, which have the same interface. No group means a single rank."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
@@ -33,21 +33,21 @@ class Ranks:
         self.size: int = group.world_size if group else 1
 
     def share(self, count: int) -> range:
-        """This rank's part of `count` things. The first ranks take what does not divide."""
+        """Returns this rank's range out of `count` items. The first ranks take one more if there is a remainder."""
         each, spare = divmod(count, self.size)
         first = self.rank * each + min(self.rank, spare)
         return range(first, first + each + (self.rank < spare))
 
     def merge(self, part: Tensor) -> Tensor:
-        """For tensors whose every element is zero on all ranks but one, so that their sum rounds nothing."""
+        """All-reduces `part`. Each element must be nonzero on at most one rank, so that the sum is exact."""
         return self._group.all_reduce(part)
 
     def join(self, part: Tensor) -> Tensor:
-        """Concatenates the ranks' parts along the last dimension."""
+        """All-gathers the ranks' parts along the last dimension."""
         return part if self.size == 1 else self._group.all_gather(part, -1)
 
     def first(self, text: str | None) -> str | None:
-        """The first rank's text that is not None. Every rank must call it."""
+        """Returns the text of the lowest rank that has one, or None. This is a collective: every rank must call it."""
         texts: list[str | None] = [text] * self.size
         if self.size > 1:
             torch.distributed.all_gather_object(texts, text, group=self._group.cpu_group)

@@ -1,4 +1,4 @@
-"""The record of a spec in a model's config, which `config.json` carries into every checkpoint."""
+"""Stores a spec in a model's config, so that `config.json` carries it into every checkpoint and export."""
 
 import copy
 from collections.abc import Mapping
@@ -10,19 +10,21 @@ from .spec import ExecutionSpec
 KEY = "nvfp4"
 FORMAT_VERSION = 1
 METHOD = "nvfp4_plugins"
-"""The name of the engines' quantization method that runs what the record says."""
+"""The name of our quantization method in vLLM and SGLang. It runs the spec that the config records."""
 STRICT_ARCHITECTURE = "Nvfp4StrictForCausalLM"
 """The name of the model class that engines run under strict alignment."""
 HYBRID_ARCHITECTURE = "Nvfp4StrictHybridForCausalLM"
-"""The same, for a model with delta nets."""
+"""The name of the strict model class for models with gated delta nets."""
 EXPORT_VERSION = 1
 
 
 def make_record(spec: ExecutionSpec) -> dict[str, Any]:
+    """Builds the config's `nvfp4` entry for a spec."""
     return {"version": FORMAT_VERSION, "spec": spec.to_dict()}
 
 
 def read_record(record: object) -> ExecutionSpec:
+    """Parses the config's `nvfp4` entry. Raises SettingError if it is malformed or of another format version."""
     if not isinstance(record, Mapping) or "spec" not in record:
         raise SettingError(f"the {KEY!r} entry of the model's config holds no spec: restore or remove it")
     if record.get("version") != FORMAT_VERSION:
@@ -37,20 +39,25 @@ def recorded_spec(config: Any) -> ExecutionSpec | None:
 
 
 def make_mark(spec: ExecutionSpec) -> dict[str, Any]:
-    """An export's `quantization_config`. An engine without the plugin stops at the method's name."""
+    """Builds an export's `quantization_config`. Engines without the plugin reject its unknown `quant_method`."""
     return {"quant_method": METHOD, "version": EXPORT_VERSION, "spec": spec.to_dict()}
 
 
 def is_mark(mark: object) -> bool:
+    """Whether a `quantization_config` was written by `make_mark`."""
     return isinstance(mark, Mapping) and mark.get("quant_method") == METHOD
 
 
 def is_export(config: Any) -> bool:
+    """Whether a transformers config belongs to a checkpoint that `nvfp4 export` packed."""
     return is_mark(getattr(config, "quantization_config", None))
 
 
 def check_mark(mark: Mapping[str, Any], spec: ExecutionSpec) -> None:
-    """Raises unless the export is the policy that `spec` describes. Alignment and kernels are the engine's choice."""
+    """Raises SettingError unless an export's `quantization_config` describes the same policy as `spec`.
+
+    The engine may still choose its own `alignment` and `tensor_cores`, and may turn on the 8-bit KV cache.
+    """
     if mark.get("version") != EXPORT_VERSION:
         raise SettingError(f"the export has format version {mark.get('version')!r}: upgrade nvfp4-plugins")
     exported = ExecutionSpec.from_dict(mark.get("spec"))
@@ -63,7 +70,7 @@ def check_mark(mark: Mapping[str, Any], spec: ExecutionSpec) -> None:
 
 
 def as_trained(config: Any) -> Any:
-    """For an export, the config of the model that it was made from. Any other config is returned as it is."""
+    """Returns the config of the model that an export was made from. Any other config is returned unchanged."""
     if not is_export(config):
         return config
     check_mark(config.quantization_config, recorded_spec(config) or ExecutionSpec())

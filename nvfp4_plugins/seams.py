@@ -1,4 +1,4 @@
-"""The places where an adapter attaches to a host."""
+"""Checks and wraps patch points: the attributes of a framework or engine that an adapter relies on."""
 
 import functools
 import pkgutil
@@ -10,7 +10,7 @@ from .errors import SettingError
 
 
 def missing_seams(seams: Iterable[str]) -> list[str]:
-    """Each seam is `module:attribute.attribute`."""
+    """Returns the patch points that do not resolve, each with its error. They are written `module:name.name`."""
     missing = []
     for seam in seams:
         try:
@@ -21,12 +21,13 @@ def missing_seams(seams: Iterable[str]) -> list[str]:
 
 
 def require_seams(host: str, releases: Sequence[str], seams: Iterable[str]) -> None:
+    """Raises SettingError, naming the supported `releases`, if the package `host` lacks one of the patch points."""
     if missing := missing_seams(seams):
         raise SettingError(f"{host} {version(host)} lacks {'; '.join(missing)}: install {host} {' or '.join(releases)}")
 
 
 def wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Puts a function in the place of a host's. It gets the host's function, and then that one's arguments."""
+    """Returns a decorator that replaces `owner.name`. The wrapper is called with the original, then its arguments."""
 
     def install(wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)

@@ -1,4 +1,4 @@
-"""Where the sequences of a flat batch of tokens lie, and where their keys are."""
+"""Describes where each sequence lies in a flat batch of tokens, and where its keys are stored."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -12,16 +12,17 @@ KEY_TILE = 64
 
 
 class Sequences:
-    """A sequence's queries are its last tokens. Queries beyond the number of its keys are padding, and get zeros.
+    """The sequence boundaries of one forward pass, for flat or paged attention.
 
-    Not a dataclass: FSDP copies those, field by field, on the way into every layer.
+    A sequence's queries are its last tokens. If it has more queries than keys, the first are padding and get zeros.
+    This is not a dataclass because FSDP would copy it, field by field, on the way into every layer.
     """
 
     def __init__(self, query_starts: Tensor, key_counts: Tensor, keys: Tensor, longest_query: int) -> None:
         self.query_starts = query_starts
-        """int32 [sequences + 1]"""
+        """int32 [sequences + 1]: the row at which each sequence's queries start, followed by the last one's end."""
         self.key_counts = key_counts
-        """int32 [sequences]"""
+        """int32 [sequences]: the number of keys in each sequence, including cached ones."""
         self.keys = keys
         """int32 [sequences]: each one's first row in keys of [tokens, heads, size];
         or [sequences, pages]: its pages in a cache of [pages, page size, heads, size]."""
@@ -33,9 +34,10 @@ class Sequences:
         return self.keys.dim() == 2
 
     def once(self, name: Hashable, compute: Callable[[], Derived]) -> Derived:
-        """Computes something on the device once for all layers. So a `Sequences` serves one forward pass only.
+        """Caches `compute()` under `name` for all layers, which is why a `Sequences` serves only one forward pass.
 
-        An engine may warm up with the batch that it then captures, and the CUDA graph must hold the computation too.
+        CUDA graph capture has its own entry: an engine may warm up with the batch that it then captures, and the graph
+        must contain the computation too.
         """
         key = name, self.keys.is_cuda and torch.cuda.is_current_stream_capturing()
         if key not in self._derived:
@@ -43,9 +45,10 @@ class Sequences:
         return self._derived[key]
 
     def tile_ends(self, size: int, times: int = 1, together: int = 1) -> Tensor:
-        """int32 [sequences]: the running count of tiles of `size` queries. A paged sequence of one query has none.
+        """Returns int32 [sequences]: the cumulative number of tiles of `size` queries.
 
-        Each tile may count several `times`, and then several may count `together`.
+        Each sequence's count is multiplied by `times` and divided by `together`, rounding up. A paged sequence with a
+        single query has no tiles, because the decode kernel handles it.
         """
 
         def count() -> Tensor:

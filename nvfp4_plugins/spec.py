@@ -1,4 +1,4 @@
-"""Every choice that affects the bits, in one value that learner and sampler share."""
+"""The spec: every setting that affects the numerical results, in one value that learner and sampler share."""
 
 import dataclasses
 import functools
@@ -63,11 +63,13 @@ class ExecutionSpec:
 
     @classmethod
     def preset(cls, name: str = "default", **changes: Any) -> "ExecutionSpec":
+        """Returns a preset with some fields changed. Raises SettingError for an unknown preset, field or value."""
         if not isinstance(name, str) or name not in PRESETS:
             raise unknown("preset", name if isinstance(name, str) else reprlib.repr(name), PRESETS)
         return cls(**PRESETS[name]).replace(**changes)
 
     def replace(self, /, **changes: Any) -> "ExecutionSpec":
+        """Returns a copy with some fields changed. Raises SettingError for an unknown field or value."""
         for name in changes:
             if name not in FIELDS:
                 raise unknown("spec key", name, FIELDS)
@@ -75,20 +77,22 @@ class ExecutionSpec:
 
     @property
     def key(self) -> str:
-        """The canonical text form. Torch operators take it, as they cannot take objects."""
+        """The spec as canonical JSON. Torch operators take this string because they cannot take objects."""
         return self._key  # type: ignore[attr-defined]
 
     @staticmethod
     @functools.cache
     def from_key(key: str) -> "ExecutionSpec":
+        """Rebuilds a spec from its `key`."""
         return ExecutionSpec.from_dict(json.loads(key))
 
     @property
     def fingerprint(self) -> str:
+        """A short hash that is equal for equal specs, in any process."""
         return hashlib.sha256(self.key.encode()).hexdigest()[:16]
 
     def describe(self) -> str:
-        """One line for people, such as `W4A4 experts (preset default): one weight scale per row, ...`."""
+        """Summarizes the spec in one line, such as `W4A4 experts (preset default): one weight scale per row, ...`."""
         parts = []
         if self.quantized:
             parts.append(f"one weight scale per {self.weight_scale}")
@@ -116,32 +120,35 @@ class ExecutionSpec:
 
     @property
     def may_run_natively(self) -> bool:
-        """Whether our kernels take the FP4 tensor cores on a card that has them."""
+        """Whether our kernels use the FP4 tensor cores on a GPU that has them."""
         own_kernels = self.alignment != "quantizer" and not self.reference_only
         return self.tensor_cores == "auto" and self.activation_scale == "row" and own_kernels
 
     @property
     def reference_only(self) -> list[str]:
-        """The settings that reproduce other systems. They have no kernels, and run the PyTorch reference."""
+        """The chosen settings that exist to reproduce other systems. They have no kernels, so the reference runs."""
         foreign = {"activation_scale": "tensor", "swiglu_cast": "after", "router_weight": "before_fc2"}
         return [f"{name}={value}" for name, value in foreign.items() if getattr(self, name) == value]
 
     def unquantized(self) -> "ExecutionSpec":
+        """Returns the same spec with BF16 experts."""
         return self.replace(weight_scale="none", activation_scale="none")
 
     def for_layer(self, index: int, layers: int) -> "ExecutionSpec":
-        """The spec of the experts in one of a model's decoder layers."""
-        # In floating point 0.29 * 100 is below 29.
+        """Returns the spec of decoder layer `index` out of `layers`, which is unquantized in the last layers."""
+        # Use exact fractions, because in floating point 0.29 * 100 is below 29.
         kept = math.floor(Fraction(str(self.bf16_last_layers)) * layers)
         return self if index < layers - kept else self.unquantized()
 
     def differences(self, other: "ExecutionSpec") -> str:
+        """Lists the fields that differ, for an error message. The text is empty if the specs are equal."""
         pairs = ((name, getattr(self, name), getattr(other, name)) for name in FIELDS)
         return ", ".join(f"{name}={ours} against {theirs}" for name, ours, theirs in pairs if ours != theirs)
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the stored form: the format version and the fields."""
         fields = dataclasses.asdict(self)
-        # A policy that the first release could express keeps its stored form and its fingerprint.
+        # Omit the default, so that specs stored without this field keep their fingerprints.
         if self.kv_cache == "bf16":
             del fields["kv_cache"]
         return {"version": FORMAT_VERSION, **fields}
@@ -169,6 +176,7 @@ class ExecutionSpec:
 
     @classmethod
     def load(cls, path: str | Path) -> "ExecutionSpec":
+        """Reads a YAML spec file. Raises SettingError if it is unreadable, too large or invalid."""
         try:
             with open(os.path.expanduser(path), "rb") as file:
                 text = file.read(MAX_FILE_BYTES + 1)
@@ -180,7 +188,9 @@ class ExecutionSpec:
 
     @classmethod
     def from_options(cls, options: Mapping[str, str], base: "ExecutionSpec | None" = None) -> "ExecutionSpec":
-        """Reads command-line text: `preset` or `spec` (a file) replaces the base, and fields change it."""
+        """Builds a spec from command-line options. `preset` or `spec` (a file) replaces `base`; other keys set
+        fields.
+        """
         fields: dict[str, Any] = dict(options)
         if "preset" in fields and "spec" in fields:
             raise SettingError("give preset or spec, not both: a spec file can name its preset")
@@ -203,6 +213,7 @@ OPTIONS = ("preset", "spec", *FIELDS)
 
 
 def parse_switch(name: str, text: str) -> bool:
+    """Parses `true` or `false`, in any case. Raises SettingError for other text."""
     if text.lower() not in ("true", "false"):
         raise SettingError(f"{name}={text!r} is neither true nor false")
     return text.lower() == "true"

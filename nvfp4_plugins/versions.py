@@ -21,12 +21,14 @@ def comparable_release(package: str) -> Version | None:
 
 
 class Minimum(NamedTuple):
+    """The oldest supported release of a package, and the feature that needs it."""
+
     package: str
     release: str
     needed_by: str = "nvfp4-plugins"
 
     def problem(self) -> str | None:
-        """Says so if an older release is installed."""
+        """Returns an error message if an older release is installed. A missing package gives None."""
         found = comparable_release(self.package)
         if found is None or found >= Version(self.release):
             return None
@@ -34,6 +36,7 @@ class Minimum(NamedTuple):
         return f"{needs}, and {found} is installed. {SEE_COMMANDS}"
 
     def require(self) -> None:
+        """Raises SettingError if an older release is installed."""
         if problem := self.problem():
             raise SettingError(problem)
 
@@ -45,5 +48,5 @@ TRANSFORMERS = Minimum("transformers", "5.6")
 TRANSFORMERS_FOR_TRAINING = Minimum("transformers", "5.9", "training with --plugin nvfp4")
 # Older ones can only map a file, and cannot read it in pieces.
 SAFETENSORS = Minimum("safetensors", "0.8", "reading a checkpoint tensor by tensor")
-# The oldest that has been tested. Only `nvfp4 dequantize` uses it, so it is no dependency.
+# This is the oldest tested release. Only `nvfp4 dequantize` needs it, so it is not a declared dependency.
 COMPRESSED_TENSORS = Minimum("compressed-tensors", "0.17", "reading an INT4 checkpoint")

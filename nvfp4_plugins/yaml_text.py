@@ -10,7 +10,10 @@ MAX_DEPTH = 16
 
 
 def read_yaml(text: str | bytes) -> Any:
-    """The value of one YAML document. Takes time and memory in proportion to the text."""
+    """Parses one YAML document, in time and memory proportional to its length.
+
+    Raises SettingError for bad syntax, duplicate keys, deep nesting, or an alias of a list or mapping.
+    """
     try:
         return yaml.load(text, _Loader)
     except SettingError:
@@ -35,7 +38,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML lets the last of two equal keys win without a word."""
+        """Rejects duplicate keys, of which PyYAML would silently keep the last."""
         seen = set()
         for name in (key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if name in seen:
