@@ -1,4 +1,4 @@
-"""A published checkpoint's tensors in BF16. The arithmetic is that of the library that defines each form."""
+"""Decodes a quantized checkpoint's tensors to BF16, using the library that defines each format."""
 
 import functools
 import importlib.util
@@ -17,7 +17,7 @@ from .published import FP8, INT4, MXFP4, Published
 
 _FLOATS = ("BF16", "F16", "F32")
 _PLAIN = (*_FLOATS, "F64", "I64", "BOOL")
-"""The types that hold no codes."""
+"""The dtypes of tensors that are not quantized."""
 _MX_BLOCK = 32
 
 Decoded = Iterator[tuple[str, Entry]]
@@ -33,7 +33,7 @@ class _Stored:
         return [name.removesuffix(suffix) for name in self.left if name.endswith(suffix)]
 
     def take(self, name: str, dtypes: tuple[str, ...], shape: tuple[int | None, ...] | None = None) -> Entry:
-        """In `shape`, None stands for any size."""
+        """Removes and returns a tensor after checking its dtype and shape. None in `shape` matches any size."""
         if (entry := self.left.pop(name, None)) is None:
             raise SettingError(f"the checkpoint lacks {name}: copy it again")
         if entry.dtype not in dtypes:
@@ -45,6 +45,7 @@ class _Stored:
 
 
 def check_library(form: str) -> None:
+    """Raises SettingError if the library that decodes `form` is missing or too old."""
     if form == INT4:
         if importlib.util.find_spec("compressed_tensors") is None:
             raise SettingError(f"reading {INT4} needs compressed-tensors: run `pip install compressed-tensors`")
@@ -52,7 +53,10 @@ def check_library(form: str) -> None:
 
 
 def decode(published: Published, tensors: dict[str, Entry]) -> tuple[dict[str, Entry], dict[str, Entry]]:
-    """The quantized weights, which are decoded when they are read, and all other tensors as they are stored."""
+    """Returns the quantized weights, which decode to BF16 when read, and all other tensors as they are stored.
+
+    Raises SettingError if the tensors do not match the checkpoint's `quantization_config`.
+    """
     if not all(entry.dtype for entry in tensors.values()):
         raise SettingError(f"a checkpoint in {published.form} must be stored as safetensors")
     stored = _Stored(tensors)
@@ -71,7 +75,7 @@ def _entry(name: str, shape: tuple[int, ...], decoder: Callable[..., Tensor], *p
     def read() -> Tensor:
         tensors = [part.read() for part in parts]
         weight = torch.empty(shape, dtype=torch.bfloat16)
-        # Expert by expert, as a decoder's temporaries are several times as large as its result.
+        # Decode one expert at a time, because a decoder's temporaries are several times as large as its result.
         for matrix, *inputs in zip(weight, *tensors) if len(shape) == 3 else [(weight, *tensors)]:
             matrix.copy_(decoder(*inputs))
         if weight.numel() and not is_finite(weight):
@@ -88,7 +92,7 @@ def _fp8(stored: _Stored, settings: dict[str, Any]) -> Decoded:
     operation = Fp8Dequantize(SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=(height, width))))
 
     def decoder(codes: Tensor, scales: Tensor) -> Tensor:
-        # transformers knows only whole blocks. It would refuse a partial one, or infer another block size.
+        # Pad to whole blocks: transformers would reject a partial block, or infer another block size.
         rows, columns = codes.shape
         padding = 0, -columns % width, 0, -rows % height
         whole = [torch.nn.functional.pad(codes.view(torch.uint8), padding).view(codes.dtype)]

@@ -1,4 +1,4 @@
-"""The weight files of a Hugging Face checkpoint."""
+"""Opens the weight files of a Hugging Face checkpoint without loading their tensors."""
 
 import functools
 import json
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
     dtype: str = ""
-    """As a safetensors header names it, such as F8_E4M3. Empty for a tensor from elsewhere."""
+    """The dtype's name in the safetensors header, such as F8_E4M3. It is empty for tensors from other sources."""
 
 
 def damaged(path: Path, cause: Exception | str) -> SettingError:
@@ -40,7 +40,7 @@ def damaged(path: Path, cause: Exception | str) -> SettingError:
 
 
 def read_json(path: Path, key: str, kind: type) -> Any:
-    """One entry of a JSON file, which must be of that type and not empty."""
+    """Returns one entry of a JSON file. Raises SettingError unless it is a non-empty value of type `kind`."""
     try:
         value = json.loads(path.read_bytes())[key]
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
@@ -51,7 +51,10 @@ def read_json(path: Path, key: str, kind: type) -> Any:
 
 
 def read_weights(model: str | Path, config: Any = None) -> dict[str, Entry]:
-    """The tensors that transformers would load from a folder or a hub name. Only the files' headers are read."""
+    """Lists the tensors that transformers would load from a folder or hub name, reading only the files' headers.
+
+    Raises SettingError if a file is missing or damaged.
+    """
     names = [own] if (own := getattr(config, "transformers_weights", None)) else _NAMES
     if (first := next(filter(None, (_fetch(model, name) for name in names)), None)) is None:
         raise SettingError(f"{model} has neither {' nor '.join(names)}: save it with save_pretrained")
@@ -87,7 +90,7 @@ def _safetensors(path: Path) -> dict[str, Entry]:
 
     versions.SAFETENSORS.require()
     try:
-        # A mapped file would stay resident as it is read, and cannot be larger than the memory.
+        # Use pread: a mapped file would stay resident as it is read, and could not be larger than memory.
         file = safe_open(path, "pt", backend="pread")
     except (OSError, SafetensorError) as error:
         raise damaged(path, error) from None
@@ -102,7 +105,10 @@ def _pickled(path: Path) -> dict[str, Entry]:
 
 
 def load_state(path: Path, remedy: str) -> dict[str, Tensor]:
-    """A state dict that `torch.save` wrote. The file is mapped, and unpickled without running any code of its own."""
+    """Loads a state dict that `torch.save` wrote, memory-mapped and without running code from the file.
+
+    Raises SettingError if the file is damaged, or with `remedy` if it holds more than tensors.
+    """
     try:
         state = torch.load(os.fspath(path), "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # unpickling stray bytes fails in many ways

@@ -17,6 +17,8 @@ _KEY = "quantization_config"
 
 
 class Published(NamedTuple):
+    """A quantized checkpoint: its format (`FP8`, `MXFP4` or `INT4`), its config and the folder that holds it."""
+
     form: str
     settings: dict[str, Any]
     """Its `quantization_config`."""
@@ -26,11 +28,14 @@ class Published(NamedTuple):
 
 
 def read_published(model: str) -> Published | None:
-    """None unless the config of this folder or hub name is readable and quantized. Raises for an unknown form."""
+    """Identifies the quantization of a folder or hub name. Returns None if its config is unquantized or unreadable.
+
+    Raises SettingError for a format that cannot be decoded.
+    """
     try:
         entries = transformers.PretrainedConfig.get_config_dict(model)[0]
         settings = next(filter(None, (part.get(_KEY) for part in _parts(entries))), None)
-    except Exception:  # `load_config` has a message for each cause
+    except Exception:  # the caller's `load_config` reports the cause
         return None
     if settings is None:
         return None
@@ -74,7 +79,7 @@ def _form(settings: dict[str, Any]) -> str:
         return MXFP4
     if method != "compressed-tensors":
         raise _unknown(f"quant_method={json.dumps(method)}")
-    # Without its rotations or its sparsity masks, a decoded weight would be another model's.
+    # We apply no rotations or sparsity masks, so a checkpoint that needs them would decode to the wrong weights.
     absent: tuple[Any, ...] = (None, {})
     _expect(method, settings, format=("pack-quantized",), quantization_status=("compressed",))
     _expect(method, settings, transform_config=absent, sparsity_config=absent, kv_cache_scheme=absent)

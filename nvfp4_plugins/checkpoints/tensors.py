@@ -17,18 +17,18 @@ from .files import Entry
 
 
 class Located:
-    """A checkpoint's tensors under the model's own names. Raises if one is missing or has another shape."""
+    """Maps a checkpoint's tensors to the model's own names. Raises SettingError if one is missing or misshapen."""
 
     def __init__(self, model: Any, stored: dict[str, Entry], *, own_names: bool = False) -> None:
         """`model` may be on the meta device. With `own_names`, `stored` is its state dict, as FSDP saves it."""
         self._model, self._stored, self._state = model, stored, model.state_dict()
         self.whole: dict[str, Entry] = {}
         self.by_expert: dict[str, list[list[str]]] = {}
-        """For an expert weight that is stored in pieces: for each expert, the stored names of its matrix's parts."""
+        """For each weight that is stored per expert, the stored names of every expert's projections."""
         self.unused = set(stored)
         """The stored names that the model has no place for."""
         self.tied: dict[str, str] = model.get_expanded_tied_weights_keys(all_submodels=True)
-        """By the name of an LM head that the config ties, the name of the embedding."""
+        """Maps the name of each tied LM head to the name of its embedding."""
 
         transforms = [] if own_names else get_model_conversion_mapping(model)
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -56,7 +56,7 @@ class Located:
         """For each of the model's names, the stored names that lead to it, with the converter pattern each matched."""
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         groups: dict[str, dict[str, str | None]] = {}
-        for name in sorted(self._stored, key=lambda name: (len(name), name)):  # which puts expert 2 before expert 10
+        for name in sorted(self._stored, key=lambda name: (len(name), name)):  # puts expert 2 before expert 10
             for steps in ((renamings, converters), ([], [])):
                 target, pattern = rename_source_key(name, *steps, self._model.base_model_prefix, self._state)
                 if target in self._state:
@@ -65,7 +65,7 @@ class Located:
         return groups
 
     def _pieces(self, target: str, sources: dict[str, str | None]) -> list[list[str]]:
-        """The pieces stay apart, so that a reader never has to hold all experts of a layer."""
+        """Lists the stored names of each expert. They stay separate so that a reader can load one expert at a time."""
         experts, rows, width = self._state[target].shape
         module, _, projection = target.rpartition(".")
         parts = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
