@@ -1,4 +1,4 @@
-"""The operations with autograd. Each runs the kernels on a GPU and the reference elsewhere."""
+"""The operations that learner and sampler call. Each runs Triton kernels on a GPU and the reference on the CPU."""
 
 from .. import versions
 

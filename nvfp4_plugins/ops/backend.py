@@ -18,7 +18,9 @@ FP4_CORES = "FP4 tensor cores"
 
 @functools.cache
 def kernel_path(device: torch.device) -> str:
-    """`triton` on an NVIDIA GPU and `reference` on the CPU."""
+    """Returns `triton` for an NVIDIA GPU of sm_80 or later and `reference` for the CPU. Raises SettingError
+    otherwise.
+    """
     if device.type == "cpu":
         return "reference"
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
@@ -28,12 +30,12 @@ def kernel_path(device: torch.device) -> str:
 
 @functools.cache
 def backend(name: str, device: torch.device) -> ModuleType:
-    """The module `name` of `kernels` or of `reference`. Triton is imported only where it runs."""
+    """Imports the module `name` from `kernels` or `reference`, so that Triton is loaded only where it runs."""
     return import_module(f"..{'kernels' if kernel_path(device) == 'triton' else 'reference'}.{name}", __package__)
 
 
 def describe(device: torch.device, spec: ExecutionSpec | None = None) -> dict[str, str]:
-    """What, beside the spec, decides the bits that this process computes."""
+    """Returns the versions and hardware facts that, together with the spec, determine this process's results."""
     facts = {"nvfp4-plugins": __version__, "kernel path": kernel_path(device), "torch": version("torch")}
     native = spec and kernel_path(device) == "triton" and backend("tensor_cores", device).is_native(spec, device)
     facts[FP4_CORES] = "used" if native else "not used"
@@ -45,7 +47,10 @@ def describe(device: torch.device, spec: ExecutionSpec | None = None) -> dict[st
 
 @contextlib.contextmanager
 def on_device(tensor: torch.Tensor) -> Iterator[None]:
-    """Triton launches on the current device, wherever its arguments are. A host's autocast would change roundings."""
+    """Makes the tensor's GPU the current device and turns autocast off.
+
+    Triton launches on the current device wherever its arguments are, and a trainer's autocast would change rounding.
+    """
     device = tensor.device
     if torch.is_autocast_enabled(device.type) or (tensor.is_cuda and device.index != torch.cuda.current_device()):
         with torch.cuda.device(device if tensor.is_cuda else -1), torch.autocast(device.type, enabled=False):

@@ -7,7 +7,10 @@ from .backend import backend, on_device
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """An int64 on the tensor's device that changes when a byte changes or moves. It guards against faults only."""
+    """Returns an int64 scalar on the tensor's device that changes when a byte changes or moves.
+
+    It detects accidental corruption, and is not cryptographic.
+    """
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
     if len(data) % 4 or data.storage_offset() % 4 or data.data_ptr() % 4:
         data = torch.cat([data, data.new_zeros(-len(data) % 4)])

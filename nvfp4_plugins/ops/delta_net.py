@@ -1,4 +1,4 @@
-"""The gated delta net with its convolution. No batch and no split of a sequence changes its forward pass."""
+"""The gated delta net with its convolution. Its output does not depend on the batch or on how a sequence is split."""
 
 from typing import Any
 
@@ -35,10 +35,10 @@ def delta_net(
     x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, size: int, sequences: Sequences,
     cache: DeltaCache | None = None,
 ) -> Tensor:  # fmt: skip
-    """The heads' outputs [tokens, heads, size], with zeros for padding.
+    """Runs the convolution and the gated delta rule. Returns BF16 [tokens, heads, size], with zeros for padding.
 
-    x is the convolution's input [tokens, channels]. From a and b of [tokens, heads] come the decays and the strengths
-    of the writes. All three are BF16, and may be column ranges of one matrix. A sequence's keys count its tokens so
-    far, and those that are not in this batch must have passed through `cache`.
+    `x` is the convolution's input, [tokens, channels]. `a` and `b`, [tokens, heads], set the decay and the write
+    strength. All three are BF16, and may be column ranges of one matrix. `sequences.key_counts` gives each sequence's
+    length so far; its tokens from before this batch must have passed through `cache`.
     """
     return _DeltaNet.apply(size, sequences, cache, x, a, b, *(weight.bfloat16().contiguous() for weight in weights))

@@ -7,11 +7,11 @@ from .backend import backend, on_device
 
 
 def draw(logits: Tensor, uniforms: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the tokens (int32), their log-probabilities with the bits of `strict.log_softmax`, and their ranks.
+    """Samples one token per row. Returns the tokens (int32), their log-probabilities and their ranks, each [rows].
 
-    `logits` are FP32 [rows, vocabulary], already tempered and masked, and each result is [rows]. A row's token is the
-    first at which the running share of the mass exceeds its FP64 uniform. By default PyTorch's generator draws those.
-    A rank counts the tokens that are at least as likely.
+    `logits` are FP32 [rows, vocabulary], already masked and divided by the temperature. A row's token is the first
+    whose cumulative probability exceeds the row's FP64 uniform, which PyTorch's generator draws by default. The
+    log-probabilities match `strict.log_softmax` bit for bit. A rank counts the tokens that are at least as likely.
     """
     if uniforms is None:
         uniforms = torch.rand(len(logits), dtype=torch.float64, device=logits.device)

@@ -1,4 +1,8 @@
-"""The expert layer as torch operators: with a backward pass for the learner, on packed weights for the sampler."""
+"""The expert layer as torch operators: with a backward pass for the learner, on packed weights for the sampler.
+
+In shapes, T counts tokens, K the experts per token and E all experts. H is the hidden size and I the intermediate size.
+FC1 is the gate and up projection, and FC2 the down projection.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,7 +24,7 @@ from .quantize import check_width, readable
 
 
 def pack_weight(weight: Tensor, spec: ExecutionSpec) -> Weight:
-    """Any number of whole experts, [E, N, K], as the spec stores them."""
+    """Quantizes and tiles the weights [E, rows, columns] of whole experts. An unquantized spec gives a BF16 tensor."""
     if spec.weight_scale == "none":
         return weight.detach().bfloat16().contiguous()
     if not len(weight):
@@ -37,9 +41,10 @@ def _among_ranks() -> bool:
 
 
 def _pack_or_reuse(weight: Tensor, spec: ExecutionSpec) -> Weight:
-    """On the CPU a checksum costs a small part of quantizing. On a GPU both are one pass over the weight.
+    """Packs a weight, reusing the last result on the CPU, where a checksum is much cheaper than quantizing.
 
-    The key is the content, as optimizers write through `.data`. Among several ranks the copy would stay unsharded.
+    The cache is keyed by content because optimizers write through `.data`. It is not used on a GPU, where both are one
+    pass over the weight, nor with several ranks, where the cached copy would stay unsharded.
     """
     if _among_ranks() or not (weight.is_cpu and spec.quantized):
         return pack_weight(weight, spec)
@@ -60,17 +65,18 @@ class PackedExperts:
     """Its biases are BF16 and contiguous."""
 
     def __call__(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Runs the layer without gradients on hidden [T, H] and routing [T, K], and returns [T, H]."""
         gate_up, down = weight_parts(self.gate_up_proj), weight_parts(self.down_proj)
         inputs = _inputs(hidden.detach(), top_k_index, top_k_weights.detach(), experts_and_rows(self.down_proj)[1])
         return _packed(*inputs, gate_up, down, self.spec.key, *self.extras).to(hidden.dtype)
 
     def by_slot(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """FC2's outputs as [T, K, H], for `combine`. An id outside these experts gets zeros."""
+        """Returns FC2's outputs as BF16 [T, K, H], for `combine`. Ids outside these experts get zeros."""
         inputs = _inputs(hidden, top_k_index, top_k_weights, experts_and_rows(self.down_proj)[1])
         return _call("by_slot", self.spec.key, *inputs, self.gate_up_proj, self.down_proj, extras=self.extras)
 
     def trace(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The output, with FC1's and FC2's for the rows of `reference.experts.route`."""
+        """Returns the output [T, H], FC1's [T * K, 2I] and FC2's [T * K, H], in `reference.experts.route`'s order."""
         inputs = _inputs(hidden, top_k_index, top_k_weights, experts_and_rows(self.down_proj)[1])
         return _call("forward", self.spec.key, *inputs, self.gate_up_proj, self.down_proj, extras=self.extras)
 
@@ -80,7 +86,7 @@ class PackedExperts:
 
 
 def combine(by_slot: Tensor, top_k_index: Tensor, top_k_weights: Tensor, spec: ExecutionSpec) -> Tensor:
-    """The layer's output from its experts', wherever each of those ran."""
+    """Weights and sums the experts' outputs [T, K, H] into BF16 [T, H], in an order that is the same on any rank."""
     routing = top_k_index.contiguous(), top_k_weights.bfloat16().contiguous()
     with on_device(by_slot):
         return _implementation(by_slot, spec).combine_slots(by_slot, *routing, spec)
@@ -89,7 +95,10 @@ def combine(by_slot: Tensor, top_k_index: Tensor, top_k_weights: Tensor, spec: E
 def pack_experts(
     gate_up_proj: Tensor, down_proj: Tensor, spec: ExecutionSpec, extras: ExpertExtras = NO_EXTRAS
 ) -> PackedExperts:
-    """Quantizes one layer's experts, given in transformers' shapes [E, 2I, H] and [E, H, I]."""
+    """Quantizes one layer's experts, given in transformers' shapes [E, 2I, H] and [E, H, I].
+
+    Raises SettingError for other shapes, or if a weight holds a NaN or an infinity.
+    """
     check_shapes(gate_up_proj.shape, down_proj.shape)
     extras = _rounded_extras(extras, down_proj.shape, detach=True)
     packed = PackedExperts(pack_weight(gate_up_proj, spec), pack_weight(down_proj, spec), spec, extras)
@@ -100,6 +109,7 @@ def pack_experts(
 
 
 def is_finite(weight: Weight) -> Tensor:
+    """Returns a bool scalar on the weight's device. A packed weight shows non-finite input in its outer scales."""
     values = weight.outer_scale if isinstance(weight, PackedWeight) else weight
     return torch.stack(values.aminmax()).isfinite().all()
 
@@ -113,7 +123,11 @@ def experts(
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> Tensor:
-    """One expert layer, differentiable, with the bits that `pack_experts` of the same weights gives."""
+    """Runs one expert layer with autograd. The output equals that of `pack_experts` on the same weights, bit for bit.
+
+    `hidden` and the result are [T, H], the routing is [T, K], and the weights are [E, 2I, H] and [E, H, I]. Raises
+    SettingError for other shapes and for FP16 activations.
+    """
     check_shapes(gate_up_proj.shape, down_proj.shape)
     inputs = _inputs(hidden, top_k_index, top_k_weights, down_proj.shape[1])
     weights = gate_up_proj.bfloat16().contiguous(), down_proj.bfloat16().contiguous()
@@ -121,7 +135,7 @@ def experts(
     extras = _rounded_extras(extras, down_proj.shape)
     out, fc1, _, packed = _forward(*inputs, *weights, spec.key, in_halves, *extras)
     if in_halves:
-        # torch.utils.checkpoint ends a recomputation with the last tensor that is saved, so this half runs only once.
+        # torch.utils.checkpoint stops recomputing at the last saved tensor, so FC2, which saves none, runs only once.
         down = packed[len(packed) // 2 :] or [weights[1].detach()]
         bias = None if extras.down_bias is None else extras.down_bias.detach()
         out = _second_half(out, fc1, inputs[1], inputs[2].detach(), down, spec.key, bias, extras.clamp)
@@ -129,16 +143,17 @@ def experts(
 
 
 def _may_recompute() -> bool:
-    """Whether hooks such as torch.utils.checkpoint's take what is saved. They do in its first pass and its second."""
+    """Whether saved-tensor hooks are active, as they are in both passes of torch.utils.checkpoint."""
     return not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _needs_fc2(spec: ExecutionSpec) -> bool:
-    """Whether the backward pass may have other operands than the forward pass had."""
+    """Whether FC2's output must be saved, because the backward pass may use other operands than the forward pass."""
     return spec.backward == "original" or bool(spec.reference_only)
 
 
 def check_shapes(gate_up: torch.Size, down: torch.Size) -> None:
+    """Raises SettingError unless the shapes are [E, 2I, H] and [E, H, I], with sizes that NVFP4 supports."""
     if len(gate_up) != 3 or len(down) != 3 or tuple(gate_up) != (down[0], 2 * down[2], down[1]):
         raise SettingError(f"expert weights of {tuple(gate_up)} and {tuple(down)} are not [E, 2I, H] and [E, H, I]")
     check_width("the hidden size", down[1])
@@ -156,7 +171,7 @@ def _rounded_extras(extras: ExpertExtras, down: torch.Size, detach: bool = False
 
 
 def _extras(gate_up_bias: Tensor | None, down_bias: Tensor | None, clamp: Sequence[float] | None) -> ExpertExtras:
-    """From an operator's arguments."""
+    """Rebuilds `ExpertExtras` from the flat arguments of a torch operator."""
     return ExpertExtras(gate_up_bias, down_bias, None if clamp is None else Clamp(*clamp))
 
 
@@ -200,7 +215,10 @@ def _forward(
     hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, spec: str, half: bool,
     gate_up_bias: Tensor | None, down_bias: Tensor | None, clamp: Sequence[float] | None,
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:  # fmt: skip
-    """The output, FC1's, FC2's and the packed weights' parts. With `half`, the output is left to `_second_half`."""
+    """Returns the outputs of the layer, FC1 and FC2, and the packed weights' parts.
+
+    With `half`, only FC1 runs, and the layer's output is a placeholder for `_second_half`.
+    """
     packed = [_pack_or_reuse(weight, ExecutionSpec.from_key(spec)) for weight in (gate_up, down)]
     parts = [part for weight in packed if isinstance(weight, PackedWeight) for part in weight]
     extras = _extras(gate_up_bias, down_bias, clamp)
@@ -225,7 +243,9 @@ def _second_half(
     unset: Tensor, fc1: Tensor, index: Tensor, weights: Tensor, down: list[Tensor], spec: str,
     bias: Tensor | None, clamp: Sequence[float] | None,
 ) -> Tensor:  # fmt: skip
-    """Saves nothing, and hands its gradient to the first half's unset output."""
+    """Runs FC2 and saves nothing. Its gradient goes to the placeholder `unset`, so `_forward` does the whole
+    backward.
+    """
     return _call(
         "second_linear", spec, fc1, index, weights, weight_from_parts(down), extras=_extras(None, bias, clamp)
     )[0]
@@ -261,7 +281,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     (hidden, index, weights, *parameters, ctx.spec, half), (*biases, ctx.clamp) = inputs[:-3], inputs[-3:]
     _, fc1, fc2, packed = output
     needs_fc2 = _needs_fc2(ExecutionSpec.from_key(ctx.spec))
-    # FSDP frees the parameters and gathers them again. Packed copies stay unsharded, unless they are recomputed.
+    # With several ranks, save the parameters, which FSDP reshards: packed copies would stay unsharded until the
+    # backward pass. Under activation checkpointing they are recomputed instead, so they can be saved.
     reuse = packed and not needs_fc2 and (half or not _among_ranks())
     matrices = packed if reuse else parameters
     ctx.save_for_backward(hidden, index, weights, fc1, fc2 if needs_fc2 else None, *matrices, *biases)

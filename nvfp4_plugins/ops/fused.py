@@ -1,6 +1,6 @@
-"""Steps that a sampler runs as few kernels, with the bits of the separate operations and without a backward pass.
+"""Fused steps for the sampler. They match the separate operations bit for bit, and have no backward pass.
 
-An expert layer's input and output may pass between them in a form of the backend's own.
+The expert layer's input and output pass between these steps in a form that only the backend understands.
 """
 
 from typing import Any
@@ -16,9 +16,9 @@ from .experts import PackedExperts
 def add_and_norm(
     residual: Tensor, branch: Any, scale: float, weight: Tensor, eps: float, spec: ExecutionSpec | None = None
 ) -> tuple[Tensor, Tensor, Any]:
-    """`residual + branch * scale`, and its RMSNorm. All are BF16 [tokens, width].
+    """Returns `residual + branch * scale` and its RMSNorm, both BF16 [tokens, width], and the experts' operand.
 
-    The branch may come from `run_experts`. The third result is the operand that `run_experts` takes under `spec`.
+    `branch` may come from `run_experts`. The operand is the input that `run_experts` takes under `spec`.
     """
     with on_device(residual):
         return backend("fused", residual.device).add_and_norm(residual, branch, scale, weight, eps, spec)
@@ -28,9 +28,9 @@ def run_experts(
     logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | None, slots: Tensor | None,
     x: Tensor, operand: Any, experts: PackedExperts,
 ) -> Any:  # fmt: skip
-    """`top_k` and then the experts, as a branch for `add_and_norm`.
+    """Routes the tokens x [tokens, width] by `top_k` and runs the experts. Returns a branch for `add_and_norm`.
 
-    A token whose cache slot is -1 is padding. It gets zeros, and makes the GPU read no expert.
+    A token whose cache slot is -1 is padding. It gets zeros, and no expert's weights are read for it.
     """
     weights = experts.gate_up_proj, experts.down_proj, experts.spec, experts.extras
     with on_device(x):

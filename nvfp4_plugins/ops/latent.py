@@ -39,7 +39,10 @@ def _value_size(q: Tensor, latent: Tensor, up: Tensor) -> int:
 def rotate_latent(
     q: Tensor, normed: Tensor, key: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    """The queries [tokens, heads, plain + rope] after RoPE, and the latents from [tokens, rank] and [tokens, rope]."""
+    """Applies RoPE. Returns the queries [tokens, heads, plain + rope] and the latents [tokens, rank + rope].
+
+    Each latent joins a row of `normed`, [tokens, rank], with the rotated row of `key`, [tokens, rope].
+    """
     plain, end = q.split([q.shape[2] - key.shape[1], key.shape[1]], 2)
     end, key = (rope(deinterleaved(x) if interleaved else x, cos, sin) for x in (end, key[:, None]))
     return torch.cat([plain.bfloat16(), end], 2), torch.cat([normed.bfloat16(), key[:, 0]], 1)
@@ -77,7 +80,10 @@ def latent_attention_and_lse(
     q: Tensor, latent: Tensor, up: Tensor, sequences: Sequences, scale: float,
     known: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Also returns what the backward pass needs of the softmax. `known` is an earlier result for the same inputs."""
+    """Runs `latent_attention`, and also returns the FP32 log-sum-exps [heads, tokens] for the backward pass.
+
+    Pass an earlier result for the same inputs as `known` to skip the forward computation.
+    """
     return _LatentAttention.apply(*(x.bfloat16().contiguous() for x in (q, latent, up)), sequences, scale, known)
 
 
@@ -85,10 +91,10 @@ def paged_latent_attention(
     q: Tensor, latent: Tensor, up: Tensor, cache: Tensor, slots: Tensor, sequences: Sequences,
     scale: float, out: Tensor, rotation: LatentRotation | None = None,
 ) -> None:  # fmt: skip
-    """Writes the latents to their slots in a cache of [pages, page size, rank + rope], then attends to the cache.
+    """Writes the latents to their slots in a cache of [pages, page size, rank + rope], then attends into `out`.
 
-    With a `rotation`, q and latent come straight from their linears. All are BF16, and those two may be column ranges
-    of one matrix. Slot -1 marks padding.
+    `out` is [tokens, heads, value size], and slot -1 marks padding. With a `rotation`, q and latent come straight from
+    their projections. All are BF16, and those two may be column ranges of one matrix.
     """
     if out.shape[1:] != (q.shape[1], _value_size(q, latent, up)) or cache.shape[2:] != latent.shape[1:]:
         shapes = " and ".join(str(tuple(x.shape)) for x in (out, cache))

@@ -28,10 +28,10 @@ class _Transposed(torch.autograd.Function):
 
 
 def transposed(weight: Tensor, interleaved: bool = False) -> Tensor:
-    """Contiguous BF16 [E, N, K] from [E, K, N]. Of `interleaved` columns, the even ones become the first rows."""
+    """Transposes [E, K, N] to contiguous BF16 [E, N, K]. If `interleaved`, the even columns become the first rows."""
     return _Transposed.apply(weight, interleaved)
 
 
 def deinterleaved(x: Tensor) -> Tensor:
-    """The even values of the last dimension, and then the odd ones."""
+    """Reorders the last dimension so that the values at even indices come before those at odd indices."""
     return x.unflatten(-1, (-1, 2)).mT.flatten(-2)

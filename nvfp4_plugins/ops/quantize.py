@@ -10,18 +10,20 @@ from ..format import BLOCK, Domain, QuantizedTensor
 from .backend import backend, on_device
 
 MAX_ROW = 32768
-"""The kernels hold a whole row in registers."""
+"""The widest supported row. The kernels hold a whole row in registers."""
 
 
 def check_width(name: str, width: int) -> None:
+    """Raises SettingError, which calls the size `name`, unless rows of this width can be quantized."""
     if width % BLOCK or not 0 < width <= MAX_ROW:
         raise SettingError(f"{name} is {width}: NVFP4 needs a multiple of {BLOCK}, at most {MAX_ROW}")
 
 
 def quantize(x: Tensor, domain: Domain = "row", four_over_six: bool = False) -> QuantizedTensor:
-    """Rounds x to BF16 and quantizes it along its last dimension.
+    """Rounds x to BF16 and quantizes it along its last dimension, which must be a multiple of 16.
 
-    One outer scale serves each `row`, each `expert` (the last two dimensions), or the whole `tensor`.
+    One outer scale serves each `row`, each `expert` (the last two dimensions), or the whole `tensor`. Raises
+    SettingError for an unsupported shape, dtype or domain.
     """
     if domain not in get_args(Domain):
         raise unknown("scale domain", domain, get_args(Domain))
@@ -32,7 +34,7 @@ def quantize(x: Tensor, domain: Domain = "row", four_over_six: bool = False) -> 
 
 
 def readable(x: Tensor) -> Tensor:
-    """As the quantizers take it. They round FP32 masters to BF16 as they read them, which saves a copy."""
+    """Returns x as contiguous FP32 or BF16. The quantizers round FP32 to BF16 as they read it, which saves a copy."""
     return (x if x.dtype == torch.float32 else x.bfloat16()).detach().contiguous()
 
 

@@ -36,7 +36,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Most CPUs have no fast BF16 product.
+        # Most CPUs have no fast BF16 matmul.
         grad, x, weight = (t.float() if t.is_cpu else t.bfloat16() for t in (grad, *ctx.saved_tensors))
         needs = ctx.needs_input_grad
         d_x, d_weight = grad @ weight if needs[0] else None, grad.T @ x if needs[1] else None
@@ -44,8 +44,8 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """x @ weight.T + bias, added up in FP32 and then rounded to `dtype`."""
-    run = _Linear.apply if torch.is_grad_enabled() else functools.partial(_run, "linear")  # which takes less CPU time
+    """Computes x @ weight.T + bias for x [..., K] and weight [N, K], in FP32, and rounds it to `dtype`."""
+    run = _Linear.apply if torch.is_grad_enabled() else functools.partial(_run, "linear")  # autograd costs CPU time
     y = run(_bf16(x).view(-1, x.shape[-1]), _bf16(weight), None if bias is None else _bf16(bias), dtype)
     return y.view(*x.shape[:-1], len(weight))
 
@@ -66,6 +66,7 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, fp32_weight: bool = False) -> Tensor:
+    """Applies RMSNorm over the last dimension and returns BF16. With `fp32_weight`, the weight is not rounded first."""
     return _RmsNorm.apply(_bf16(x), weight if fp32_weight else _bf16(weight), eps)
 
 
@@ -82,7 +83,7 @@ class _Rope(torch.autograd.Function):
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [tokens, heads, size]. With cos and sin of [tokens, n], the first 2n values of each head are rotated."""
+    """Applies RoPE to x [tokens, heads, size]. With cos and sin of [tokens, n], a head's first 2n values rotate."""
     return _Rope.apply(_bf16(x), _bf16(cos), _bf16(sin))
 
 
@@ -104,7 +105,10 @@ class _TopK(torch.autograd.Function):
 
 
 def top_k(logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | None = None) -> tuple[Tensor, Tensor]:
-    """The router's weights and expert ids, from logits of [tokens, experts]. By default they pass a softmax."""
+    """Returns the routing weights (BF16) and expert ids, both [tokens, k], from logits of [tokens, experts].
+
+    Experts are scored by a softmax unless `sigmoid` is given. A tie goes to the lower id.
+    """
     return _TopK.apply(_bf16(logits) if sigmoid is None else logits.float().contiguous(), k, renormalize, sigmoid)
 
 
@@ -156,7 +160,10 @@ def attention_and_lse(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, known: tuple[Tensor, Tensor] | None = None,
     *, window: int | None = None, sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Also returns what the backward pass needs of the softmax. `known` is an earlier result for the same inputs."""
+    """Runs `attention`, and also returns the FP32 log-sum-exps [heads, tokens] for the backward pass.
+
+    Pass an earlier result for the same inputs as `known` to skip the forward computation.
+    """
     return _Attention.apply(_bf16(q), _bf16(k), _bf16(v), sequences, scale, known, *_window_and_sinks(q, window, sinks))
 
 
@@ -185,10 +192,10 @@ def paged_attention(
     scale: float, out: Tensor, rotation: Rotation | None = None,
     *, window: int | None = None, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """Writes k and v to their slots in the cache, then attends to the cache.
+    """Writes k and v to their slots in the cache, then attends to the cache and writes the result to `out`.
 
-    q, k and v are BF16, and may be column ranges of one matrix. Slot -1 marks padding. Keys before the window
-    of a sequence's first query are not read, so an engine may free their pages.
+    q, k and v are BF16 [tokens, heads, size], and may be column ranges of one matrix. Slot -1 marks padding. Keys
+    before the window of a sequence's first query are not read, so an engine may free their pages.
     """
     _run(
         "paged_attention", q, k, v, cache, slots, sequences, scale, out, rotation, *_window_and_sinks(q, window, sinks)
@@ -196,7 +203,7 @@ def paged_attention(
 
 
 def log_softmax(logits: Tensor) -> Tensor:
-    """For the sampler: FP32 log-probabilities from logits that it has masked and divided by the temperature."""
+    """Returns the sampler's FP32 log-probabilities from masked, temperature-scaled logits of [rows, vocabulary]."""
     return _run("log_softmax", logits.contiguous())
 
 
@@ -215,9 +222,10 @@ class _Score(torch.autograd.Function):
 
 
 def score(logits: Tensor, labels: Tensor, temperature: float = 1.0, limit: int | None = None) -> tuple[Tensor, Tensor]:
-    """For the learner: the labels' log-probabilities with the bits of `log_softmax`, and the entropies.
+    """Returns the labels' log-probabilities and the entropies, both FP32 [tokens], from logits [tokens, vocabulary].
 
-    Ids from `limit` on are masked, as a sampler masks the padding of a vocabulary.
+    This is the learner's side of `log_softmax`, and matches it bit for bit. Ids from `limit` on are masked, as a
+    sampler masks the padding of a vocabulary.
     """
     limit = min(limit or logits.shape[1], logits.shape[1])
     return _Score.apply(_bf16(logits), labels.contiguous(), float(temperature), limit)

@@ -66,5 +66,5 @@ def score(
 
 
 def scorer(truncation: Truncation | None) -> Callable[..., tuple[Tensor, Tensor]]:
-    """`strict.score`, or what takes its place under this truncation."""
+    """Returns the scoring function for a truncation: `score` if it filters anything, and otherwise `strict.score`."""
     return functools.partial(score, truncation=truncation) if truncation and truncation.settings() else strict.score
