@@ -1,1 +1,4 @@
-"""Plain PyTorch that defines every result. It runs wherever there are no kernels."""
+"""Plain PyTorch definitions of every operation. They run on the CPU, and the kernels are tested against them.
+
+The wrappers in `ops` document the arguments.
+"""

@@ -23,7 +23,7 @@ _KEYS = _mix(numpy.arange(1, ROW + 1, dtype=numpy.int64) * STRIDE) | 1
 
 
 def checksum(words: Tensor) -> Tensor:
-    """NumPy widens the words in the cache, where torch would write an int64 copy of them all."""
+    """Returns the int64 checksum of int32 words. It uses NumPy because torch would make an int64 copy of them all."""
     # `words.numpy()` would keep FSDP from ever freeing the tensor's storage.
     values, rows = numpy.from_dlpack(words), len(words) // ROW
     sums = numpy.einsum("ij,j->i", values[: rows * ROW].reshape(rows, ROW), _KEYS)

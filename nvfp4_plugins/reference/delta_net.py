@@ -1,6 +1,7 @@
 """The gated delta net with its convolution, as the recurrence that defines it.
 
-Sums are taken in FP64, and the state is rounded to FP32 after every token, so no split of a sequence shows.
+Sums are taken in FP64, and the state is rounded to FP32 after every token, so the result does not depend on how a
+sequence is split.
 """
 
 import torch
@@ -18,7 +19,7 @@ def gates(a: Tensor, b: Tensor, log_rates: Tensor, step_biases: Tensor) -> tuple
 
 
 def _heads(x: Tensor, taps: Tensor, heads: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values of [tokens, heads, size], from inputs that start with those of earlier tokens."""
+    """Returns q, k and v as [tokens, heads, size]. `x` starts with the earlier inputs that the convolution needs."""
     mixed = (x.unfold(0, taps.shape[1], 1) * taps).sum(-1)
     y = functional.silu(mixed).unflatten(1, (-1, size))
     directions = y[:, :-heads] * (y[:, :-heads].square().sum(-1, keepdim=True) + 1e-6).rsqrt()
@@ -41,6 +42,7 @@ def _run(x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, state: Tensor) 
 def forward(
     x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, size: int, sequences: Sequences, cache: DeltaCache | None
 ) -> Tensor:
+    """Returns the outputs [tokens, heads, size], and updates each sequence's state in `cache` if there is one."""
     heads, (channels, taps) = a.shape[1], weights.taps.shape
     out, wide = x.new_zeros(len(x), heads, size), DeltaWeights(*(weight.double() for weight in weights))
     for sequence, tokens, count in spans(sequences):

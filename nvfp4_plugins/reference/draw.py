@@ -6,6 +6,7 @@ from .strict import log_softmax
 
 
 def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each row's sampled token, its log-probability and its rank, as `ops.draw.draw` describes."""
     terms = (logits - logits.amax(-1, keepdim=True)).double().exp_().float()
     running = (terms * float(1 << 43)).long().cumsum(-1)
     total = running[:, -1:]

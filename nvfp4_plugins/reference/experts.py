@@ -1,6 +1,7 @@
 """The expert layer, one expert at a time.
 
-Rows are the (token, expert) pairs in the order that `route` gives, here and in the kernels.
+A row is one (token, expert) pair. Rows are in the order that `route` gives, here and in the kernels. FC1 is the gate
+and up projection, and FC2 the down projection. Shapes are named as in `ops.experts`.
 """
 
 from collections.abc import Iterator
@@ -28,12 +29,12 @@ def route(index: Tensor, experts: int) -> Iterator[tuple[int, slice, Tensor, Ten
 
 
 def operand(x: Tensor, spec: ExecutionSpec) -> Matrix:
-    """An activation as the GEMM sees it."""
+    """Returns an activation as the matmul takes it: quantized, unless the spec keeps activations in BF16."""
     return x if spec.activation_scale == "none" else quantize(x, spec.activation_scale, spec.four_over_six)
 
 
 def linear(x: Matrix, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias in FP32. The sum is taken in FP64, where its order does not show."""
+    """Computes x @ weight.T + bias in FP32. The sum is taken in FP64, so that its order does not affect the result."""
     (a, a_outer), (b, b_outer) = _factors(x), _factors(weight)
     acc, scale = (a @ b.T).float(), a_outer[:, None] * b_outer
     return acc * scale if bias is None else (acc.double() * scale + bias).float()  # one fused multiply-add
@@ -46,10 +47,12 @@ def _factors(x: Matrix) -> tuple[Tensor, Tensor]:
 
 
 def silu(gate: Tensor) -> Tensor:
+    """Computes SiLU in FP64 and rounds it to FP32."""
     return torch.nn.functional.silu(gate.double()).float()
 
 
 def swiglu(gate_up: Tensor, clamp: Clamp | None = None) -> Tensor:
+    """Applies SwiGLU to [rows, 2I], gate first, and returns [rows, I] in the same dtype."""
     gate, up = gate_up.chunk(2, -1)
     if clamp is None:
         return silu(gate).to(gate.dtype) * up
@@ -69,7 +72,7 @@ def _swiglu_backward(d_h: Tensor, gate_up: Tensor, clamp: Clamp | None) -> Tenso
 
 
 def fc2_input(gate_up: Tensor, p: Tensor, spec: ExecutionSpec, clamp: Clamp | None = None) -> Tensor:
-    """From FC1's output and the rows' router weights."""
+    """Computes FC2's BF16 input [rows, I] from FC1's output [rows, 2I] and the routing weights p [rows, 1]."""
     h = swiglu(gate_up.bfloat16() if spec.swiglu_cast == "before" else gate_up, clamp)
     return (h.float() * p if spec.router_weight == "before_fc2" else h).bfloat16()
 
@@ -85,7 +88,7 @@ def _expert_linear(x: Tensor, weight: Weight, bias: Tensor | None, expert: int, 
 def first_linear(
     hidden: Tensor, index: Tensor, gate_up_proj: Weight, spec: ExecutionSpec, extras: ExpertExtras = NO_EXTRAS
 ) -> Tensor:
-    """FC1's output by row, as SwiGLU takes it."""
+    """Returns FC1's output [T * K, 2I]. It is FP32 if the spec rounds only after SwiGLU."""
     experts, width = experts_and_rows(gate_up_proj)
     fc1 = hidden.new_zeros(index.numel(), width, dtype=None if spec.swiglu_cast == "before" else torch.float32)
     for expert, rows, tokens, _ in route(index, experts):
@@ -101,7 +104,7 @@ def second_linear(
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> tuple[Tensor, Tensor]:
-    """The layer's output, and FC2's by row."""
+    """Runs SwiGLU and FC2. Returns the layer's output [T, H] and FC2's [T * K, H], both BF16."""
     experts, width = experts_and_rows(down_proj)
     out = fc1.new_zeros(len(index), width, dtype=torch.float32)
     fc2 = fc1.new_zeros(len(fc1), width, dtype=torch.bfloat16)
@@ -123,7 +126,7 @@ def forward(
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the layer's output, and FC1's and FC2's by row."""
+    """Returns the layer's output [T, H], FC1's [T * K, 2I] and FC2's [T * K, H], all BF16."""
     fc1 = first_linear(hidden, index, gate_up_proj, spec, extras)
     out, fc2 = second_linear(fc1, index, weights, down_proj, spec, extras)
     return out, fc1.bfloat16(), fc2
@@ -138,6 +141,7 @@ def by_slot(
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> Tensor:
+    """Returns FC2's outputs as [T, K, H], with zeros for ids outside these experts."""
     fc2 = forward(hidden, index, weights, gate_up_proj, down_proj, spec, extras)[2]
     y = hidden.new_zeros(*index.shape, hidden.shape[1])
     for _, rows, tokens, slots in route(index, experts_and_rows(down_proj)[0]):
@@ -146,6 +150,7 @@ def by_slot(
 
 
 def combine_slots(y: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec) -> Tensor:
+    """Weights y [T, K, H] and sums it in FP32 by ascending expert id, as `forward` does. Returns BF16 [T, H]."""
     p = weights.float() if spec.router_weight == "after_fc2" else torch.ones_like(weights)
     terms, tokens = y.float() * p.masked_fill(index < 0, 0).unsqueeze(-1), torch.arange(len(y), device=y.device)
     out = torch.zeros_like(terms[:, 0])
@@ -166,10 +171,10 @@ def backward(
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> list[Tensor]:
-    """Gradients of hidden, weights, gate_up_proj, down_proj and any biases. Casts and quantizers have derivative 1.
+    """Returns the gradients of hidden, weights, gate_up_proj, down_proj and any biases.
 
-    With dequantized operands the weights may be packed, and FC2's output may be left out: its product with
-    the gradient is that of FC2's input with its own gradient.
+    Gradients pass straight through casts and quantizers. With dequantized operands the weights may be packed, and `fc2`
+    may be None: the routing weights' gradient then comes from FC2's input and that input's gradient.
     """
 
     def prime(x: Matrix, domain: Domain | str) -> Tensor:

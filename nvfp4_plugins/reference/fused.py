@@ -1,4 +1,4 @@
-"""The sampler's fused steps, each as the operations that it stands for."""
+"""The sampler's fused steps, each written as the separate operations that it must match."""
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from . import experts, strict
 def add_and_norm(
     residual: Tensor, branch: Tensor, scale: float, weight: Tensor, eps: float, spec: ExecutionSpec | None
 ) -> tuple[Tensor, Tensor, None]:
+    """Returns the new residual and its RMSNorm. The operand is None, since these experts quantize their own input."""
     residual = residual + branch * scale
     return residual, strict.rms_norm(residual, weight, eps), None
 
@@ -20,6 +21,7 @@ def run_experts(
     x: Tensor, operand: None, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> Tensor:  # fmt: skip
+    """Routes the tokens and returns the experts' output. Padding tokens, whose slot is negative, get zeros."""
     weights, index = strict.top_k(logits, k, renormalize, sigmoid)
     if slots is not None:
         index = index.masked_fill(slots[:, None] < 0, -1)

@@ -21,33 +21,35 @@ def hadamard(x: Tensor) -> Tensor:
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes of [..., size] as FP32 whole numbers, and the BF16 scales of [...]."""
+    """Quantizes [..., size] to codes, held as FP32 whole numbers from -127 to 127, and BF16 scales of [...]."""
     x = x.float()
     scales = (x.abs().amax(-1) * (1 / LARGEST_CODE)).clamp(min=SMALLEST_SCALE).bfloat16()
     return (x * scales.float().reciprocal()[..., None]).round(), scales
 
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    """Returns BF16 [..., size] from the results of `quantize`."""
     return (codes * scales[..., None]).bfloat16()
 
 
 def pack(codes: Tensor) -> Tensor:
-    """int8 [..., size]. Each 16 bits hold a code of the first half and its like of the second, as sign and magnitude.
+    """Packs codes into int8 [..., size]. Each 16 bits hold codes i and i + size / 2, as sign and magnitude.
 
-    The first has its sign in bit 15 and its magnitude in bits 0 to 6, and so is a subnormal BF16 once the rest is
-    masked. The second is the same after a swap of the two bytes.
+    The first has its sign in bit 15 and its magnitude in bits 0 to 6, so masking the rest leaves a subnormal BF16. The
+    second is read the same way after swapping the two bytes.
     """
     first, second = ((half.abs().int() & 0x7F, half.signbit().int() << 7) for half in codes.chunk(2, -1))
     return torch.stack([first[0] | second[1], second[0] | first[1]], -1).flatten(-2).to(torch.uint8).view(torch.int8)
 
 
 def unpack(packed: Tensor) -> Tensor:
+    """Undoes `pack`, and returns the codes as FP32."""
     low, high = packed.unflatten(-1, (-1, 2)).unbind(-1)
     halves = (((magnitude & 0x7F).float(), sign < 0) for magnitude, sign in ((low, high), (high, low)))
     return torch.cat([torch.where(negative, -magnitude, magnitude) for magnitude, negative in halves], -1)
 
 
 def as_cached(x: Tensor, rotate: bool, to_codes: bool) -> Tensor:
-    """What attention sees of BF16 heads [tokens, heads, size] under the 8-bit cache."""
+    """Returns BF16 heads [tokens, heads, size] after the 8-bit cache's rotation, its rounding (`to_codes`) or both."""
     y = hadamard(x) if rotate else x
     return dequantize(*quantize(y)) if to_codes else y.bfloat16()

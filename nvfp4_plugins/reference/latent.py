@@ -13,7 +13,7 @@ from . import strict
 
 
 def split_up(up: Tensor, q: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys' part as [heads, plain, rank], and the values' as [heads, value size, rank]."""
+    """Splits `up` into the key projection [heads, plain, rank] and the value projection [heads, value size, rank]."""
     plain, by_head = q.shape[2] - (latent.shape[-1] - up.shape[1]), up.unflatten(0, (q.shape[1], -1))
     return by_head[:, :plain], by_head[:, plain:]
 
@@ -30,7 +30,7 @@ def _by_head(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _attend(q: Tensor, latent: Tensor, up: Tensor, scale: float) -> Tensor:
-    """The last len(q) queries of one sequence."""
+    """Computes attention for the last len(q) tokens of one sequence."""
     (for_keys, for_values), keys = split_up(up, q, latent), latent.double()[:, None]
     _, plain, rank = for_keys.shape
     q = torch.cat([_by_head(q[..., :plain], for_keys.mT), q[..., plain:]], 2)
@@ -40,6 +40,7 @@ def _attend(q: Tensor, latent: Tensor, up: Tensor, scale: float) -> Tensor:
 def attention(
     q: Tensor, latent: Tensor, up: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None = None
 ) -> None:
+    """Writes causal attention over flat latents to `out`, [tokens, heads, value size]. `lse` is not used."""
     out.zero_()
     for sequence, queries, count in strict.spans(sequences):
         out[queries] = _attend(q[queries], latent.narrow(0, int(sequences.keys[sequence]), count), up, scale)
@@ -66,6 +67,7 @@ def paged_attention(
     q: Tensor, latent: Tensor, up: Tensor, cache: Tensor, slots: Tensor, sequences: Sequences,
     scale: float, out: Tensor, rotation: LatentRotation | None,
 ) -> None:  # fmt: skip
+    """Applies any `rotation`, writes the latents to their cache slots, and attends to the cache into `out`."""
     if rotation is not None:
         q, latent, rank = _rotate_ends(q, rotation), _rotate_ends(latent[:, None], rotation)[:, 0], up.shape[1]
         latent[:, :rank] = strict.rms_norm(latent[:, :rank], rotation.norm, rotation.eps)

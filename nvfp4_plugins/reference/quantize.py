@@ -10,13 +10,14 @@ _CHUNK = 1 << 18  # elements at a time, to keep the FP32 temporaries in cache
 
 
 def domain_amax(x: Tensor, domain: Domain) -> Tensor:
-    """The amax that each row of x is scaled by."""
+    """Returns the largest magnitude in each row's scale domain, rounded to BF16, as FP32 of shape x.shape[:-1]."""
     dims = {"row": (-1,), "expert": (-2, -1), "tensor": tuple(range(x.dim()))}[domain]
     amax = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True)).abs()
     return amax.bfloat16().float().squeeze(-1).expand(x.shape[:-1]).contiguous()
 
 
 def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
+    """Quantizes x [..., K] to NVFP4, with one outer scale per `domain`."""
     rows, amax = x.reshape(-1, x.shape[-1]), domain_amax(x, domain).reshape(-1, 1, 1)
     step = max(1, _CHUNK // x.shape[-1]) if x.is_cpu else len(rows)
     chunks = [_quantize_rows(*chunk, four_over_six) for chunk in zip(rows.split(step), amax.split(step))]
@@ -26,6 +27,7 @@ def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
 
 
 def pack(weight: Tensor, domain: Domain, four_over_six: bool) -> PackedWeight:
+    """Quantizes expert weights [E, N, K] into the tiled layout."""
     return PackedWeight.tiled(quantize(weight, domain, four_over_six))
 
 

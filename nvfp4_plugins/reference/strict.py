@@ -1,6 +1,6 @@
 """The operations of strict alignment outside the experts.
 
-Sums are taken in FP64 and rounded afterwards, so their order, and with it the batch, does not show.
+Sums are taken in FP64 and rounded afterwards, so the results depend neither on their order nor on the batch.
 """
 
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ _CHUNK = 1 << 22  # FP64 elements at a time
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Computes x @ weight.T + bias for x [tokens, K] and weight [N, K]. The bias is added in FP32."""
     wide, y = x.double(), x.new_empty(len(x), len(weight), dtype=dtype)
     step = max(1, _CHUNK // max(x.shape))
     for first in range(0, len(weight), step):
@@ -28,6 +29,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = 
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Applies RMSNorm over the last dimension. The normalized value is rounded to BF16 before the weight scales it."""
     mean = (x.double().square().sum(-1, keepdim=True) / x.shape[-1]).float()
     return ((x.float() * (mean + eps).sqrt().reciprocal()).bfloat16() * weight).bfloat16()
 
@@ -40,6 +42,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def router_weights(logits: Tensor, index: Tensor, renormalize: bool, sigmoid: SigmoidScores | None) -> Tensor:
+    """Returns the routing weights [tokens, k] of the experts in `index`, in the dtype of the logits."""
     if sigmoid is None:
         return logits.gather(-1, index).softmax(-1) if renormalize else logits.softmax(-1).gather(-1, index)
     scores = logits.gather(-1, index).sigmoid()
@@ -51,7 +54,7 @@ def _largest(x: Tensor, k: int) -> Tensor:
 
 
 def _biased_scores(logits: Tensor, sigmoid: SigmoidScores) -> Tensor:
-    """What a sigmoid router ranks its experts by, with -inf outside the best groups."""
+    """Returns the scores by which a sigmoid router ranks its experts, with -inf outside the best groups."""
     scores = logits.double().sigmoid().float()
     scores = scores if sigmoid.bias is None else scores + sigmoid.bias
     if sigmoid.top_groups == sigmoid.groups:
@@ -69,7 +72,7 @@ def top_k(logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | No
 
 
 def spans(sequences: Sequences) -> Iterator[tuple[int, slice, int]]:
-    """(sequence, its queries that have keys, its number of keys)"""
+    """Yields (index, query rows without padding, number of keys) for each sequence that is not empty."""
     lengths = zip(pairwise(sequences.query_starts.tolist()), sequences.key_counts.tolist())
     for sequence, ((start, end), keys) in enumerate(lengths):
         if keys and end > start:
@@ -79,7 +82,7 @@ def spans(sequences: Sequences) -> Iterator[tuple[int, slice, int]]:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None, sinks: Tensor | None = None
 ) -> Tensor:
-    """The last len(q) queries of one sequence. A head's sink is one more score, whose value is zero."""
+    """Computes attention for the last len(q) tokens of one sequence. A sink is one more score, with a value of zero."""
     position = torch.arange(len(k), device=q.device)
     age = position[len(k) - len(q) :, None] - position
     mask = age >= 0 if window is None else (age >= 0) & (age < window)
@@ -96,6 +99,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None = None,
     window: int | None = None, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
+    """Writes causal attention over flat [tokens, heads, size] to `out`. `lse` is not used."""
     out.zero_()
     for sequence, queries, count in spans(sequences):
         keys, values = (x.narrow(0, int(sequences.keys[sequence]), count) for x in (k, v))
@@ -103,7 +107,7 @@ def attention(
 
 
 def read_pages(x: Tensor, scales: Tensor | None, pages: Tensor, first: int, end: int) -> Tensor:
-    """A range of a sequence's keys or values."""
+    """Gathers the cached tokens `first` to `end` (exclusive) from a sequence's pages, dequantizing an 8-bit cache."""
     pages, skipped = pages[first // x.shape[1] : -(-end // x.shape[1])], first % x.shape[1]
     rows = x[pages] if scales is None else kv_cache.dequantize(kv_cache.unpack(x[pages]), scales[pages])
     return rows.flatten(0, 1)[skipped : skipped + end - first]
@@ -113,6 +117,7 @@ def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: KvCache, slots: Tensor, sequences: Sequences,
     scale: float, out: Tensor, rotation: Rotation | None, window: int | None = None, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
+    """Applies any `rotation`, writes k and v to their cache slots, and attends to the cache into `out`."""
     q = rotate_into_cache(q, k, v, cache, slots, rotation)
     out.zero_()
     for sequence, queries, count in spans(sequences):
@@ -168,6 +173,7 @@ def _normalizer(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def log_softmax(logits: Tensor) -> Tensor:
+    """Returns FP32 log-probabilities. The softmax's sum is taken in fixed point, so its order does not matter."""
     top, log_total = _normalizer(logits.float())
     return logits.float() - top - log_total
 
@@ -189,6 +195,7 @@ def score_backward(
     d_logprob: Tensor, d_entropy: Tensor, logits: Tensor, labels: Tensor, entropy: Tensor, lse: Tensor,
     temperature: float, limit: int,
 ) -> Tensor:  # fmt: skip
+    """Returns the BF16 gradient of `score`'s logits, which is zero for ids from `limit` on."""
     logprobs = logits[:, :limit].float() / temperature - lse[:, None]
     chosen, p = labels[:, None] == torch.arange(limit, device=labels.device), logprobs.exp()
     grad = d_logprob[:, None] * (chosen.float() - p) - d_entropy[:, None] * p * (logprobs + entropy[:, None])

@@ -15,7 +15,7 @@ def _masses(shifted: Tensor) -> Tensor:
 
 
 def _thresholds(x: Tensor, min_p: Tensor | None, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
-    """[rows, 1], from tempered FP32 logits. A row keeps the logits from its threshold on."""
+    """Returns the smallest logit to keep in each row, as [rows, 1], from temperature-scaled FP32 logits."""
     ordered = x.sort(descending=True).values
     top, threshold = ordered[:, :1], torch.full_like(x[:, :1], -torch.inf)
     if min_p is not None:
@@ -32,6 +32,7 @@ def _thresholds(x: Tensor, min_p: Tensor | None, top_k: Tensor | None, top_p: Te
 
 
 def truncate(logits: Tensor, min_p: Tensor | None, top_k: Tensor | None, top_p: Tensor | None) -> None:
+    """Sets the logits that the filters drop to -inf, in place. Each setting is [rows] or None."""
     logits.masked_fill_(logits < _thresholds(logits, min_p, top_k, top_p), -torch.inf)
 
 
@@ -64,6 +65,7 @@ def score_backward(
     d_logprob: Tensor, d_entropy: Tensor, logits: Tensor, labels: Tensor, entropy: Tensor, lse: Tensor,
     thresholds: Tensor, kept_lse: Tensor, temperature: float, limit: int,
 ) -> Tensor:  # fmt: skip
+    """Returns the BF16 gradient of the logits: log-probabilities use the kept tokens, and entropies use all tokens."""
     x, chosen = _tempered(logits, temperature, limit), labels[:, None] == torch.arange(limit, device=labels.device)
     kept = torch.where((x >= thresholds[:, None]) | chosen, (x - kept_lse[:, None]).exp(), 0)
     whole = x - lse[:, None]
