@@ -1,4 +1,4 @@
-"""The plugin layer: hooks that host adapters call, and `nvfp4`, which implements them as any other plugin would."""
+"""The plugin layer: the hooks that each framework's adapter calls, and `nvfp4`, an ordinary plugin on them."""
 
 from .hookspecs import Correction, Exporter, Rollout, Step, hookimpl
 from .launch import Feature, Launch

@@ -1,4 +1,4 @@
-"""Settles a spec's alignment and KV cache under the features that a launch switches on."""
+"""Resolves a spec's alignment and KV cache type, given the features that a launch switches on."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,11 @@ from .launch import Feature
 def align(
     spec: ExecutionSpec, config: Any, features: Sequence[Feature], *, vendors: bool = False
 ) -> tuple[ExecutionSpec, list[str]]:
-    """The resolved spec, and the lines that announce it. Under strict, an engine's 8-bit cache type selects ours."""
+    """Returns the resolved spec and the lines that announce it.
+
+    Under strict alignment, an engine's 8-bit cache type selects our INT8 cache. Raises `SettingError` if the model or a
+    feature needs an alignment that the launch rules out.
+    """
     asked = next((feature.setting for feature in features if feature.kind == "8bit_cache"), None)
     kinds: tuple[str, ...] = (
         ("blocks_strict", "blocks_8bit_cache") if asked or spec.kv_cache == "int8" else ("blocks_strict",)

@@ -1,4 +1,4 @@
-"""Measures the log-probability gap during training, and says when it is a fault."""
+"""Measures the gap between the learner's and the sampler's log-probabilities, and decides when it is a fault."""
 
 import statistics
 from collections import deque
@@ -8,9 +8,9 @@ from ..spec import FIELDS, ExecutionSpec
 from .hookspecs import UNKNOWN_AGE, Rollout
 
 _JUMP = 5.0
-"""How many times its recent median the mean gap must reach to be reported."""
+"""The mean gap is reported as a jump when it exceeds its recent median by this factor."""
 _NOISE = 1e-3
-"""In nats. A smaller gap is never called a jump."""
+"""A mean gap below this many nats is never reported as a jump."""
 _OLDEST = 4
 _DEFAULT = ExecutionSpec()
 _EDITED_CONTEXT = (
@@ -21,7 +21,7 @@ _STALE_STATE = "sampler state that outlived the sync (a prefix cache, or a tenso
 
 
 def gap_metrics(rollout: Rollout) -> dict[str, float]:
-    """Of the tokens that have the learner's weights."""
+    """Returns statistics of the gap over the tokens that were sampled with the learner's current weights."""
     difference = (rollout.learner_logprobs.double() - rollout.sampler_logprobs.double())[rollout.current]
     if not len(difference):
         return {"compared_tokens": 0}
@@ -37,7 +37,7 @@ def gap_metrics(rollout: Rollout) -> dict[str, float]:
 
 
 def staleness_metrics(rollout: Rollout) -> dict[str, float]:
-    """The other tokens' number and mean gap, by age."""
+    """Returns the count and mean gap of the tokens sampled with older weights, grouped by the weights' age."""
     if rollout.ages is None:
         return {}
     ages = rollout.ages[rollout.mask].clamp(max=_OLDEST)
@@ -53,7 +53,7 @@ def staleness_metrics(rollout: Rollout) -> dict[str, float]:
 
 
 def find_fault(rollout: Rollout, spec: ExecutionSpec, cause: str) -> GapError | None:
-    """The first token on which the two sides differ at all."""
+    """Returns an error that names the first current token whose two log-probabilities differ, or None if none do."""
     current = rollout.current
     differs = (rollout.learner_logprobs != rollout.sampler_logprobs) & current
     if not differs.any():
@@ -76,17 +76,18 @@ def find_fault(rollout: Rollout, spec: ExecutionSpec, cause: str) -> GapError | 
 
 
 def likely_cause(custom_loop: bool) -> str:
-    """Of a gap that no setting explains. The weights are no suspect, as they have passed the sync's checks."""
+    """Names the likely cause of a gap that no setting explains. The sync's checks have ruled out the weights."""
     return f"{_EDITED_CONTEXT}, or else {_STALE_STATE}" if custom_loop else f"{_STALE_STATE}, or a faulty kernel"
 
 
 class GapHistory:
-    """Notices a mean gap far above its own recent values."""
+    """Keeps the mean gap of recent steps, to detect a sudden jump."""
 
     def __init__(self) -> None:
         self._means: deque[float] = deque(maxlen=20)
 
     def report(self, step: int, mean: float, cause: str) -> str | None:
+        """Records a step's mean gap. Returns a warning if it has jumped or become NaN, and otherwise None."""
         usual = statistics.median(self._means) if self._means else None
         if mean == mean:
             self._means.append(mean)

@@ -26,7 +26,7 @@ UNKNOWN_AGE = -1
 
 
 class Correction(NamedTuple):
-    """Truncated importance sampling."""
+    """A truncated importance sampling correction, whose weights are capped at `threshold`."""
 
     level: Literal["token", "sequence"]
     threshold: float
@@ -34,7 +34,7 @@ class Correction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rollout:
-    """What the learner has scored itself, before updating on it. Tensors are [sequences, response length]."""
+    """A rollout that the learner has scored with its pre-update weights. Tensors are [sequences, response length]."""
 
     step: int
     learner_logprobs: torch.Tensor
@@ -43,23 +43,23 @@ class Rollout:
     """True for the tokens that the sampler chose."""
     clip_range: tuple[float, float]
     share: float = 1.0
-    """Of the step's trajectories. Below 1, each had this chance to be among the sequences."""
+    """The fraction of the step's trajectories that are included. Below 1, they are a uniform random sample."""
     custom_loop: bool = False
-    """Whether the host has seen a multi-turn or custom agent loop at work."""
+    """Whether the adapter has seen a multi-turn or custom agent loop in this run."""
     cause: str = ""
-    """What the host has seen that would explain a gap."""
+    """Anything that the adapter has seen that would explain a gap, in words."""
     ages: torch.Tensor | None = None
-    """For each token, the syncs since the weights that computed it and its context, or UNKNOWN_AGE. None means 0."""
+    """How many syncs old the weights are that computed each token and its context, or UNKNOWN_AGE. None means all 0."""
 
     @property
     def current(self) -> torch.Tensor:
-        """True for the tokens that the sampler chose with the learner's weights."""
+        """A boolean mask of the tokens that the sampler chose with the learner's current weights."""
         return self.mask if self.ages is None else self.mask & (self.ages == 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A finished step, with the sync that ended it."""
+    """Measurements of a finished training step and of the weight sync that ended it."""
 
     sync_bytes: int
     sync_seconds: float
@@ -76,55 +76,69 @@ Experts = Callable[..., "torch.Tensor"]
 
 
 class OnLinears(NamedTuple):
-    """Experts of which some layers multiply in Megatron's own grouped linears."""
+    """Routed experts of which some layers run their matmuls in Megatron's own grouped linears."""
 
     layers: Mapping[int, Callable[..., torch.Tensor]]
-    """Each takes FC1, FC2, the rows and each expert's number of rows. It leaves out the router weight."""
+    """A function for each such layer, by index.
+
+    It takes FC1, FC2, the input rows and each expert's row count, and does not apply the router weight.
+    """
     others: Experts
 
 
 class Strict(NamedTuple):
-    """Experts around which the strict decoder runs, in place of Megatron's forward pass."""
+    """Asks Megatron to run the strict decoder in place of its own forward pass, with these routed experts."""
 
     experts: Experts
     spec: ExecutionSpec
 
 
 class Exporter(Protocol):
+    """The learner's side of a weight sync. `statistics` describes the last export, for the metrics."""
+
     statistics: dict[str, float]
 
     def __call__(
         self, state: Mapping[str, torch.Tensor | Share], device: torch.device, max_bytes: int, version: int
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """The stream for the host's transport, from a state dict that may be sharded."""
+        """Yields the named tensors for the framework's transport, from a state dict that may be sharded.
+
+        `max_bytes` is the transport's bucket size, and `version` counts the exports from 1.
+        """
 
 
 @hookspec
 def options() -> Sequence[str]:  # type: ignore[empty-body]
-    """The keys that `--NAME KEY=VALUE` accepts."""
+    """Returns the keys that `--NAME KEY=VALUE` accepts."""
 
 
 @hookspec
 def configure(launch: Launch, options: Mapping[str, str]) -> Any:
-    """Runs once, in the driver. Raises `SettingError` to refuse the launch.
+    """Runs once in the driver, before any model loads. Raise `SettingError` to refuse the launch.
 
-    What it returns must be JSON. The plugin's other hooks get it as `settings`, in every process.
+    The result must be JSON-serializable. The plugin's other hooks get it as `settings`, in every process.
     """
 
 
 @hookspec
 def sampler_arguments(settings: Any) -> Mapping[str, Any] | None:
-    """Arguments for the engine. SGLang gets `hf_overrides`, `tensor_parallel_size` and `enforce_eager` translated."""
+    """Returns arguments for the inference engine.
+
+    `hf_overrides`, `tensor_parallel_size` and `enforce_eager` are translated for SGLang.
+    """
 
 
 @hookspec
 def correction(settings: Any) -> Correction | None:
-    """The host's own correction to switch on, unless the user chose one."""
+    """Returns the framework's importance sampling correction to switch on, unless the user has chosen one."""
 
 
 @hookspec
 def truncation(settings: Any) -> Truncation | None:
-    """What the host then asks of the sampler, and what a strict learner rebuilds. One plugin at most may."""
+    """Returns the top-k, top-p and min-p settings that the sampler applies and a strict learner reproduces.
+
+    At most one plugin may return a value.
+    """
 
 
 @hookspec
@@ -136,45 +150,48 @@ def prepare_learner(model: torch.nn.Module, role: Literal["actor", "reference"],
 def replace_experts(
     config: Any, role: Literal["actor", "reference"], settings: Any
 ) -> Experts | OnLinears | Strict | None:
-    """Takes the place of `prepare_learner` under Megatron. Checkpoints keep changes to the transformers config."""
+    """Replaces `prepare_learner` under Megatron, and returns what computes the routed experts.
+
+    Changes to `config`, the transformers config, are saved with the checkpoints.
+    """
 
 
 @hookspec
 def ratio_pass(settings: Any) -> Callable[[torch.nn.Module], AbstractContextManager[None]] | None:
-    """PPO then takes its ratio from further passes of the actor, run inside this context. One plugin at most may.
+    """Returns a function from the model to a context, in which extra forward passes compute PPO's ratio.
 
-    Under Megatron, the module is a list of the rank's pipeline chunks.
+    At most one plugin may return a value. Under Megatron, the module is a list of the rank's pipeline chunks.
     """
 
 
 @hookspec
 def export_weights(model: torch.nn.Module, settings: Any) -> Exporter | None:
-    """Takes over the actor's side of the weight sync. Runs once, after `prepare_learner`. One plugin at most may.
+    """Returns an exporter that takes over the actor's side of the weight sync. Runs once, after `prepare_learner`.
 
-    Under Megatron, `model` is the transformers model on the meta device.
+    At most one plugin may return a value. Under Megatron, `model` is the transformers model on the meta device.
     """
 
 
 @hookspec
 def rollout_metrics(rollout: Rollout, settings: Any) -> Mapping[str, float] | None:
-    """Metrics for the host's logger. A `GapError` stops the run."""
+    """Returns metrics of a scored rollout for the framework's logger. Raise `GapError` to stop the run."""
 
 
 @hookspec
 def stops_on_any_gap(settings: Any) -> bool | None:
-    """True if `rollout_metrics` raises on any current token's gap. A host may then compare only a random share."""
+    """Returns True if `rollout_metrics` raises on any current token's gap, so that checking a sample is enough."""
 
 
 @hookspec
 def needs_every_token(settings: Any) -> bool | None:
-    """True if a host must compare every token at every step, although `stops_on_any_gap` holds."""
+    """Returns True if every token must be compared at every step, even though `stops_on_any_gap` is True."""
 
 
 @hookspec
 def wants_probe(settings: Any) -> bool | None:
-    """True if a step with no token of the learner's weights must give `rollout_metrics` a few that have them."""
+    """Returns True to have a few extra requests sampled and scored when a step has no token of the current weights."""
 
 
 @hookspec
 def step_metrics(step: Step, settings: Any) -> Mapping[str, float] | None:
-    """Metrics for the host's logger."""
+    """Returns metrics of a finished step for the framework's logger."""

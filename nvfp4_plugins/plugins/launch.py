@@ -1,4 +1,4 @@
-"""A launch in terms that all trainers share, and the features that cannot be combined with quantized experts."""
+"""Describes a launch independently of its framework, and refuses features that quantized experts cannot support."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,7 +36,10 @@ Kind = Literal[
 
 
 class Feature(NamedTuple):
-    """Something that a launch switches on, by a kind that all hosts share and in this host's own words."""
+    """A feature that a launch switches on.
+
+    `kind` is shared by all frameworks. `setting` and `remedy` use the framework's own names, for messages.
+    """
 
     kind: Kind
     setting: str
@@ -66,7 +69,7 @@ _UNTRUNCATED = Truncation()
 
 
 def refuse(features: Iterable[Feature]) -> None:
-    """Raises for the first feature that cannot be combined with quantized experts."""
+    """Raises `SettingError` for the first feature that cannot be combined with quantized experts."""
     for feature in features:
         if feature.kind in _REFUSED:
             raise SettingError(f"{feature.setting}: {_REFUSED[feature.kind]}; {feature.remedy}")
@@ -81,25 +84,26 @@ class Launch:
     features: Sequence[Feature] = ()
     trust_remote_code: bool = False
     sampler_memory: int | None = None
-    """The bytes that the sampler may use on one card, if the driver can see one."""
+    """The bytes that the sampler may use on one GPU, or None if the driver sees no GPU."""
     sampler_ranks: int = 1
     sampler_ranks_chosen: bool = True
-    """False if the number is only the host's default."""
+    """False if `sampler_ranks` is only the framework's default, and not the user's choice."""
     resumed_config: Path | None = None
     """`config.json` of the checkpoint that the job resumes from."""
     updates_per_rollout: int = 1
     """The most optimizer steps that one rollout's tokens take part in."""
     learner: Literal["transformers", "megatron"] = "transformers"
     environment: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """The driver's variables, and those that the job gives its workers."""
+    """The driver's environment variables, and those that the job gives its workers."""
     has_ratio_pass: bool = False
-    """Whether the host, as it is set up, serves the hook `ratio_pass`."""
+    """Whether the framework, as configured, supports the `ratio_pass` hook."""
     request_tokens: int = 0
     """The length of the longest request that the sampler's KV cache must hold."""
     sampler_cache_memory: int | None = None
     """The bytes of KV cache on one GPU, if the user has fixed them."""
     truncation: Truncation = _UNTRUNCATED
-    """That of the training requests. The features of this kind name its settings."""
+    """The truncation of the training requests. Features of the kind `truncation` name the settings behind it."""
 
     def having(self, kind: Kind) -> list[Feature]:
+        """Returns the launch's features of one kind."""
         return [feature for feature in self.features if feature.kind == kind]

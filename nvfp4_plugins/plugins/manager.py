@@ -11,14 +11,16 @@ from . import hookspecs
 from .launch import Launch
 
 Requests = dict[str, dict[str, str]]
-"""Each named plugin's options."""
+"""The options of each plugin that a command line names, by the plugin's name."""
 
 
 def installed() -> set[str]:
+    """Returns the names of the plugins that are installed as entry points."""
     return set(entry_points(group=hookspecs.PROJECT).names)
 
 
 def parse_options(flag: str, pairs: Iterable[str]) -> dict[str, str]:
+    """Parses the `KEY=VALUE` pairs given to `flag`. Raises `SettingError` for a malformed one."""
     options: dict[str, str] = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
@@ -29,7 +31,10 @@ def parse_options(flag: str, pairs: Iterable[str]) -> dict[str, str]:
 
 
 def split_command_line(arguments: Sequence[str]) -> tuple[Requests, list[str]]:
-    """Takes `--plugin NAME` and `--NAME KEY=VALUE` out, and returns them and the host's own arguments."""
+    """Separates `--plugin NAME` and `--NAME KEY=VALUE` from the framework's own arguments, and returns both.
+
+    Raises `SettingError` for an unknown plugin, or for options of a plugin that is not switched on.
+    """
     known, rest = installed(), []
     values: dict[str, list[str]] = {f"--{name}": [] for name in ("plugin", *known)}
     remaining = iter(arguments)
@@ -74,11 +79,12 @@ class Plugins:
         return plugins
 
     def configure(self, launch: Launch, requests: Requests) -> None:
+        """Calls each plugin's `configure` hook, and keeps the result as that plugin's settings."""
         for name, options in requests.items():
             self.settings[name] = self._call_one(name, "configure", launch=launch, options=options)
 
     def implement(self, hook: str) -> set[str]:
-        """The names of the plugins that implement `hook`."""
+        """Returns the names of the plugins that implement `hook`."""
         return {found.plugin_name for found in getattr(self._manager.hook, hook).get_hookimpls()}
 
     def call(self, hook: str, **arguments: Any) -> list[Any]:
@@ -87,6 +93,7 @@ class Plugins:
         return [result for result in results if result is not None]
 
     def merged(self, hook: str, **arguments: Any) -> dict[str, Any]:
+        """Calls `hook` and merges the mappings that it returns. Raises `SettingError` if two disagree on a key."""
         merged: dict[str, Any] = {}
         for result in self.call(hook, **arguments):
             for key, value in result.items():
@@ -96,6 +103,7 @@ class Plugins:
         return merged
 
     def single(self, hook: str, **arguments: Any) -> Any:
+        """Calls `hook` and returns its only result, or None. Raises `SettingError` if several plugins return one."""
         results = self.call(hook, **arguments)
         if len(results) > 1:
             raise SettingError(f"only one plugin can implement {hook}: drop all but one of {', '.join(self.settings)}")

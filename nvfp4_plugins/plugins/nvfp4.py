@@ -25,7 +25,7 @@ from .ratio import Smoothing, choose_ratio, unquantized_rows
 from .truncation import TRUNCATION_OPTIONS, choose_truncation
 
 _CHOICES = {"reference": ("actor", "bf16"), "on_gap": ("stop", "warn"), "ratio": ("auto", "own", "smooth")}
-"""Options beside the spec's. The first choice is the default."""
+"""The options that are not part of the spec, with their choices. The first choice is the default."""
 
 
 def _spec(settings: Mapping[str, Any]) -> ExecutionSpec:
@@ -33,7 +33,7 @@ def _spec(settings: Mapping[str, Any]) -> ExecutionSpec:
 
 
 def _learner_spec(role: str, settings: Mapping[str, Any]) -> ExecutionSpec | None:
-    """Announces the spec that this worker runs, if any."""
+    """Returns and announces the spec that this worker runs. Returns None for a reference model that stays BF16."""
     if role == "reference" and settings["reference"] == "bf16":
         return None
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
@@ -42,6 +42,8 @@ def _learner_spec(role: str, settings: Mapping[str, Any]) -> ExecutionSpec | Non
 
 
 class Nvfp4:
+    """Trains and samples with NVFP4 experts, and checks the gap. `hookspecs` documents each hook."""
+
     def __init__(self) -> None:
         self._history, self._smoothing = GapHistory(), Smoothing()
 
@@ -79,7 +81,7 @@ class Nvfp4:
 
     @hookimpl
     def correction(self) -> Correction:
-        # Under strict every weight is 1, until a setting or a fault opens a gap.
+        # Under strict alignment every importance weight is 1, so this acts only if a setting or a fault opens a gap.
         return Correction("token", 2.0)
 
     @hookimpl
@@ -163,7 +165,10 @@ class Nvfp4:
 
 
 def _choose_guard(launch: Launch, spec: ExecutionSpec, on_gap: str | None, one_sided: list[Feature]) -> dict[str, Any]:
-    """Announces which gap this launch can have, and what one does. `on_gap` is the user's own choice, if any."""
+    """Decides whether a gap counts as a fault in this launch, announces that, and returns the settings for it.
+
+    `on_gap` is the user's own choice, if any. `one_sided` lists the settings that truncate in the sampler alone.
+    """
     modified, stale = [*launch.having("modified_distribution"), *one_sided], launch.having("stale_rollouts")
     loops = launch.having("custom_loop")
     causes = [feature.setting for feature in modified]

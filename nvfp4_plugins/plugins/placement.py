@@ -12,7 +12,7 @@ _WORKSPACE = 0.1
 
 
 def cache_bytes(config: Any, tokens: int, kv_cache: str = "bf16") -> int:
-    """The KV cache of one request on one GPU. A sliding-window layer counts as a full one."""
+    """Returns the bytes of KV cache for one request on one GPU. A sliding-window layer counts as a full one."""
     text = config.get_text_config()
     layers = text.num_hidden_layers - list(getattr(text, "layer_types", None) or ()).count("linear_attention")
     if latent := getattr(text, "kv_lora_rank", None):
@@ -24,7 +24,10 @@ def cache_bytes(config: Any, tokens: int, kv_cache: str = "bf16") -> int:
 
 
 def place_sampler(launch: Launch, weight_bytes: int, kv_cache: str) -> tuple[bool, str | None]:
-    """Whether to set the sampler's tensor parallel size to 1, and if the host's default stays, a line that says why."""
+    """Returns whether to set the sampler's tensor parallel size to 1, and a line that says why if the default stays.
+
+    Raises `SettingError` if the weights do not fit into the memory of all the sampler's ranks.
+    """
     memory, ranks = launch.sampler_memory, launch.sampler_ranks
     if memory is not None and weight_bytes > memory * ranks:
         raise SettingError(

@@ -18,14 +18,18 @@ from .resume import resume_conflict
 
 
 def say(line: str) -> None:
+    """Prints a line for the user, with the package's prefix."""
     print(f"nvfp4: {line}", flush=True)
 
 
 def choose_policy(launch: Launch, options: Mapping[str, str]) -> tuple[ExecutionSpec, dict[str, Any]]:
-    """Announces the resolved spec. Returns it, with the settings that follow from the model."""
+    """Resolves and announces the launch's spec. Returns it, with the settings that depend on the model.
+
+    Raises `SettingError` if the model, the sampler's layout or the resumed checkpoint does not fit the spec.
+    """
     check_unquantized(launch.model_config)
     recorded = record.recorded_spec(launch.model_config)
-    # A record holds the alignment that its own launch could reach, so this launch chooses afresh.
+    # The recorded alignment is only what the earlier launch could reach, so this launch resolves it again.
     base = recorded and recorded.replace(alignment="auto")
     spec = ExecutionSpec.from_options({key: value for key, value in options.items() if key in OPTIONS}, base)
     may_change = parse_switch("allow_spec_change", options.get("allow_spec_change", "false"))
@@ -57,7 +61,7 @@ def choose_policy(launch: Launch, options: Mapping[str, str]) -> tuple[Execution
 
 
 def _check_cache(launch: Launch, options: Mapping[str, str]) -> None:
-    """An engine's setting has selected the 8-bit cache. It may overrule a default, but not what the user wrote."""
+    """Raises if an engine's setting selected the 8-bit cache although the user explicitly asked for a BF16 one."""
     written = read_yaml(Path(options["spec"]).expanduser().read_bytes()) if "spec" in options else {}
     if "kv_cache" in options or "kv_cache" in written:
         setting = launch.having("8bit_cache")[0].setting
@@ -65,7 +69,7 @@ def _check_cache(launch: Launch, options: Mapping[str, str]) -> None:
 
 
 def _check_origin(launch: Launch, recorded: ExecutionSpec | None, spec: ExecutionSpec, may_change: bool) -> str | None:
-    """Compares the spec with that of the weights that training starts from, and returns the line that says so."""
+    """Compares the spec with the one that the starting weights record, and returns a line that reports the result."""
     if launch.resumed_config is not None:
         conflict, folder = resume_conflict(launch.resumed_config, spec), launch.resumed_config.parent
         if conflict and not may_change:

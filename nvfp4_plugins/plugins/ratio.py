@@ -1,7 +1,7 @@
-"""Where PPO's ratio comes from.
+"""Chooses the forward pass from which PPO's ratio is computed.
 
-Even a tiny step draws the 4-bit rounding afresh, and PPO would clip that noise as if the policy had moved. The
-smooth ratio measures the step on the unquantized experts instead.
+Even a tiny optimizer step changes how values round to 4 bits, and PPO would clip that noise as if the policy had moved.
+The smooth ratio measures the step with unquantized experts instead.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ def choose_ratio(asked: str, launch: Launch, spec: ExecutionSpec) -> str:
 
 
 class Smoothing:
-    """Runs a learner's experts unquantized while a ratio pass lasts."""
+    """A context manager that runs a learner's experts unquantized during a ratio pass."""
 
     def __init__(self) -> None:
         self._active = False
@@ -62,11 +62,14 @@ class Smoothing:
             self._active = False
 
     def either(self, usual: Callable[..., Tensor], unquantized: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """For Megatron, whose experts are functions and carry no spec that `experts_with` could change."""
+        """Returns a function that calls `unquantized` during a ratio pass, and `usual` otherwise.
+
+        Megatron needs this, as its experts are functions and carry no spec that `experts_with` could change.
+        """
         return lambda *arguments: (unquantized if self._active else usual)(*arguments)
 
 
 def unquantized_rows(fc1: Any, fc2: Any, rows: Tensor, counts: list[int]) -> Tensor:
-    """Megatron's grouped linears compute in BF16 when no recipe is active."""
+    """Runs the experts on rows [rows, hidden] in Megatron's grouped linears, which use BF16 outside a recipe."""
     gate, up = fc1(rows, counts).chunk(2, -1)
     return fc2(nn.functional.silu(gate) * up, counts)

@@ -1,4 +1,4 @@
-"""Keeps a resumed run on the policy that its checkpoint records, with the flag or without it."""
+"""Keeps a resumed run on the spec that its checkpoint records, whether or not `--plugin nvfp4` is given."""
 
 import json
 import os
@@ -14,7 +14,7 @@ RESUME_IN_BF16 = "NVFP4_PLUGINS_RESUME_IN_BF16"
 
 
 def resume_conflict(config_file: Path, spec: ExecutionSpec) -> str | None:
-    """How the checkpoint with this `config.json` was trained, unless that was under `spec`."""
+    """Describes how the checkpoint with this `config.json` differs from `spec`. Returns None if it does not."""
     try:
         saved = json.loads(config_file.read_bytes()).get(record.KEY)
     except (OSError, ValueError) as error:
@@ -26,7 +26,7 @@ def resume_conflict(config_file: Path, spec: ExecutionSpec) -> str | None:
 
 
 def recorded_policy(config_file: Path) -> str | None:
-    """The spec that a `config.json` records, in words. None if it records none, or if the file cannot be read."""
+    """Describes the spec that a `config.json` records. Returns None if it has none or cannot be read."""
     try:
         saved: Any = json.loads(config_file.read_bytes())[record.KEY]
     except (OSError, ValueError, KeyError, TypeError):
@@ -38,7 +38,7 @@ def recorded_policy(config_file: Path) -> str | None:
 
 
 def check_resume_without_flag(config_file: Path) -> None:
-    """Raises if the checkpoint with this `config.json` records a spec, unless the user has asked for BF16."""
+    """Raises `SettingError` if this `config.json` records a spec, unless the user has asked to resume in BF16."""
     if policy := recorded_policy(config_file):
         found = f"{config_file} records {policy}"
         if os.environ.get(RESUME_IN_BF16) != "1":
@@ -49,7 +49,7 @@ def check_resume_without_flag(config_file: Path) -> None:
 
 
 def announce_start_without_flag(config_file: Path) -> bool:
-    """Says that a starting model which records a spec will train in BF16. Returns whether it records one."""
+    """Warns if the starting model records a spec but will train in BF16. Returns whether it records one."""
     if policy := recorded_policy(config_file):
         print(f"nvfp4: {config_file} records {policy}. Without --plugin nvfp4 it trains in BF16", flush=True)
     return bool(policy)

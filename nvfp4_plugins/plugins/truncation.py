@@ -1,4 +1,4 @@
-"""Decides at start-up whether the learner rebuilds the sampler's truncation."""
+"""Decides at start-up whether the learner reproduces the sampler's top-k, top-p and min-p truncation."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ from .launch import Feature, Launch
 from .policy import say
 
 TRUNCATION_OPTIONS = ("top_k", "min_p")
-"""OpenRLHF has an argument for neither, and verl none for the second."""
+"""These are plugin options because OpenRLHF has an argument for neither, and verl has none for `min_p`."""
 
 
 def _with_options(truncation: Truncation, options: Mapping[str, str]) -> Truncation:
@@ -31,7 +31,10 @@ def _with_options(truncation: Truncation, options: Mapping[str, str]) -> Truncat
 def choose_truncation(
     launch: Launch, spec: ExecutionSpec, options: Mapping[str, str]
 ) -> tuple[Truncation | None, list[Feature]]:
-    """The truncation that both sides share, if any, and the settings that truncate in the sampler alone."""
+    """Returns the truncation that both sides share, if any, and the settings that truncate in the sampler alone.
+
+    Raises `SettingError` if an option is invalid, or if the learner could not reproduce it.
+    """
     truncation = _with_options(launch.truncation, options)
     if not truncation.settings():
         return None, []
