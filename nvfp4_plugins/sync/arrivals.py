@@ -1,4 +1,4 @@
-"""Keeps track of which tensors of the manifest an update has brought."""
+"""Tracks which of the manifest's tensors have arrived in a weight update."""
 
 import numpy
 
@@ -11,8 +11,11 @@ _PARTS = {part: slice(index, index + 1) for index, part in enumerate(PackedWeigh
 
 
 class Arrivals:
-    """Nothing marks the start of a checkpoint's tensors. So when one comes again, its first copy and everything before
-    that count as an abandoned update: a whole retry is taken, and two broken attempts do not add up to a whole one.
+    """Records the order in which tensors arrive, to tell a complete update from an incomplete one.
+
+    Nothing marks the start of a checkpoint's tensors. So when a tensor arrives again, its first copy and everything
+    before that count as an abandoned update. A complete retry is thus accepted, and two incomplete attempts do not add
+    up to a complete one.
     """
 
     def __init__(self, manifest: Manifest) -> None:
@@ -30,18 +33,20 @@ class Arrivals:
         return self._count
 
     def note_dense(self, name: str) -> None:
+        """Records the arrival of a tensor outside the routed experts."""
         self._dense[name] = self._next(self._dense.get(name, 0))
 
     def note_experts(self, layer: int, projection: str, experts: slice, part: str = "bf16") -> None:
-        """An unquantized matrix stands for all parts."""
+        """Records the arrival of one part of a projection for some experts. `bf16` counts as all its parts."""
         numbers = self._experts[layer][experts, _SPANS[projection], _PARTS.get(part, slice(None))]
         numbers[...] = self._next(int(numbers.max()))
 
     def has_dense(self, name: str) -> bool:
+        """Returns whether the tensor has arrived in the current update."""
         return self._dense.get(name, 0) > self._abandoned
 
     def missing(self) -> list[str]:
-        """What is missing, in words. A tied head stands in for its embedding, as it does in transformers."""
+        """Lists the missing tensors. A tied LM head counts as its embedding, as it does in transformers."""
         present = {self._manifest.tied.get(name, name) for name in self._dense if self.has_dense(name)}
         return [name for name in self._manifest.dense if name not in present] + [
             f"{_MATRICES[matrix]} of expert {expert} in layer {layer}"

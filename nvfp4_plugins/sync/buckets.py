@@ -1,4 +1,4 @@
-"""Packs a stream into flat buffers, for a host whose transport takes one tensor at a time."""
+"""Packs a stream of named tensors into flat buffers, for a framework whose transport sends one tensor at a time."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ _ALIGNMENT = 16
 
 
 def pack(stream: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterator[tuple[Tensor, str]]:
-    """Yields each bucket with its layout. A tensor above `max_bytes` gets a bucket of its own."""
+    """Yields each flat uint8 bucket with its layout as JSON. A tensor above `max_bytes` gets a bucket of its own."""
     waiting: list[tuple[str, Tensor, int]] = []
     size = 0
     for name, tensor in stream:
@@ -24,7 +24,7 @@ def pack(stream: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterator[tuple
 
 
 def _filled(waiting: list[tuple[str, Tensor, int]], size: int) -> tuple[Tensor, str]:
-    """Empties `waiting`, which frees the tensors."""
+    """Copies the waiting tensors into a new bucket, and clears the list so that they can be freed."""
     bucket = waiting[0][1].new_empty(size, dtype=torch.uint8)
     layout = json.dumps([(name, str(t.dtype).removeprefix("torch."), t.shape, at) for name, t, at in waiting])
     for (_, view), (_, tensor, _) in zip(unpack(bucket, layout), waiting):
@@ -34,6 +34,7 @@ def _filled(waiting: list[tuple[str, Tensor, int]], size: int) -> tuple[Tensor, 
 
 
 def unpack(bucket: Tensor, layout: str) -> list[tuple[str, Tensor]]:
+    """Returns the named tensors of a bucket from `pack`, as views of it."""
     views = []
     for name, dtype_name, shape, at in json.loads(layout):
         dtype = getattr(torch, dtype_name)

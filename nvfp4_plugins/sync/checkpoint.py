@@ -12,10 +12,10 @@ from . import wire
 from .writer import Writer, check_unquantized
 
 MARK = "nvfp4.export"
-"""The tensor that repeats an export's `quantization_config`, as an engine that reloads reads no config."""
+"""The name of a tensor that repeats an export's `quantization_config`, as engines read no config on a reload."""
 _PART = re.compile(r"nvfp4\.layers\.(\d+)\.(\d+)\.(gate_up_proj|down_proj)\.(codes|block_scales|outer_scale|bf16)")
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
-# The names of the matrices of one expert, and of those of all experts at once.
+# The names that checkpoints give to one expert's matrices, and to the fused matrices of all experts.
 _SINGLE = dict(zip(("w1", "w3", "w2", *_MATRICES), _MATRICES * 2))
 _FUSED = {
     ".input_linear.weight": "gate_up_proj",
@@ -26,12 +26,15 @@ _FUSED = {
 
 
 def part_name(layer: int, expert: int, projection: str, part: str) -> str:
-    """An export's name for one part of an expert's matrix."""
+    """Returns the name under which an export stores one part of an expert's matrix."""
     return f"nvfp4.layers.{layer}.{expert}.{projection}.{part}"
 
 
 def expert_matrix(name: str) -> tuple[int | None, str] | None:
-    """The expert and the matrix that a checkpoint's name stands for. The expert is None if the tensor holds all."""
+    """Parses a checkpoint's name into (expert, projection), or returns None if it names no expert matrix.
+
+    The expert is None if the tensor holds all experts.
+    """
     single = re.search(r"\.experts\.(\d+)\.(\w+)\.weight$", name)
     if single and single[2] in _SINGLE:
         return int(single[1]), _SINGLE[single[2]]
@@ -39,12 +42,12 @@ def expert_matrix(name: str) -> tuple[int | None, str] | None:
 
 
 def is_from_files(name: str) -> bool:
-    """Whether only a checkpoint or an export has this name, and no packed stream."""
+    """Returns whether this name can occur only in a checkpoint or an export, and never in a packed stream."""
     return name == MARK or bool(_PART.fullmatch(name) or expert_matrix(name))
 
 
 def read_checkpoint(writer: Writer, name: str, tensor: Tensor) -> None:
-    """Reads one tensor of an unquantized checkpoint."""
+    """Passes one tensor of an unquantized checkpoint to the writer. Raises `SyncError` if it does not fit."""
     manifest, layer, found = writer.manifest, layer_index(name), expert_matrix(name)
     if layer not in manifest.layers or not found or manifest.unused.is_outside(name):
         writer.write_dense(name, tensor)
@@ -69,13 +72,13 @@ def read_checkpoint(writer: Writer, name: str, tensor: Tensor) -> None:
 
 
 class ExportReader:
-    """Reads what an export has of its own: its mark and its experts. Its other tensors are a checkpoint's."""
+    """Reads the tensors that only an export has: `MARK` and the experts. The rest are read as a checkpoint's."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer, self._has_parts, self._has_mark = writer, False, False
 
     def read(self, name: str, tensor: Tensor) -> bool:
-        """Returns whether the name is an export's own."""
+        """Reads the tensor if only an export has such a name, and returns whether it did."""
         if name == MARK:
             record.check_mark(wire.decode(tensor), self._writer.manifest.spec)
             self._has_mark = True
@@ -91,6 +94,6 @@ class ExportReader:
         return True
 
     def check(self) -> None:
-        """Without the mark, nothing shows which spec the experts were quantized under."""
+        """Raises `SyncError` if experts arrived without `MARK`, which alone shows the spec that they were made for."""
         if self._has_parts and not self._has_mark:
             raise SyncError(f"the weights lack {MARK}")

@@ -32,13 +32,13 @@ class Experts(NamedTuple):
     spec: ExecutionSpec
 
     def matrix_shape(self, projection: str) -> tuple[int, int]:
-        """The shape of one expert's `gate_proj`, `up_proj`, `gate_up_proj` or `down_proj`, before quantization."""
+        """Returns the unquantized shape of one expert's `gate_proj`, `up_proj`, `gate_up_proj` or `down_proj`."""
         if projection == "down_proj":
             return self.hidden, self.inner
         return self.inner * (2 if projection == "gate_up_proj" else 1), self.hidden
 
     def empty_parts(self, projection: str, device: torch.device | None = None) -> dict[str, Tensor]:
-        """The tensors that hold one projection of all these experts."""
+        """Allocates the tensors that hold one projection of all these experts, and returns them by part name."""
         shape = self.experts, *self.matrix_shape(projection)
         if self.spec.quantized:
             return named_parts(PackedWeight.empty(shape, device))
@@ -46,7 +46,7 @@ class Experts(NamedTuple):
 
 
 class Manifest:
-    """Built from a transformers model, which may be on the meta device. It keeps no reference to the model."""
+    """Lists a transformers model's tensors. The model may be on the meta device, and no reference to it is kept."""
 
     def __init__(self, model: Any, spec: ExecutionSpec) -> None:
         self.spec, count = spec, layer_count(model.config)
@@ -59,11 +59,11 @@ class Manifest:
 
         state, saved = model.state_dict(keep_vars=True), checkpoint_names(model, spec)
         self.dense = {name: Dense(own, _shape(state[own]), _dtype(state[own])) for own, name in saved.items()}
-        """By the name in a checkpoint, which is what engines load by."""
+        """The tensors outside the routed experts, by their checkpoint names, which engines load by."""
         self.aliases = saved
-        """By a tensor's name in the model, its name in `dense`. transformers can save either."""
+        """Maps a tensor's name in the model to its name in `dense`. transformers can save under either."""
         self.tied = {tied[0]: saved[tied[1]]} if (tied := tied_head(model)) else {}
-        """By the name of a tied LM head, the embedding's name in `dense`."""
+        """Maps the name of a tied LM head to the embedding's name in `dense`."""
         self.unused = Unused(model)
         self.may_be_transposed = _transposes_experts(model)
         """Whether transformers also loads this family's fused experts with rows and columns swapped."""
@@ -74,12 +74,12 @@ class Manifest:
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
-    """ZeRO-3 empties a parameter, and keeps its shape beside it."""
+    """Returns the full shape. ZeRO-3 empties a parameter and keeps its shape in `ds_shape`."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def _dtype(tensor: Tensor) -> torch.dtype:
-    """Trainers differ in whether they cast buffers, and FP32 holds the values either way."""
+    """Returns the type on the wire. Buffers go as FP32, which is lossless whether or not the trainer casts them."""
     if not tensor.is_floating_point():
         return tensor.dtype
     return torch.bfloat16 if isinstance(tensor, torch.nn.Parameter) else torch.float32

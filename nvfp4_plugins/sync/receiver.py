@@ -1,4 +1,4 @@
-"""The sampler's side of a sync. It takes a packed stream, a checkpoint or an export, and knows whether it is whole."""
+"""The sampler's side of a weight sync. It loads a packed stream, a checkpoint or an export, and checks the result."""
 
 import traceback
 from collections.abc import Callable, Iterable
@@ -22,27 +22,28 @@ class Receiver:
         self._unfinished = False
         self._failure: str | None = None
         self.version: int | None = None
-        """Of the packed stream that the sampler holds. None before the first one and after any other update."""
+        """The version of the packed stream that the sampler holds, or None if its weights came from anything else."""
         self.restart()
 
     def restart(self) -> None:
-        """Forgets an update that was cut short. If it had begun, the weights count as broken until a whole one ends."""
+        """Discards an interrupted update. If one had begun, the weights stay invalid until a complete one arrives."""
         self._writer.restart()
         self._stream: StreamReader | None = None
         self._export = ExportReader(self._writer)
-        # As text: an exception's frames would keep views of the transport's buffer, which then cannot close.
+        # Kept as text, because an exception's frames would hold views of the transport's buffer and keep it open.
         self.error: str | None = None
-        """The first fault of the update in progress."""
+        """The first error of the update in progress."""
         self.inside_stream = False
         """Whether a packed stream's header has arrived, and not yet its checksums."""
 
     @property
     def stream_ended(self) -> bool:
+        """Whether a packed stream has arrived up to its checksums, and awaits `finish`."""
         return self._stream is not None and not self.inside_stream
 
     @torch.no_grad()
     def receive(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Takes any part of an update. Errors wait for `finish`: a sender without an answer would wait for ever."""
+        """Loads any part of an update. Errors are held until `finish`, or the sender would wait forever for a reply."""
         self._unfinished, self.version = True, None
         try:
             for name, tensor in tensors:
@@ -80,7 +81,7 @@ class Receiver:
         self._writer.restart()
 
     def finish(self) -> None:
-        """Raises unless the sampler holds one whole set of weights. Missing tensors can still follow."""
+        """Ends an update, or raises `SyncError` if it is bad or incomplete. Missing tensors can still follow."""
         if not self._unfinished:
             return
         try:
@@ -104,12 +105,15 @@ class Receiver:
         self._export.check()
 
     def fail(self, error: str) -> None:
-        """Discards the update. `finish` names this error until a whole one has arrived."""
+        """Discards the update. `finish` reports this error until a complete update has arrived."""
         self._unfinished, self._failure, self.version = True, self._failure or error, None
         self.restart()
 
     def problem(self) -> str | None:
-        """Why the sampler must not answer, if anything. Most engines have no call that ends an update, so this does."""
+        """Returns why the sampler must not answer requests, or None if it may.
+
+        This also finishes a pending update, as most engines have no call that ends one.
+        """
         try:
             self.finish()
         except SyncError as error:
@@ -117,9 +121,11 @@ class Receiver:
         return None
 
     def require(self, version: int) -> None:
+        """Raises `SyncError` unless the sampler holds this weight version."""
         require_version(self.version, version)
 
 
 def require_version(held: int | None, version: int) -> None:
+    """Raises `SyncError` unless the sampler's weight version, `held`, is the learner's `version`."""
     if held != version:
         raise SyncError(f"a sync was skipped: the sampler holds weight version {held}, not {version}")

@@ -21,27 +21,31 @@ from .manifest import Manifest
 
 
 class Share(NamedTuple):
-    """In a state dict, an expert weight that the host spreads over ranks in a way of its own."""
+    """A state dict entry for an expert weight that the framework shards in its own way, and not as a DTensor."""
 
     experts: Tensor
-    """This rank's whole experts, in the layout of transformers' module. E may be 0."""
+    """This rank's whole experts, in the layout of transformers' module. A rank may hold none."""
     gather: Callable[[Tensor], Tensor]
-    """Turns a tensor with one entry for each of those into one for all experts. Every rank calls it."""
+    """Gathers a tensor of [this rank's experts, ...] into [all experts, ...]. Every rank must call it."""
 
 
 class Sender:
-    """Turns a model's state dict, sharded or not, into the wire's stream. Make it before the model is wrapped."""
+    """Turns a state dict, sharded or not, into a packed stream. Create it before the model is wrapped for sharding."""
 
     def __init__(self, model: Any, spec: ExecutionSpec) -> None:
         self._spec, self._manifest = spec, Manifest(model, spec)
         self._previous: dict[str, int] = {}
         self.statistics: dict[str, float] = {}
-        """Of the last complete stream."""
+        """The statistics of the last complete stream."""
 
     def __call__(
         self, state: Mapping[str, Any], device: torch.device, max_bytes: int, version: int
     ) -> Iterator[tuple[str, Tensor]]:
-        """Every rank must drain the stream, as it gathers. Expert tensors are cut to at most `max_bytes`."""
+        """Yields the stream's named tensors, with expert tensors split along the experts to fit `max_bytes`.
+
+        Every rank must consume the whole stream, as it runs all-gathers. Raises `SyncError` before the checksums if a
+        weight is not finite, or if a tied LM head differs from the embedding.
+        """
         header = {
             "format": wire.FORMAT_VERSION,
             "version": version,
@@ -60,14 +64,14 @@ class Sender:
             sums[name] = checksum(tensor)
             yield name, tensor
 
-        # Read once, at the end, so that the GPU never waits for the CPU.
+        # These are read only at the end, as each read would synchronize the CPU with the GPU.
         for source, good in zip(finite, torch.stack(list(finite.values())).tolist()):
             if not good:
                 raise SyncError(f"{source} holds a NaN or an infinity: resume from a checkpoint before the divergence")
         checksums = dict(zip(sums, torch.stack(list(sums.values())).tolist()))
         self._check_tied_head(state, device, checksums)
         changed = [value != self._previous.get(name) for name, value in checksums.items() if wire.Piece.parse(name)]
-        # One number for all the weights, small enough for any logger's floats.
+        # The checksum covers all weights, and has 24 bits so that a logger's FP32 holds it exactly.
         self.statistics = {
             "changed_fraction": sum(changed) / len(changed),
             "checksum": hash(tuple(checksums.values())) % 2**24,
@@ -84,7 +88,7 @@ class Sender:
     def _tensors(
         self, state: Mapping[str, Any], device: torch.device, max_bytes: int
     ) -> Iterator[tuple[str, str, Tensor]]:
-        """(name in the model, name on the wire, tensor). Laid back to back, each starts aligned for its dtype."""
+        """Yields (name in the model, name on the wire, tensor), ordered so that each is aligned when packed."""
         for index, layer in self._manifest.layers.items():
             for projection in PROJECTIONS:
                 source = f"{layer.source}.{projection}"

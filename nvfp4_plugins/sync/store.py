@@ -19,9 +19,9 @@ _SUFFIXES = {"codes": "", "bf16": "", "block_scales": "_scale", "outer_scale": "
 
 
 class ExpertStore:
-    """The tensors are parameters of an engine's module, so that the engine's sleep and offload manage them.
+    """Holds one layer's experts as parameters of an engine's module, so that its sleep and offload manage them.
 
-    Each rank holds a range of whole experts: a share of FC2's input would have another outer scale.
+    Each rank holds a range of whole experts, because a slice of FC2's input would get a different outer scale.
     """
 
     def __init__(
@@ -42,11 +42,11 @@ class ExpertStore:
                 module.register_parameter(name, nn.Parameter(tensor.zero_(), requires_grad=False))
 
     def parts(self) -> dict[tuple[str, str], Tensor]:
-        """By projection and part, as `named_parts` calls it."""
+        """Returns the parameters by (projection, part), with the part names of `named_parts`."""
         return {key: getattr(self._module, name) for key, name in self._names.items()}
 
     def packed(self) -> PackedExperts:
-        """This rank's experts, ready to run. Their biases, if any, are the module's own parameters."""
+        """Returns this rank's experts, ready to run. Their biases, if any, are the module's own parameters."""
         gate_up_bias, down_bias = map(self._module._parameters.get, BIASES)
         extras = ExpertExtras(gate_up_bias, down_bias, self._clamp)
         return PackedExperts(self._weight("gate_up_proj"), self._weight("down_proj"), self.spec, extras)
@@ -55,7 +55,10 @@ class ExpertStore:
         return weight_from_parts([tensor for (name, _), tensor in self.parts().items() if name == projection])
 
     def write(self, projection: str, part: str, first: int, tensor: Tensor) -> Tensor:
-        """Copies whole experts in, from this rank's `first` on. Returns them, from the store's memory if it can."""
+        """Copies one part of whole experts in, starting at this rank's local expert `first`.
+
+        Returns the same values for checksumming, from the store's own memory where the layout allows.
+        """
         return self.parts()[projection, part][first : first + len(tensor)].copy_(tensor)
 
     @torch.no_grad()
@@ -67,7 +70,7 @@ class ExpertStore:
                 self.write(projection, part, expert - self.held.start, tensor)
 
     def is_finite(self, projection: str) -> Tensor:
-        """A boolean on the store's device."""
+        """Returns whether a projection holds no NaN or infinity, as a boolean tensor on the store's device."""
         weight = self._weight(projection)
         if not isinstance(weight, PackedWeight):
             return is_finite(weight)

@@ -14,17 +14,18 @@ from .writer import Writer
 
 
 class StreamReader:
-    """Reads one stream, from its header on."""
+    """Reads one packed stream, starting with its header."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._sums: dict[str, Tensor] = {}
         self._expected: dict[str, int] = {}
-        # These wait for `check`, as the tensor may turn out to be the start of a checkpoint that replaces the stream.
+        # These are raised only in `check`, as a stray tensor may be the start of a checkpoint that replaces the stream.
         self._faults: list[str] = []
         self.version: int | None = None
 
     def read(self, name: str, tensor: Tensor) -> None:
+        """Loads one tensor. Raises `SyncError` if the header or the tensor does not match this sampler."""
         writer, manifest = self._writer, self._writer.manifest
         if name in self._sums:
             self._faults.append(f"{name} arrived twice")
@@ -67,7 +68,7 @@ class StreamReader:
         self.version = header["version"]
 
     def check(self) -> None:
-        """Raises unless exactly the tensors that the learner lists have arrived, unchanged."""
+        """Raises `SyncError` unless exactly the tensors that the learner listed have arrived, unchanged."""
         if self._faults:
             raise SyncError(self._faults[0])
         if missing := sorted(self._expected.keys() - self._sums.keys()):

@@ -1,4 +1,4 @@
-"""The receiver behind an engine's own update endpoints, where all ranks must give the same answer."""
+"""Connects the receiver to an engine's own update endpoints, where all ranks must report the same result."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from .receiver import Receiver
 
 
 class Updates:
-    """Every rank makes the same calls, and raises if any of them fails."""
+    """Runs weight updates collectively: every rank makes the same calls, and all raise if one of them fails."""
 
     def __init__(self, receiver: Receiver, ranks: Ranks) -> None:
         self.receiver, self._ranks = receiver, ranks
@@ -22,7 +22,7 @@ class Updates:
         self.receiver.restart()
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Stands in for a model's `load_weights`. A packed stream finishes itself, and raises only then."""
+        """Replaces a model's `load_weights`. A packed stream is finished, and its errors raised, only when it ends."""
         self.unfinished = True
         self.receiver.receive(tensors)
         if self.receiver.stream_ended:
@@ -32,7 +32,7 @@ class Updates:
             raise SyncError(error)
 
     def finish(self) -> None:
-        """Raises unless every rank holds one whole set of weights."""
+        """Raises `SyncError` unless every rank holds one complete set of weights."""
         own = self.receiver.problem()
         if problem := self._ranks.first(own):
             if own is None:

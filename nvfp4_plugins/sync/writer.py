@@ -26,7 +26,10 @@ class Incomplete(SyncError):
 
 
 class Writer:
-    """It waits for the GPU only in `check`, and after `flush` it keeps no view of what it was given."""
+    """Writes an update into an engine's model, and raises `SyncError` for a tensor that does not fit the manifest.
+
+    It synchronizes with the GPU only in `check`, and after `flush` it keeps no view of the tensors that it was given.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class Writer:
         self.restart()
 
     def restart(self) -> None:
-        """Forgets what has arrived."""
+        """Forgets which tensors have arrived, so that a new update can begin."""
         self._arrivals = Arrivals(self.manifest)
         self._waiting: Tensors = []
         self._finite: dict[str, Tensor] = {}
@@ -85,7 +88,7 @@ class Writer:
         self.manifest.unused.check_frequencies(name, tensor)
 
     def _try(self, name: str, tensor: Tensor) -> None:
-        """Engines skip names that they do not know, so each name is loaded alone the first time."""
+        """Loads one tensor alone, the first time that its name arrives, as engines silently skip unknown names."""
         try:
             written = self._load_dense([(name, tensor)]) & self._parameters
         except (KeyError, ValueError) as error:
@@ -102,7 +105,10 @@ class Writer:
             self._load_dense(waiting)
 
     def write_piece(self, piece: Piece, tensor: Tensor) -> Tensor:
-        """Takes packed experts. Returns them, from the sampler's own memory where that holds all of them."""
+        """Writes one part of some experts, [experts, ...] in the kernels' layout.
+
+        Returns the values for checksumming, from the sampler's own memory if this rank holds all these experts.
+        """
         if (part := self._parts.get(piece[:2], {}).get(piece.part)) is None or not piece.first < piece.end <= len(part):
             raise SyncError(f"the sampler does not know the tensor {piece.name}")
         _check(piece.name, tensor, (piece.end - piece.first, *part.shape[1:]), (part.dtype,))
@@ -116,7 +122,7 @@ class Writer:
         return tensor.to(self.device)
 
     def write_quantized(self, layer: int, expert: int, projection: str, part: str, tensor: Tensor) -> None:
-        """Takes one row-major part of an expert's quantized matrix."""
+        """Writes one row-major part of an expert's quantized matrix, as an export stores it."""
         where = f"{part} of {self._locate(layer, expert, projection)}"
         experts = self.manifest.layers[layer]
         if not experts.spec.quantized:
@@ -140,7 +146,8 @@ class Writer:
             if projection == "gate_up_proj":
                 self._halves.pop(key, None)
             return store.load(expert, projection, matrix.to(self.device, torch.bfloat16))
-        # Gate and up may share an outer scale, so the first waits, as a copy: a transport reuses its buffers.
+        # Gate and up may share an outer scale, so the first of them waits for the other. It is copied, because
+        # transports reuse their buffers.
         halves = self._halves.setdefault(key, {})
         halves[projection] = matrix.to(self.device, torch.bfloat16, copy=True)
         if len(halves) == 2:
@@ -156,7 +163,7 @@ class Writer:
 
     def check(self) -> None:
         """Raises `Incomplete` if a tensor is missing, and `SyncError` if one that arrived is bad."""
-        # These halves may belong to an abandoned update. Both are kept from now on, so that a retry replaces either.
+        # Unpaired halves may belong to an abandoned update. Both are kept from now on, so a retry can replace either.
         self._kept_halves |= self._halves.keys()
         if missing := self._arrivals.missing() or list(self._unpaired()):
             raise Incomplete(f"the weights lack {missing[0]} ({len(missing)} tensors in all)")
@@ -180,6 +187,7 @@ class Writer:
 
 
 def check_unquantized(name: str, tensor: Tensor) -> None:
+    """Raises `SyncError` unless the tensor has a floating-point type of 16 bits or more."""
     _check(name, tensor, tensor.shape, _UNQUANTIZED)
 
 
