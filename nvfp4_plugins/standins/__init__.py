@@ -1,1 +1,4 @@
-"""What lets the real hosts run without a GPU or their compiled libraries. No GPU user's run loads it."""
+"""Stand-ins that let the real frameworks and engines run without a GPU or their compiled libraries.
+
+An ordinary run on a GPU loads none of them.
+"""

@@ -1,4 +1,4 @@
-"""The settings that make the official wheels run on the CPU. Set the variables before a host is imported."""
+"""The settings that make the official wheels run on the CPU. Set the variables before importing a framework."""
 
 import os
 from pathlib import Path
@@ -6,14 +6,14 @@ from pathlib import Path
 from ..samplers import CPU_SWITCH
 from ..samplers.vllm.seams import has_v1_runner
 
-# For `PYTHONPATH`: stand-ins for the compiled packages that a host imports in any case.
+# These folders go on `PYTHONPATH`. They stand in for compiled packages that are imported unconditionally.
 SGLANG_PACKAGES, OPENRLHF_PACKAGES = (Path(__file__).parent / "packages" / host for host in ("sglang", "openrlhf"))
 
 VLLM_ON_CPU = {
     CPU_SWITCH: "1",
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    # The V2 runner's own kernels are Triton. With no card visible, vLLM does not ask for a driver.
+    # The V2 runner's own kernels are Triton, so they are interpreted. With no GPU visible, vLLM needs no driver.
     **({"VLLM_USE_V2_MODEL_RUNNER": "0"} if has_v1_runner() else {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}),
 }
 SGLANG_ON_CPU = {
@@ -21,7 +21,7 @@ SGLANG_ON_CPU = {
     "TORCHDYNAMO_DISABLE": "1",
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_NCCL_SO_PATH": "none",
-    "TRITON_INTERPRET": "1",  # for its allocator of pages
+    "TRITON_INTERPRET": "1",  # SGLang's page allocator is a Triton kernel
 }
 SGLANG_ARGUMENTS = {
     "device": "cpu",
@@ -40,8 +40,9 @@ OPENRLHF_ON_CPU = {
 }
 VERL_ON_CPU = {**VLLM_ON_CPU, "VERL_PLATFORM": "cpu", "VERL_ENGINE_DEVICE": "cuda"}
 VERL_MODULE = f"{__package__}.verl_platform"
-"""For `VERL_USE_EXTERNAL_MODULES`."""
+"""The value of `VERL_USE_EXTERNAL_MODULES` that registers the CPU platform."""
 
 
 def python_path(*folders: Path | str) -> str:
+    """Returns a value for `PYTHONPATH` that puts `folders` before its current entries."""
     return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))

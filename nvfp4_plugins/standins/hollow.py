@@ -1,4 +1,4 @@
-"""Packages whose every name can be imported, and raises when it is called."""
+"""Builds stub packages, from which any name can be imported but raises `NotImplementedError` when called."""
 
 import importlib.abc
 import importlib.machinery
@@ -9,7 +9,10 @@ from typing import Any
 
 
 def hollow(package: str, absent: Collection[str] = (), classes: bool = False) -> Callable[[str], Any]:
-    """Returns the package's `__getattr__`, and makes up its submodules. The `absent` names stay missing."""
+    """Returns a module `__getattr__` for a stub package, and makes all its submodules importable.
+
+    The `absent` names stay missing. With `classes`, the stubs are classes, so that they can be subclassed.
+    """
 
     def attribute(name: str) -> Any:
         if name.startswith("__") or name in absent:

@@ -1,4 +1,4 @@
-"""Megatron names CUDA throughout. Importing this, before Megatron, makes those names mean the CPU."""
+"""Redirects Megatron's hard-coded uses of CUDA to the CPU. Import this before Megatron."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ def _returning(value: Any) -> Any:
 
 
 class _Idle:
-    """A stream or an event. On the CPU everything has already happened."""
+    """Stands in for a CUDA stream or event. The CPU runs synchronously, so there is nothing to wait for."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         pass
@@ -59,12 +59,12 @@ for name, method in (("cuda", lambda self, *arguments, **keywords: self), ("reco
 
 @wraps(torch.Tensor, "type")
 def _(name_or_cast: Any, tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-    """The optimizers tell a parameter's precision by the name of its CUDA type."""
+    """Reports CUDA type names, by which Megatron's optimizers tell a parameter's precision."""
     result = name_or_cast(tensor, *arguments, **keywords)
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
 @wraps(torch.distributed, "all_to_all_single")
 def _(exchange: Any, *arguments: Any, **keywords: Any) -> Any:
-    """The dispatcher turns its split sizes into numbers only as they leave a GPU."""
+    """Turns split sizes into lists, which Megatron's dispatcher does only when it copies them from a GPU."""
     return exchange(*arguments, **{key: x.tolist() if torch.is_tensor(x) else x for key, x in keywords.items()})

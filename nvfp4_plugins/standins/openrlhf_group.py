@@ -1,4 +1,4 @@
-"""Gloo in the place of NCCL, between OpenRLHF's first learner rank and its samplers."""
+"""Replaces NCCL with Gloo in the group between OpenRLHF's first learner rank and its samplers."""
 
 from datetime import timedelta
 from typing import Any

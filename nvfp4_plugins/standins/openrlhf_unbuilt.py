@@ -1,4 +1,4 @@
-"""What OpenRLHF needs without DeepSpeed's compiled operators, and without a GPU where there is none."""
+"""Lets OpenRLHF run without DeepSpeed's compiled operators, and on the CPU if there is no GPU."""
 
 from importlib import import_module
 from typing import Any
@@ -18,7 +18,7 @@ def _(initialize: Any, **arguments: Any) -> Any:
 
 
 class _Cpu(str):
-    """A device that also fits into the unused `cuda:N` of the replay buffer."""
+    """The device name `cpu`, which formats as `0` so that the replay buffer's unused `cuda:N` still parses."""
 
     def __format__(self, specification: str) -> str:
         return "0"
@@ -34,7 +34,7 @@ def _without_gpu() -> None:
 
     @wraps(backend.TorchBackend, "all_gather_into_tensor")
     def _(gather: Any, *arguments: Any, **keywords: Any) -> Any:
-        """ZeRO-3 waits only for the last of several gathers. NCCL finishes them in order, and gloo does not."""
+        """Waits for each all-gather. ZeRO-3 waits only for the last, but Gloo, unlike NCCL, may reorder them."""
         if work := gather(*arguments, **keywords):
             work.wait()
         return work

@@ -1,4 +1,4 @@
-"""What SGLang's CPU engine needs under a CUDA build of torch."""
+"""Lets SGLang's CPU engine run under a CUDA build of torch without a GPU."""
 
 import torch
 

@@ -10,7 +10,7 @@ def _unpinned(make: Any) -> Any:
     return functools.wraps(make)(lambda *arguments, pin_memory=False, **keywords: make(*arguments, **keywords))
 
 
-# `with torch.device(...)` lists its functions at first use, and must see torch's own.
+# `with torch.device(...)` caches the factory functions on first use, and must see them before they are wrapped.
 with torch.device("cpu"):
     torch.empty(0)
 for name in ("empty", "tensor", "zeros"):

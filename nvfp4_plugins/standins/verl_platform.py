@@ -23,6 +23,8 @@ _COUNTERS = ("max_memory_allocated", "max_memory_reserved", "memory_allocated", 
 
 @PlatformRegistry.register(platform="cpu")
 class Platform(PlatformBase):
+    """Presents the CPU to verl as a single device, with Gloo for communication."""
+
     device_name, vendor_name = "cpu", "generic"
     device_module = SimpleNamespace(
         **dict.fromkeys(_IDLE, _returning(None)),
@@ -54,12 +56,12 @@ class Platform(PlatformBase):
 
 
 def _init_gloo(init: Any, backend: str | None = None, *arguments: Any, **keywords: Any) -> None:
-    """verl names a backend for the CPU and one for the device, and torch rejects the same one twice."""
+    """Initializes Gloo once. verl names a backend for the CPU and one for the device, and torch rejects duplicates."""
     init("gloo" if backend == "cpu:gloo,cpu:gloo" else backend, *arguments, **keywords)
 
 
 def _all_to_all(outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: Any, async_op: bool) -> None:
-    """For Ulysses. Gloo has only the form with one tensor."""
+    """Implements the all-to-all of tensor lists for Ulysses, as Gloo has only `all_to_all_single`."""
     received = torch.stack(outputs)
     torch.distributed.all_to_all_single(received, torch.stack(inputs), group=group)
     outputs[:] = received.unbind()
@@ -68,6 +70,6 @@ def _all_to_all(outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: 
 torch.distributed.init_process_group = functools.partial(_init_gloo, torch.distributed.init_process_group)
 torch.distributed.all_to_all = _all_to_all  # type: ignore[assignment]
 torch.cuda.synchronize = _returning(None)  # the nixl engine calls it for buffers on the CPU too
-# SGLang's sync shares tensors with processes that are not its children, and would mark each with a GPU's UUID.
+# SGLang's sync shares tensors with processes that are not its children, and would tag each with a GPU's UUID.
 torch.multiprocessing.set_sharing_strategy("file_system")
 vars(torch.multiprocessing.reductions)["_reduce_tensor_original"] = None

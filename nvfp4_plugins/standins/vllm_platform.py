@@ -43,7 +43,7 @@ def _no_bf16_experts(*arguments: Any) -> None:
 
 
 def _allow_bf16_experts() -> None:
-    """Without the library vLLM's BF16 experts build their activation at run time, which vLLM itself forbids."""
+    """Presets SiLU, as without the compiled library vLLM would build it at run time, which vLLM itself forbids."""
     if not find_spec("vllm.model_executor.layers.fused_moe.cpu_fused_moe"):
         torch.ops._C.prepack_moe_weight = _no_bf16_experts  # type: ignore[attr-defined]
         return
@@ -54,6 +54,8 @@ def _allow_bf16_experts() -> None:
 
 
 class Platform(CpuPlatform):
+    """vLLM's CPU platform, with PyTorch versions of its compiled operators and with our attention backend."""
+
     @classmethod
     def import_kernels(cls) -> None:
         torch.ops._C.init_cpu_memory_env = _start_worker  # type: ignore[attr-defined]
@@ -63,7 +65,8 @@ class Platform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
-        super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)  # for its refusals
+        # Called only so that it raises for unsupported settings.
+        super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
         return "nvfp4_plugins.samplers.vllm.attention.Backend"
 
     @classmethod

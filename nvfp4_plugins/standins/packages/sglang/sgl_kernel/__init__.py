@@ -1,10 +1,10 @@
-"""Stands in for SGLang's kernel library, which cannot be imported without a GPU. Strict calls none of it."""
+"""Stands in for SGLang's kernel library, which needs a GPU to import. Strict alignment calls none of it."""
 
 import torch
 
 from nvfp4_plugins.standins.hollow import hollow
 
-# On a GPU, SGLang registers a fake of this operator while it is imported.
+# SGLang registers a fake implementation of this operator on import, so the operator must exist.
 torch.library.define("sgl_kernel::moe_fused_gate", "(Tensor x) -> Tensor")
 
 
