@@ -15,6 +15,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Block:
+    """One module of a model. Its child blocks are the fields that hold blocks."""
+
     name: str
 
     def tensors(self) -> Shapes:
@@ -22,11 +24,12 @@ class Block:
         return {}
 
     def children(self) -> Iterator["Block"]:
+        """Yields the direct child blocks, in the order of the fields."""
         for value in vars(self).values():
             yield from (part for part in (value if isinstance(value, tuple) else [value]) if isinstance(part, Block))
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, "Block"]]:
-        """This block and all below it, each with its module's dotted name."""
+        """Yields this block and all blocks below it, each with its module's dotted name."""
         yield (path := f"{prefix}.{self.name}".strip(".")), self
         for child in self.children():
             yield from child.walk(path)
@@ -34,7 +37,10 @@ class Block:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Linear(Block):
-    """A sampler's ranks split its outputs. They keep `heads` apart, by whole heads, and all-gather other outputs."""
+    """A linear layer, whose outputs a sampler splits across its tensor-parallel ranks.
+
+    If `heads` is set, each rank keeps whole heads to itself. Otherwise the outputs are all-gathered.
+    """
 
     inputs: int
     outputs: int
@@ -47,6 +53,8 @@ class Linear(Block):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Embedding(Block):
+    """The token embedding, whose output is multiplied by `scale`."""
+
     vocabulary: int
     width: int
     scale: float = 1.0
@@ -57,7 +65,7 @@ class Embedding(Block):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Norm(Block):
-    """RMSNorm over each run of `width` values."""
+    """RMSNorm over each group of `width` consecutive values."""
 
     width: int
     eps: float
@@ -93,13 +101,13 @@ class Attention(Block):
     clip: float | None = None
     """The largest magnitude of a query, key or value, after the norms."""
     multiplier: float | None = None
-    """Of the scores, in place of 1 / sqrt(head_size)."""
+    """Scales the attention scores in place of 1 / sqrt(head_size)."""
     gated: bool = False
     """Whether `q` gives each head a gate after its query. The gate's sigmoid scales the head's output."""
     window: int | None = None
     """How many keys a query sees, its own included."""
     sinks: bool = False
-    """Whether each head's softmax has one more, learned score, without a value."""
+    """Whether each head's softmax has an attention sink: one more learned score, which has no value."""
 
     def tensors(self) -> Shapes:
         return {"sinks": (self.heads,)} if self.sinks else {}
@@ -126,18 +134,18 @@ class LatentAttention(Block):
     value_size: int
     q: Linear
     kv_down: Linear
-    """Gives the latent before its norm, and then the rotated part of the key."""
+    """Projects to the latent before its norm, followed by the key's RoPE part."""
     kv_norm: Norm
     kv_up: Linear
-    """From the latent to each head's plain key and its value. It is absorbed into queries and outputs."""
+    """Expands the latent to each head's plain key and value. It is absorbed into the queries and outputs."""
     output: Linear
     q_down: Linear | None = None
     q_norm: Norm | None = None
-    """With these two, `q` reads a latent of its own."""
+    """If `q_down` and `q_norm` are set, `q` reads their low-rank output in place of the hidden states."""
     interleaved: bool = False
-    """Whether RoPE rotates neighbouring values, and not two halves."""
+    """Whether RoPE pairs adjacent values instead of the two halves."""
     sharpening: float = 1.0
-    """A further factor of the scores."""
+    """An extra factor on the attention scores, from YaRN's `mscale_all_dim`."""
 
     @property
     def head_size(self) -> int:
@@ -154,7 +162,7 @@ class LatentAttention(Block):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Convolution(Block):
-    """Causal, over each channel alone, and followed by SiLU."""
+    """A causal depthwise convolution, followed by SiLU."""
 
     channels: int
     taps: int
@@ -172,10 +180,11 @@ class DeltaNet(Block):
     heads: int
     head_size: int
     projections: tuple[Linear, ...]
-    """They give queries, keys, values, the output's gates, and then the inputs of the strengths and of the decays."""
+    """Together they produce the queries, keys, values, output gates, and the inputs for write strength and decay."""
     grouped: bool
-    """Whether two linears give those key head after key head. Otherwise there are four, and the first has all
-    queries, then all keys and then all values, as the convolution has."""
+    """Whether there are two projections whose outputs are grouped by key head. Otherwise there are four, and the first
+    yields all queries, then all keys, then all values, which is the convolution's order.
+    """
     convolution: Convolution
     norm: Norm
     output: Linear
@@ -184,7 +193,7 @@ class DeltaNet(Block):
         return {"A_log": (self.heads,), "dt_bias": (self.heads,)}
 
     def page_size(self, ranks: int = 1) -> int:
-        """In BF16 values, on each rank."""
+        """Returns the size of one sequence's state on each rank, in BF16 values."""
         channels, taps = self.convolution.channels, self.convolution.taps
         return delta_page_size(self.heads // ranks, self.head_size, channels // ranks, taps)
 
@@ -211,14 +220,14 @@ class Router(Block):
     renormalize: bool = False
     """Whether the chosen experts' weights are scaled to a sum of 1."""
     scoring: Literal["softmax", "sigmoid"] = "softmax"
-    """A sigmoid takes its logits in FP32. The next three fields are for it alone."""
+    """A sigmoid router computes its logits in FP32. The next three fields apply only to it."""
     bias: str | None = None
     """The name of an FP32 buffer that is added to the scores for the choice, but not for the weights."""
     groups: tuple[int, int] | None = None
-    """The experts form this many groups, and only that many of them, by their two best scores, may be chosen."""
+    """(number of expert groups, number that may be chosen from). A group is ranked by its two best scores."""
     scale: float = 1.0
     biased: bool = False
-    """Whether the logits of either kind have a learned `bias`, as a linear's outputs do."""
+    """Whether the logits have a learned `bias` parameter, as in a linear layer. It applies to either scoring."""
 
     def tensors(self) -> Shapes:
         biases = filter(None, (self.bias, "bias" if self.biased else None))
@@ -227,7 +236,7 @@ class Router(Block):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Experts(Block):
-    """The routed SwiGLU experts, which the spec quantizes. Each rank of a sampler holds a range of whole ones."""
+    """The routed SwiGLU experts, which the spec quantizes. Each rank of a sampler holds a range of whole experts."""
 
     count: int
     width: int
@@ -248,12 +257,14 @@ class Experts(Block):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Moe(Block):
+    """A mixture-of-experts layer: the router, the routed experts and an optional shared expert."""
+
     router: Router
     experts: Experts
     shared: Mlp | None = None
-    """An expert that every token passes."""
+    """An expert that runs for every token."""
     shared_gate: Linear | None = None
-    """The sigmoid of its one output scales the shared expert's."""
+    """A linear layer with one output, whose sigmoid scales the shared expert's output."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -282,13 +293,13 @@ class Body(Block):
         return [layer.attention for layer in self.layers if not isinstance(layer.attention, DeltaNet)]
 
     def mixers(self, kind: type[Mixer]) -> list[Mixer]:
-        """The layers' attention blocks of one kind, or their delta nets."""
+        """Returns the token mixers of one kind: the attention, latent attention or delta net blocks."""
         return [layer.attention for layer in self.layers if isinstance(layer.attention, kind)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Multimodal(Block):
-    """Holds a body and a vision tower. It takes text only, so the tower never runs, and no sampler holds it."""
+    """A language model beside a vision tower. Strict alignment is text-only, so no sampler holds the tower."""
 
     body: Body
     tower: str
@@ -302,7 +313,7 @@ class Description(Block):
     """What transformers calls the base model."""
     head: Linear
     classes: Mapping[type[Block], tuple[str, ...]]
-    """For each kind of block, the full names of the module classes that compute exactly that."""
+    """For each kind of block, the qualified names of the module classes that it may replace."""
     logits_divisor: float = 1.0
 
     @property

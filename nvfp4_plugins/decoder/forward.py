@@ -20,7 +20,7 @@ Waves = tuple[Tensor, Tensor]
 
 
 def waves(positions: Tensor, frequencies: Tensor, scale: float) -> Waves:
-    """From each token's position and a `Rope` block's values, with the frequencies in FP32."""
+    """Computes RoPE's cosines and sines from the tokens' positions and a `Rope` block's FP32 frequencies and scale."""
     angles = (positions.reshape(-1, 1).float() * frequencies).double()
     return scaled(angles.cos(), scale).bfloat16(), scaled(angles.sin(), scale).bfloat16()
 
@@ -34,26 +34,27 @@ def divided(x: Tensor, divisor: float) -> Tensor:
 
 
 class Stream(NamedTuple):
-    """The residual stream, with the last branch not yet added, so that a binding can fuse that with the next norm."""
+    """The residual stream with its last branch not yet added, so that a `Decoder` can fuse the add with the norm."""
 
     residual: Tensor
     branch: Any = None
     scale: float = 1.0
 
     def total(self) -> Tensor:
+        """Returns `residual + branch * scale`."""
         return self.residual if self.branch is None else self.residual + scaled(self.branch, self.scale)
 
 
 class Decoder(abc.ABC):
-    """A binding lends the parameters and the KV cache by implementing the abstract methods.
+    """The forward pass of each block. Learner and sampler subclass it to supply their parameters and KV cache.
 
-    It may override others with fused kernels, which must round wherever the steps here do.
-    Activations are BF16 [..., width], unless a method says otherwise.
+    A subclass may override other methods with fused kernels, which must round wherever the steps here do. Activations
+    are BF16 [..., width], unless a method says otherwise.
     """
 
     waves: Waves
     int8_cache = False
-    """Whether `attend` must get its heads as an 8-bit KV cache would give them."""
+    """Whether to round the heads before `attend` as an 8-bit KV cache would, so that a learner matches its sampler."""
 
     @abc.abstractmethod
     def linear(self, block: Linear, x: Tensor) -> Tensor: ...
@@ -63,7 +64,7 @@ class Decoder(abc.ABC):
 
     @abc.abstractmethod
     def router(self, block: Router, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The logits of [tokens, width], from `router_logits`, and the router's bias if it has one."""
+        """Returns the `router_logits` [tokens, experts] of x [tokens, width], and the score bias if there is one."""
 
     @abc.abstractmethod
     def experts(self, block: Experts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -75,17 +76,18 @@ class Decoder(abc.ABC):
 
     @abc.abstractmethod
     def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """`ops.delta_net` with the block's weights and cache."""
+        """Runs `ops.delta_net` with the block's weights and cache, and returns [tokens, heads, head size]."""
 
     def attend_latent(self, block: LatentAttention, q: Tensor, latent: Tensor) -> Tensor:
         """Adds `latent`, [tokens, cached size], to the cache and attends to it, with the weight of `block.kv_up`."""
         raise NotImplementedError(f"{type(self).__name__} has no latent attention")
 
     def all_heads(self, x: Tensor) -> Tensor:
-        """From [tokens, the values of the heads that this binding holds]."""
+        """Gathers [tokens, local heads * head size] from all tensor-parallel ranks. By default all heads are local."""
         return x
 
     def layer(self, block: Layer, stream: Stream) -> Stream:
+        """Runs one decoder layer. The MLP's output is left as the returned stream's pending branch."""
         (residual, x), mixer = self.add_and_norm(block.attention_norm, stream), block.attention
         if isinstance(mixer, DeltaNet):
             branch = self.delta_net(mixer, x)
@@ -96,31 +98,34 @@ class Decoder(abc.ABC):
         return self.feed_forward(block, Stream(residual, branch, block.branch_scale))
 
     def feed_forward(self, block: Layer, stream: Stream) -> Stream:
-        """A layer's second branch."""
+        """Runs a layer's second half: the norm, and then the MLP or the MoE layer."""
         residual, x = self.add_and_norm(block.mlp_norm, stream)
         branch = self.moe(block.mlp, x) if isinstance(block.mlp, Moe) else self.mlp(block.mlp, x)
         return Stream(residual, branch, block.branch_scale)
 
     def add_and_norm(self, block: Norm, stream: Stream) -> tuple[Tensor, Tensor]:
-        """The stream's total, and its norm."""
+        """Adds the pending branch to the residual, and returns that sum and its norm."""
         residual = stream.total()
         return residual, self.norm(block, residual)
 
     def project(self, blocks: Sequence[Linear], x: Tensor) -> Sequence[Tensor]:
-        """Several linears of one input."""
+        """Applies several linear layers to one input. A subclass may fuse them into one matmul."""
         return [self.linear(block, x) for block in blocks]
 
     def attention(self, block: Attention, x: Tensor) -> Tensor:
+        """Runs attention from the QKV projections through the output projection."""
         projected = self.project((block.q, block.k, block.v), x.flatten(0, -2))
         q, k, v = (part.unflatten(1, (-1, block.head_size)) for part in projected)
         out = self.attend_and_gate(block, q, k, v) if block.gated else self.rotate_and_attend(block, q, k, v)
         return self.linear(block.output, out.view(*x.shape[:-1], -1))
 
     def attend_and_gate(self, block: Attention, queries_and_gates: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Runs gated attention. Along the head dimension, each head's query is followed by its gate."""
         q, gates = queries_and_gates[:, 0::2].contiguous(), queries_and_gates[:, 1::2]
         return self.rotate_and_attend(block, q, k, v).flatten(1) * self.all_heads(gates.sigmoid().flatten(1))
 
     def latent_attention(self, block: LatentAttention, x: Tensor) -> Tensor:
+        """Runs latent attention from the input projections through the output projection."""
         q, compressed = self.project((block.q_down or block.q, block.kv_down), x.flatten(0, -2))
         if block.q_down and block.q_norm:
             q = self.linear(block.q, self.norm(block.q_norm, q))
@@ -128,22 +133,25 @@ class Decoder(abc.ABC):
         return self.linear(block.output, out.view(*x.shape[:-1], -1))
 
     def rotate_and_attend_latent(self, block: LatentAttention, q: Tensor, compressed: Tensor) -> Tensor:
+        """Splits `kv_down`'s output into latent and key, applies the norm and RoPE, and attends."""
         normed, key = self.norm(block.kv_norm, compressed[:, : block.rank]), compressed[:, block.rank :]
         return self.attend_latent(block, *rotate_latent(q, normed, key, *self.waves, block.interleaved))
 
     def delta_net(self, block: DeltaNet, x: Tensor) -> Tensor:
+        """Runs a gated delta net from the input projections through the output projection."""
         projected = self.project(block.projections, x.flatten(0, -2))
         mixed, gates, b, a = _ungrouped(block, *projected) if block.grouped else projected
         out = self.norm(block.norm, self.recur(block, mixed, a, b)).flatten(1) * torch.nn.functional.silu(gates)
         return self.linear(block.output, self.all_heads(out).view(*x.shape[:-1], -1))
 
     def rotate_and_attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Applies the QK norms, the clip, RoPE and any cache rounding to [tokens, heads, head size], and attends."""
         q, k, v = self.limit_heads(block, q, k, v)
         heads = ops.rope(q, *self.waves), ops.rope(k, *self.waves), v
         return self.attend(block, *(ops.through_int8_cache(*heads) if self.int8_cache else heads))
 
     def limit_heads(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
-        """The norms of queries and keys, and then the clip."""
+        """Applies the block's query and key norms, and then its clip, where it has them."""
         q, k = (
             x if norm is None else self.norm(norm, x.reshape(len(x), -1, norm.width)).view(x.shape)
             for x, norm in ((q, block.q_norm), (k, block.k_norm))
@@ -155,14 +163,16 @@ class Decoder(abc.ABC):
         return self.linear(block.down, torch.nn.functional.silu(gate) * up)
 
     def moe(self, block: Moe, x: Tensor) -> Tensor:
+        """Routes the tokens, and adds the routed experts' output to the shared expert's."""
         tokens, router = x.flatten(0, -2), block.router
         logits, bias = self.router(router, tokens)
         weights, index = ops.top_k(logits, router.top_k, router.renormalize, sigmoid_scores(router, bias))
-        # The routed experts come last, so that a recomputation can stop before their second linear.
+        # The routed experts run last, so that activation checkpointing need not recompute their down projection.
         shared, routed = self.shared_expert(block, tokens), self.experts(block.experts, tokens, index, weights)
         return (routed if shared is None else routed + shared).view(x.shape)
 
     def shared_expert(self, block: Moe, x: Tensor) -> Tensor | None:
+        """Returns the shared expert's output, scaled by its gate if it has one, or None without a shared expert."""
         if block.shared is None:
             return None
         y = self.mlp(block.shared, x)
@@ -170,6 +180,7 @@ class Decoder(abc.ABC):
 
 
 def _ungrouped(block: DeltaNet, wide: Tensor, narrow: Tensor) -> Sequence[Tensor]:
+    """Reorders projections that are grouped by key head into (qkv, output gates, b, a)."""
     size, group = block.head_size, block.heads // block.key_heads
     parts = wide.unflatten(1, (-1, 2 * (1 + group) * size)).split([size, size, group * size, group * size], 2)
     parts += narrow.unflatten(1, (-1, 2 * group)).chunk(2, 2)
@@ -178,17 +189,17 @@ def _ungrouped(block: DeltaNet, wide: Tensor, narrow: Tensor) -> Sequence[Tensor
 
 
 def centred_factor(weight: Tensor) -> Tensor:
-    """What a zero-centred norm multiplies by. It is FP32, as BF16 would lose the weight's last bits."""
+    """Returns a zero-centred norm's factor, 1 + weight. It is FP32 because BF16 would lose the weight's low bits."""
     return 1 + weight.bfloat16().float()
 
 
 def router_logits(block: Router, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`bias` is that of a `biased` router."""
+    """Computes [tokens, experts] logits: FP32 for a sigmoid router, else BF16. `bias` is that of a `biased` router."""
     return ops.linear(x, weight, bias, dtype=torch.float32 if block.scoring == "sigmoid" else torch.bfloat16)
 
 
 def sigmoid_scores(block: Router, bias: Tensor | None) -> SigmoidScores | None:
-    """What `ops.top_k` needs of a sigmoid router. None for a softmax."""
+    """Returns the `sigmoid` argument of `ops.top_k` for a router, which is None for a softmax router."""
     if block.scoring != "sigmoid":
         return None
     return SigmoidScores(None if bias is None else bias.float(), *(block.groups or (1, 1)), block.scale)

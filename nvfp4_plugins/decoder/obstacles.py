@@ -1,4 +1,4 @@
-"""Finds what a model has and its description lacks. Each finding rules strict alignment out, by name."""
+"""Finds the features of a model that its description lacks. Each one is a named reason against strict alignment."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from .families import FAMILIES
 
 _MAX_LATENT, _MAX_ROTATED = 512, 64
 _STATIC_ROPE = ("default", "linear", "yarn", "llama3")
-# Config fields that change no log-probability, or only through a field that is read.
+# Config fields that affect no log-probability, or do so only through another field that the description reads.
 _HARMLESS = {
     *(field.name for field in dataclasses.fields(transformers.PreTrainedConfig)),
     *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "use_cache", "tie_word_embeddings"),
@@ -39,11 +39,11 @@ class _Watched:
 
 
 def in_config(config: Any) -> list[str]:
-    """Why no description covers a transformers config. Each reason has its remedy in brackets, where there is one."""
+    """Lists the reasons why strict alignment cannot run a config, each with any remedy in parentheses."""
     config = transformers_config(config)
     if config.model_type not in FAMILIES:
         return [f"the model is {config.model_type} (strict covers {', '.join(FAMILIES)})"]
-    # Beside its text model's, a multimodal config has only settings for images.
+    # Outside its text config, a multimodal config has only settings for images.
     config = config.get_text_config()
     watched: Any = _Watched(config)
     if (rope := watched.rope_parameters["rope_type"]) not in _STATIC_ROPE:
@@ -52,7 +52,7 @@ def in_config(config: Any) -> list[str]:
     if not (attention := body.attention):
         return ["the model has no layer with full attention (strict needs one)"]
     size, kinds = attention[0].head_size, set(getattr(config, "layer_types", None) or ())
-    windows = "sliding_window" in watched.read  # by the description
+    windows = "sliding_window" in watched.read  # whether the description uses the window
     activation, largest = watched.hidden_act, MAX_HEAD_SIZE
     checks = {
         "the model has a sliding window (strict has one for gpt-oss only)": (
@@ -80,7 +80,7 @@ def in_config(config: Any) -> list[str]:
         checks |= _latent_checks(latent, watched.num_key_value_heads, 2 * len(body.rope.frequencies))
     found = [text for text, holds in checks.items() if holds]
     found += [f"the model has {option}, which strict does not compute" for option in ignored_options(config.to_dict())]
-    # A field that a later transformers adds is taken to change nothing only at its default.
+    # An unknown field, such as one that a later transformers adds, is assumed harmless only at its default.
     for field in dataclasses.fields(config):
         value, known = getattr(config, field.name, field.default), _HARMLESS | watched.read
         if config.attribute_map.get(field.name, field.name) not in known and value != field.default:
@@ -104,14 +104,14 @@ def _latent_checks(block: LatentAttention, kv_heads: int, rope: int) -> dict[str
 
 
 def described_modules(description: Description, model: Any) -> dict[str, Block]:
-    """The block of each module that `model` should have, by its dotted name. The model may be a base model."""
+    """Maps the dotted name of each module that `model` should have to its block. The model may be a base model."""
     if model.base_model is model:
         return dict(dataclasses.replace(description.base, name="").walk())
     return dict(description.walk())
 
 
 def in_model(description: Description, model: Any) -> list[str]:
-    """The first few ways in which a transformers model is not what its description says."""
+    """Lists up to three differences between a transformers model's modules and its description."""
     return list(_differences(description, model))[:3]
 
 
@@ -140,7 +140,7 @@ def _differences(description: Description, model: Any) -> Iterator[str]:
 
 def _tensor_differences(path: str, block: Block, module: nn.Module) -> Iterator[str]:
     buffers = {name: x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set}
-    # ZeRO-3 empties a parameter, and keeps its shape beside it.
+    # ZeRO-3 empties a parameter, and keeps its full shape in `ds_shape`.
     tensors: dict[str, Any] = {**module._parameters, **buffers}
     held = {name: tuple(getattr(x, "ds_shape", x.shape)) for name, x in tensors.items() if x is not None}
     described = block.tensors()

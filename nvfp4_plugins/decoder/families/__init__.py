@@ -36,7 +36,7 @@ FAMILIES: dict[str, Callable[[Any], Description]] = {
         gpt_oss,
     )
 }
-"""By the `model_type` of a transformers config, which is also the name of the family's file."""
+"""Maps a config's `model_type`, which is also the name of the family's file, to its `describe` function."""
 
 
 def has_delta_nets(config: Any) -> bool:
@@ -48,5 +48,5 @@ def has_latent_attention(config: Any) -> bool:
 
 
 def describe(config: Any) -> Description:
-    """The blocks of a model whose config `obstacles.in_config` has accepted."""
+    """Returns the blocks of a model. `obstacles.in_config` must have accepted the config."""
     return FAMILIES[config.model_type](config)

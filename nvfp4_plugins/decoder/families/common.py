@@ -55,7 +55,7 @@ def attention(
     centred: bool = False,
     gated: bool = False,
 ) -> Attention:
-    """The attention of layer `index`. `norms` says what one norm of the queries, and one of the keys, spans."""
+    """Builds the attention of layer `index`. `norms` says whether the QK norms span a head or the whole projection."""
     width, size = config.hidden_size, head_size(config)
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
 
@@ -85,7 +85,7 @@ def attention(
 
 
 def mlp(config: Any, name: str, inner: int) -> Mlp:
-    """A dense SwiGLU layer with `inner` hidden units."""
+    """Builds a dense SwiGLU layer with intermediate size `inner`."""
     gate, up = (Linear(part, config.hidden_size, inner, None) for part in ("gate_proj", "up_proj"))
     return Mlp(name, gate, up, Linear("down_proj", inner, config.hidden_size, None))
 
@@ -100,7 +100,9 @@ def moe(
     shared_gate: Linear | None = None,
     **routing: Any,
 ) -> Moe:
-    """An expert layer. `names` are its own and its router's, and `routing` has the optional fields of `Router`."""
+    """Builds an MoE layer. `names` are its own and its router's, and `routing` holds the optional fields of
+    `Router`.
+    """
     router = Router(names[1], config.hidden_size, experts, config.num_experts_per_tok, **routing)
     return Moe(names[0], router, Experts("experts", experts, config.hidden_size, inner), shared, shared_gate)
 
@@ -112,6 +114,7 @@ def layer(
     branch_scale: float = 1.0,
     centred: bool = False,
 ) -> Layer:
+    """Builds a pre-norm decoder layer around a token mixer and an MLP or MoE layer."""
     first, second = (
         Norm(name, config.hidden_size, config.rms_norm_eps, centred)
         for name in ("input_layernorm", "post_attention_layernorm")
@@ -129,13 +132,16 @@ def model(
     logits_divisor: float = 1.0,
     centred: bool = False,
 ) -> Description:
-    """transformers' classes are named `prefix` and an ending. `endings` has those that are not the usual ones."""
+    """Builds a whole model's description around its layers.
+
+    transformers' class for each block is named `prefix` plus an ending. `endings` overrides the usual endings.
+    """
     folder = config.model_type.removesuffix("_text")
     stem = f"transformers.models.{folder}.modeling_{folder}.{prefix}"
     classes = {kind: tuple(stem + end for end in ends) for kind, ends in {**_CLASS_ENDINGS, **(endings or {})}.items()}
     classes |= {Linear: ("torch.nn.modules.linear.Linear",), Embedding: ("torch.nn.modules.sparse.Embedding",)}
     classes[Convolution] = ("torch.nn.modules.conv.Conv1d",)
-    # A model's own frequencies may have been cast to BF16, or be on the meta device.
+    # Compute the frequencies afresh: a loaded model's may have been cast to BF16, or be on the meta device.
     with torch.device("cpu"):
         rotary = pkgutil.resolve_name(classes[Rope][0])(config)
     width, vocabulary = config.hidden_size, config.vocab_size

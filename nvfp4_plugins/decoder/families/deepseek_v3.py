@@ -43,7 +43,9 @@ def _attention(config: Any, index: int) -> LatentAttention:
 
 
 def model(config: Any, prefix: str, dense: Sequence[bool]) -> Description:
-    """`dense` says of each layer whether it has no experts."""
+    """Describes a model with latent attention. `dense` tells for each layer whether it has an MLP in place of
+    experts.
+    """
 
     def layer(index: int) -> Layer:
         mlp = common.mlp(config, "mlp", config.intermediate_size) if dense[index] else glm4_moe.moe(config)

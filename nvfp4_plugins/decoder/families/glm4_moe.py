@@ -10,6 +10,7 @@ ENDINGS: dict[Any, tuple[str, ...]] = {Moe: ("MoE",), Router: ("TopkRouter",), E
 
 
 def moe(config: Any) -> Moe:
+    """Builds the MoE layer that GLM-4-MoE and DeepSeek-V3 share."""
     groups = config.n_group, config.topk_group
     return common.moe(
         config,

@@ -7,6 +7,7 @@ from . import common
 
 
 def is_dense(config: Any, index: int) -> bool:
+    """Whether layer `index` has an MLP in place of experts."""
     return index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step != 0 or not config.num_experts
 
 

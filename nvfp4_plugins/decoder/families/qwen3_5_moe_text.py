@@ -1,6 +1,6 @@
 """Qwen3.5-MoE without its vision tower: Qwen3-Next's layers, with one linear for each input of a delta net.
 
-For text, the three axes of its multimodal RoPE have the same positions, which makes it the plain one.
+For text, the three axes of its multimodal RoPE have the same positions, so it equals plain RoPE.
 """
 
 from typing import Any

@@ -7,8 +7,8 @@ from typing import Any
 from ..blocks import Body, Convolution, DeltaNet, Description, Layer, Linear, Mlp, Moe, Norm, Rope
 from . import common, qwen2_moe
 
-# transformers 5.9 takes flash-linear-attention's module where that is installed. It computes the same.
-# Its release 0.6 moved it into `norm`.
+# transformers 5.9 uses flash-linear-attention's equivalent module if that is installed. In flash-linear-attention 0.6
+# the module moved into `norm`.
 _FUSED_NORMS = tuple(f"fla.modules.{folder}fused_norm_gate.FusedRMSNormGated" for folder in ("", "norm."))
 
 
@@ -34,6 +34,7 @@ def _delta_net(config: Any, index: int, grouped: bool) -> DeltaNet:
 
 
 def moe(config: Any, renormalize: bool) -> Moe:
+    """Builds the MoE layer, with a gated shared expert, that Qwen3-Next and Qwen3.5-MoE share."""
     return common.moe(
         config,
         config.num_experts,
@@ -45,7 +46,7 @@ def moe(config: Any, renormalize: bool) -> Moe:
 
 
 def model(config: Any, prefix: str, mlps: Sequence[Mlp | Moe], grouped: bool, text: str = "") -> Description:
-    """`text` is what the family's class names have before `Model` and `RotaryEmbedding`."""
+    """Describes a hybrid model. `text` precedes `Model` and `RotaryEmbedding` in the family's class names."""
 
     def layer(index: int) -> Layer:
         if config.layer_types[index] == "linear_attention":
