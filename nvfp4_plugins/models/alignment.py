@@ -18,10 +18,11 @@ def _obstacles(config: Any, spec: ExecutionSpec) -> list[str]:
 def resolve_alignment(
     spec: ExecutionSpec, config: Any, obstacles: Iterable[str] = (), *, vendors: bool = False
 ) -> tuple[ExecutionSpec, str]:
-    """Replaces `auto`, and returns the line that announces the result.
+    """Resolves `alignment=auto`. Returns the resolved spec, and a log line that states the result and its reason.
 
-    `obstacles` are the host's settings that rule strict out, each with its remedy in brackets. `vendors` says
-    whether the host can run the kernels of `quantizer`.
+    `obstacles` are the trainer's or engine's settings that rule out strict alignment, each with its remedy in
+    parentheses. `vendors` says whether the trainer can run `alignment=quantizer`. Raises SettingError if the spec asks
+    for an alignment or a KV cache that cannot be provided.
     """
     against = "" if spec.alignment == "quantizer" else "; ".join([*_obstacles(config, spec), *obstacles])
     if spec.kv_cache == "int8" and (against or spec.alignment not in ("auto", "strict")):

@@ -1,4 +1,4 @@
-"""Reads a transformers batch, be it padded, packed or cached, as flat sequences for strict attention."""
+"""Describes a padded, packed or cached transformers batch as flat sequences for strict attention."""
 
 from typing import Any
 
@@ -12,9 +12,10 @@ from ..sequences import Sequences
 def find_sequences(
     tokens: Tensor, mask: Tensor | None, position_ids: Tensor | None, cache: Any, caches: bool = False
 ) -> Sequences:
-    """`tokens` is [batch, length, ...]. The keys are the cache's tokens and these, flattened in the same way.
+    """Finds the sequences in `tokens` [batch, length, ...]. Their keys are the cached and the new tokens, flattened.
 
-    `caches` says whether the pass fills a cache, be it a new one.
+    `caches` says whether this pass fills a cache, even a new one. Raises SettingError for a static cache, and for a
+    mask that has holes or the wrong shape.
     """
     (batch, length), device = tokens.shape[:2], tokens.device
     total = length + (0 if cache is None else int(cache.get_seq_length()))

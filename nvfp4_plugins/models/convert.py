@@ -1,4 +1,4 @@
-"""Makes a transformers model run as a spec says, in place. Its parameters and state dict stay as they are."""
+"""Converts a transformers model in place to run under a spec, without changing its parameters or state dict."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def _experts_forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    # The implementation is chosen per config, so each layer's spec is a mark on its module.
+    # transformers selects the implementation per config, so each layer's own spec is stored on its module.
     if not hasattr(module, "nvfp4_spec"):
         raise SettingError("this model was built from a converted model's config: call convert(model, spec) on it too")
     return experts(hidden, top_k_index, top_k_weights, *operands(module, module.nvfp4_spec))
@@ -36,9 +36,10 @@ ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)
 
 
 def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
-    """Converts the model and returns it. Without a spec it takes the one that the config records, else the default.
+    """Converts the model in place and returns it. The spec defaults to the one in the config, or else `default`.
 
-    `model.config.nvfp4` then records the spec with its alignment resolved, and `save_pretrained` keeps that.
+    `model.config.nvfp4` then records the spec with its alignment resolved, and `save_pretrained` keeps that. Raises
+    SettingError if the model cannot run under the spec.
     """
     config: Any = model.config
     asked = spec or record.recorded_spec(config) or ExecutionSpec()
@@ -75,7 +76,7 @@ def experts_with(model: nn.Module, **changes: Any) -> Iterator[None]:
 
 
 def restore(model: Any) -> None:
-    """Gives a converted model transformers' own operations back."""
+    """Undoes `convert`, so that the model runs transformers' own operations again."""
     strict.remove(model)
     vars(model.config).pop(record.KEY, None)
     for _, module in expert_modules(model).values():

@@ -24,24 +24,24 @@ def is_gpt_oss(module: Any) -> bool:
 
 
 def shapes(module: Any) -> list[tuple[int, ...]]:
-    """Of `gate_up_proj` and `down_proj`, as [E, 2I, H] and [E, H, I]."""
-    # ZeRO-3 empties a parameter, and keeps its shape beside it.
+    """Returns the shapes of `gate_up_proj` and `down_proj` as [E, 2I, H] and [E, H, I], however they are stored."""
+    # ZeRO-3 empties a parameter, and keeps its full shape in `ds_shape`.
     found = [tuple(getattr(weight, "ds_shape", weight.shape)) for weight in (module.gate_up_proj, module.down_proj)]
     return [(count, rows, columns) for count, columns, rows in found] if is_gpt_oss(module) else found
 
 
 def from_gpt_oss(weight: Tensor, projection: str) -> Tensor:
-    """Any number of gpt-oss's experts, from [E, K, N] to BF16 [E, N, K], with the gate's rows first."""
+    """Rearranges gpt-oss's expert weights from [E, K, N] to BF16 [E, N, K], with the gate's rows first."""
     return transposed(weight, interleaved=projection == "gate_up_proj")
 
 
 def arrange_bias(bias: Tensor, name: str) -> Tensor:
-    """One of gpt-oss's `BIASES`, in the order of the rows that `from_gpt_oss` gives."""
+    """Reorders one of gpt-oss's `BIASES` to match the rows that `from_gpt_oss` returns."""
     return deinterleaved(bias) if name == BIASES[0] else bias
 
 
 def matrices(module: Any, projection: str) -> Tensor:
-    """One of `PROJECTIONS`, differentiable."""
+    """Returns the module's `gate_up_proj` or `down_proj` as [E, N, K], differentiably."""
     weight = getattr(module, projection)
     return from_gpt_oss(weight, projection) if is_gpt_oss(module) else weight
 
@@ -51,6 +51,7 @@ def clamp(module: Any) -> Clamp | None:
 
 
 def extras(module: Any) -> ExpertExtras:
+    """Returns the module's biases, in BF16, and its activation clamp. Only gpt-oss has them."""
     if not is_gpt_oss(module):
         return NO_EXTRAS
     gate_up, down = (arrange_bias(getattr(module, name), name).bfloat16().contiguous() for name in BIASES)
@@ -58,5 +59,5 @@ def extras(module: Any) -> ExpertExtras:
 
 
 def operands(module: Any, spec: ExecutionSpec) -> tuple[Tensor, Tensor, ExecutionSpec, ExpertExtras]:
-    """The arguments of `pack_experts`, which are also the last ones of `ops.experts`."""
+    """Returns the arguments of `pack_experts` for a module. They are also the last arguments of `ops.experts`."""
     return matrices(module, "gate_up_proj"), matrices(module, "down_proj"), spec, extras(module)

@@ -1,4 +1,4 @@
-"""Finds a model's routed experts, and accepts them by their layout."""
+"""Finds a model's routed experts, and checks that their layout is supported."""
 
 import copy
 import math
@@ -19,12 +19,12 @@ from . import remote_code
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 WHOLE_CONFIG = "nvfp4_whole_config"
-"""An entry that holds all others, in an engine's config whose class drops some."""
+"""The key under which an engine's config keeps all original entries, when its own class drops some."""
 UNTIE = "set tie_word_embeddings to false in config.json"
 
 
 def layer_index(name: str) -> int | None:
-    """The decoder layer that a module's or tensor's dotted name lies in."""
+    """Returns the decoder layer's index in a module's or tensor's dotted name, or None outside the layers."""
     match = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
     return int(match[1]) if match else None
 
@@ -34,6 +34,7 @@ def layer_count(config: Any) -> int:
 
 
 def check_unquantized(config: Any) -> None:
+    """Raises SettingError if the config, or its text config, has a `quantization_config`."""
     if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
         raise SettingError(
             "the checkpoint is already quantized (it has a quantization_config): use its BF16 release, or make one "
@@ -42,7 +43,7 @@ def check_unquantized(config: Any) -> None:
 
 
 def expert_modules(model: nn.Module) -> dict[int, tuple[str, Any]]:
-    """The name and module of each decoder layer's routed experts, whatever their layout."""
+    """Maps each MoE layer's index to the name and module of its routed experts. Raises SettingError if none exist."""
     found: dict[int, tuple[str, Any]] = {}
     for name, module in model.named_modules():
         # transformers gives these flags to every module that dispatches through its experts interface.
@@ -61,7 +62,7 @@ def expert_modules(model: nn.Module) -> dict[int, tuple[str, Any]]:
 
 
 def find_experts(model: nn.Module, spec: ExecutionSpec) -> dict[int, tuple[str, Any]]:
-    """`expert_modules`, if they can run under the spec."""
+    """Returns `expert_modules(model)`. Raises SettingError if the experts cannot run under the spec."""
     config: Any = model.config
     check_unquantized(config)
     found = expert_modules(model)
@@ -82,7 +83,7 @@ def _foreign_layout(module: Any) -> str | None:
         "has no gate projection": not module.has_gate,
         "has biases": module.has_bias,
         "stores its weights transposed": module.is_transposed,
-        # transformers 5.6, which SGLang pins, lacks this flag. There, interleaving takes a gate function.
+        # transformers 5.6, which SGLang pins, lacks this flag. There, interleaving shows as a custom gate function.
         "interleaves gate and up": not getattr(module, "is_concatenated", True),
         "has a gate function of its own": module._apply_gate.__name__ != "_default_apply_gate",
         f"uses {activation}, not SiLU": activation not in ("SiLU", "SiLUActivation"),
@@ -95,7 +96,7 @@ def _foreign_layout(module: Any) -> str | None:
 
 
 def transformers_config(config: Any) -> Any:
-    """The config in transformers' own class. For some families, engines have their own or take remote code's."""
+    """Returns the config in transformers' own class. For some families, engines use their own or remote code's."""
     if config.model_type in remote_code.MODEL_TYPES:
         settings = {key: value for key, value in config.to_dict().items() if key not in ("model_type", "auto_map")}
         # vLLM's own model renames YaRN in the config, and vLLM may rename transformers' class for Kimi-K2.
@@ -110,17 +111,18 @@ def transformers_config(config: Any) -> Any:
 
 
 def config_class(model_type: str) -> Any:
-    """transformers' own, even where an engine has registered another with `AutoConfig`."""
+    """Returns transformers' own config class, even if an engine has registered another with `AutoConfig`."""
     return getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
 
 
 def auto_class(config: Any) -> Any:
+    """Returns the transformers auto class that loads this config's whole model, including any vision tower."""
     multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
 
 
 def skeleton(config: Any, trust_remote_code: bool = False) -> Any:
-    """The model on the meta device: every shape, and no memory."""
+    """Builds the model in BF16 on the meta device, which gives every shape without allocating memory."""
     with torch.device("meta"):
         return auto_class(config).from_config(
             copy.deepcopy(config),
@@ -131,7 +133,7 @@ def skeleton(config: Any, trust_remote_code: bool = False) -> Any:
 
 
 def sampler_bytes(model: nn.Module, spec: ExecutionSpec) -> int:
-    """The size of the weights that a sampler holds."""
+    """Returns the total size of a sampler's weights, with the experts packed as the spec says and the rest in BF16."""
     total, meta = sum(2 * parameter.numel() for parameter in model.parameters()), torch.device("meta")
     for index, (_, module) in find_experts(model, spec).items():
         if spec.for_layer(index, layer_count(model.config)).quantized:
@@ -141,7 +143,10 @@ def sampler_bytes(model: nn.Module, spec: ExecutionSpec) -> int:
 
 
 def tied_head(model: Any) -> tuple[str, str] | None:
-    """The names of the LM head's and the embedding's weights, if the config ties them. Raises if the model does not."""
+    """Returns the names of the LM head's and the embedding's weights if the config ties them, or else None.
+
+    Raises SettingError if the config ties them but the model does not.
+    """
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if head is None or not (getattr(model.config, "tie_word_embeddings", False) and model._tied_weights_keys):
         return None
@@ -152,7 +157,7 @@ def tied_head(model: Any) -> tuple[str, str] | None:
 
 
 def checkpoint_names(model: nn.Module, spec: ExecutionSpec) -> dict[str, str]:
-    """The name in a checkpoint, which is what engines load by, of each tensor but the routed experts' matrices."""
+    """Maps state dict names to checkpoint names, which engines load by. Expert weights and a tied head are left out."""
     from transformers.core_model_loading import revert_weight_conversion
 
     experts = {f"{name}.{part}" for name, _ in find_experts(model, spec).values() for part in PROJECTIONS}

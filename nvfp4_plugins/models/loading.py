@@ -22,21 +22,22 @@ _MODEL_FILES = (
 
 
 def default_device() -> torch.device:
+    """Returns the current GPU if there is one, and otherwise the CPU."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def card_memory(share: float) -> int | None:
-    """That share of one card, in bytes, if this process can see a card."""
+    """Returns `share` of the first GPU's total memory in bytes, or None if this process sees no GPU."""
     return int(torch.cuda.get_device_properties(0).total_memory * share) if torch.cuda.is_available() else None
 
 
 def first_line(error: Exception | str) -> str:
-    """Of a library's message, which often goes on with advice for its own users."""
+    """Returns the first line of a library's error. The rest is often advice that does not apply to our users."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def read_config(path: str) -> Any:
-    """The config of a folder or hub name, quantized or not."""
+    """Reads the config of a folder or hub name, quantized or not. Raises SettingError if it is missing or malformed."""
     try:
         return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -46,7 +47,7 @@ def read_config(path: str) -> Any:
 
 
 def load_config(path: str) -> Any:
-    """The config of a checkpoint that is not quantized."""
+    """Reads a config like `read_config`, and also raises SettingError if the checkpoint is quantized."""
     check_unquantized(config := read_config(path))
     return config
 
@@ -55,13 +56,13 @@ def model_files(path: str) -> list[Path]:
     """The local files that loading a model from this folder or hub name may read."""
     if os.path.isfile(path):
         return [Path(path)]
-    read_config(path)  # which names a model that does not exist
+    read_config(path)  # raises a clear error if the model does not exist
     folder = Path(transformers.utils.cached_file(path, "config.json")).parent
     return [file for pattern in _MODEL_FILES for file in folder.glob(pattern)]
 
 
 def load_skeleton(config: Any) -> Any:
-    """`skeleton` for a config that a user gave."""
+    """Builds the `skeleton` of a user's config, and reports any failure as a SettingError."""
     try:
         return skeleton(config)
     except Exception as error:  # an incomplete config fails in many ways
@@ -70,7 +71,10 @@ def load_skeleton(config: Any) -> Any:
 
 
 def load_tokenizer(path: str) -> Any | None:
-    """None if the checkpoint has none, or one that needs remote code. transformers would make up another."""
+    """Loads the tokenizer, or returns None if it is missing or needs remote code.
+
+    In both cases transformers would silently build a wrong one. Raises SettingError if the files are unreadable.
+    """
     files = ("tokenizer.json", "tokenizer_config.json")
     if not any(
         transformers.utils.cached_file(path, name, _raise_exceptions_for_missing_entries=False) for name in files
@@ -81,12 +85,15 @@ def load_tokenizer(path: str) -> Any | None:
             logger.warning("nvfp4: the tokenizer of %s needs remote code, so prompts must be token ids", path)
             return None
         return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-    except Exception as error:  # which is the type that `tokenizers` raises
+    except Exception as error:  # `tokenizers` raises plain Exception
         raise SettingError(f"cannot read the tokenizer of {path}: {first_line(error)}") from None
 
 
 def load_model(path: str, /, **arguments: Any) -> Any:
-    """A frozen model whose tensors all come from the checkpoint and are finite. `arguments` go to `from_pretrained`."""
+    """Loads a frozen model onto the default device, passing `arguments` to `from_pretrained`.
+
+    Raises SettingError if loading fails, or if a tensor is missing or not finite.
+    """
     transformers.logging.disable_progress_bar()
     # Newer releases would fetch kernels from the hub.
     settings = {"dtype": torch.bfloat16, "use_kernels": False, **arguments, "output_loading_info": True}
@@ -96,7 +103,7 @@ def load_model(path: str, /, **arguments: Any) -> Any:
     except Exception as error:  # a bad argument or file fails in many ways
         given = f" with {', '.join(arguments)}" if arguments else ""
         raise SettingError(f"transformers cannot load {path}{given}: {first_line(error)}") from None
-    # transformers fills these at random, and only warns.
+    # transformers initializes missing tensors at random, and only warns.
     if missing := loading["missing_keys"]:
         raise SettingError(f"{path}: the checkpoint lacks {min(missing)}")
     model = model.to(default_device()).requires_grad_(False)

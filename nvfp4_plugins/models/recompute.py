@@ -1,4 +1,4 @@
-"""Keeps attention's outputs for the recomputation of a layer, where memory allows, so that attention runs once."""
+"""Keeps attention's outputs under activation checkpointing, where memory allows, so that it is not recomputed."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class KeptAttention:
     """Attention for one forward pass of a model. The second call for a layer is its recomputation."""
 
     def __init__(self, model: Any, sequences: Sequences, recomputes: bool | None = None) -> None:
-        """`recomputes` is for a model that is not transformers'."""
+        """`recomputes` says whether layers are checkpointed. By default it is read from the transformers model."""
         recomputes = model.base_model.gradient_checkpointing if recomputes is None else recomputes
         recomputes = recomputes and model.training and torch.is_grad_enabled()
         self.sequences, self._room = sequences, _room(sequences.key_counts.device) if recomputes else 0
@@ -43,7 +43,7 @@ class KeptAttention:
 
 
 def _room(device: torch.device) -> float:
-    """In bytes. Spare memory is what this process has not needed at its peak so far, and no other process holds."""
+    """Returns the bytes that may be kept: a share of the GPU memory that was free even at this process's peak."""
     if device.type != "cuda":
         return float("inf")
     usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)

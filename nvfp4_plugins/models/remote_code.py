@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 
 FAMILY = "deepseek_v3"
 MODEL_TYPES = (FAMILY, "kimi_k2")
-"""transformers itself reads Kimi-K2.5's text model as DeepSeek-V3."""
+"""The model types that load as DeepSeek-V3. transformers itself reads Kimi-K2.5's text model that way."""
 _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 """The remote code has these as options, and transformers computes only these values."""
 
@@ -32,9 +32,9 @@ def drop_remote_code(entries: dict[str, Any]) -> None:
 
 
 def tokenizer_needs_remote_code(path: str) -> bool:
-    """Whether the tokenizer of a folder or hub name is ranks for tiktoken, with code of its own to split a text.
+    """Whether the tokenizer of a folder or hub name is a tiktoken vocabulary that needs its own code to split text.
 
-    Without that code transformers builds one all the same, which splits by another pattern and moves special tokens.
+    Without that code transformers still builds a tokenizer, which splits differently and renumbers special tokens.
     """
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
@@ -46,7 +46,9 @@ def tokenizer_needs_remote_code(path: str) -> bool:
 
 @functools.cache
 def prefer_transformers() -> None:
-    """From now on, this process reads such a config.json by `drop_remote_code`, and runs a trusted tokenizer's code."""
+    """Patches transformers in this process to apply `drop_remote_code` to configs, and to run trusted tokenizer
+    code.
+    """
     from transformers.models.auto import tokenization_auto
 
     # For the families in this set, transformers 5.9 ignores `trust_remote_code`.

@@ -12,7 +12,7 @@ from .layout import expert_modules
 
 
 class _ForcedChoice(TorchFunctionMode):
-    """Answers the router's top-k with given ids. Each family then weighs them in its own way, with its gradients."""
+    """Overrides the router's top-k with given ids. The family's own code then computes their weights and gradients."""
 
     def __init__(self, ids: Tensor, known: Tensor, experts: int) -> None:
         super().__init__()
@@ -28,11 +28,14 @@ class _ForcedChoice(TorchFunctionMode):
 
 
 class Replay:
-    """Set `routes` before a forward pass, and leave them until its backward pass has recomputed the layers."""
+    """Wraps a model's MoE blocks so that they replay given routes.
+
+    Set `routes` before a forward pass, and keep them until the backward pass has recomputed the layers.
+    """
 
     def __init__(self, model: Any) -> None:
         self.routes: Tensor | None = None
-        """[tokens, layers, top_k], by the flattened input. A token with id -1 takes its own route."""
+        """Expert ids [tokens, layers, top_k], in the flattened input's order. A token with id -1 is routed normally."""
         for index, (name, experts) in expert_modules(model).items():
             block = model.get_submodule(name.rpartition(".")[0])
             block.forward = functools.partial(self._forward, block.forward, index, len(experts.down_proj))

@@ -28,7 +28,10 @@ def score_hidden(
     banned: Sequence[int] = (),
     scorer: Callable[..., tuple[Tensor, Tensor]] = ops.score,
 ) -> tuple[Tensor, ...]:
-    """The result of `strict.score`, from `hidden` of [*labels.shape, width] and the head's weight and bias."""
+    """Returns log-probabilities and entropies, shaped like `labels`, from `hidden` [batch, length, width].
+
+    `head` is the LM head's weight and bias. The other arguments are those of `strict.score`.
+    """
 
     def chunk(hidden: Tensor, ids: Tensor, *head: Any) -> tuple[Tensor, Tensor]:
         values = forward.divided(ops.linear(hidden, *head), description.logits_divisor)

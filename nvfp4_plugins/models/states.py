@@ -1,4 +1,4 @@
-"""Keeps strict's keys and values in a transformers cache, and beside it the delta nets' states with their rows."""
+"""Stores strict attention's keys and values, and the delta nets' states, in a transformers cache."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..sequences import Sequences
 
 
 def extend(cache: Any, layer: int, batch: int, k: Tensor, v: Tensor) -> list[Tensor]:
-    """Adds keys and values of [batch * tokens, heads, size] to the cache. Returns all that it holds, in that form."""
+    """Appends k and v, [batch * tokens, heads, size], to a layer's cache, and returns its contents in that layout."""
     if layer < len(cache.layers) and getattr(cache.layers[layer], "is_sliding", False):
         # Attention's tiles count from a sequence's start, so the keys before the window must keep their places.
         if cache.layers[layer].get_seq_length():
@@ -24,12 +24,12 @@ def extend(cache: Any, layer: int, batch: int, k: Tensor, v: Tensor) -> list[Ten
 
 
 def _keys(cache: Any) -> Tensor | None:
-    """The cache replaces this tensor whenever it grows, or reorders, drops or cuts its sequences."""
+    """Returns the first layer's keys. The cache replaces this tensor on any change, so it identifies the state."""
     return next((layer.keys for layer in cache.layers if getattr(layer, "keys", None) is not None), None)
 
 
 def delta_cache(cache: Any, block: DeltaNet, sequences: Sequences, batch: int, length: int) -> DeltaCache:
-    """Each row of the batch has a page, which goes to the sequence that ends the row."""
+    """Returns a delta net's cache, with one page for each batch row. The row's last sequence owns that page."""
     pages, ends = vars(cache).setdefault("nvfp4_pages", {}), sequences.query_starts[1:]
     if block.layer not in pages:
         pages[block.layer] = ends.new_zeros(batch, block.page_size(), dtype=torch.bfloat16)
@@ -37,6 +37,7 @@ def delta_cache(cache: Any, block: DeltaNet, sequences: Sequences, batch: int, l
 
 
 def note_pass(cache: Any) -> None:
+    """Records a hybrid model's cache after a forward pass, for `check_unchanged`. Any other object is ignored."""
     if not hasattr(cache, "nvfp4_pages") or (keys := _keys(cache)) is None:
         return
     cache.nvfp4_keys = keys
@@ -46,7 +47,7 @@ def note_pass(cache: Any) -> None:
 
 
 def check_unchanged(cache: Any) -> None:
-    """Raises unless the cache is empty, or as the last forward pass left it."""
+    """Raises SettingError unless the cache is empty, or is exactly as the last forward pass left it."""
     if not cache.get_seq_length():
         vars(cache).pop("nvfp4_pages", None)
     elif getattr(cache, "nvfp4_keys", None) is not _keys(cache):

@@ -46,18 +46,19 @@ from .recompute import KeptAttention
 from .scoring import score_hidden
 
 Attend = Callable[..., Tensor]
-"""(block, q, k, v, transformers' cache) to attention's output. All tensors are [tokens, heads, head size].
+"""Computes attention from (block, q, k, v, transformers' cache). All tensors are [tokens, heads, head size].
 
-For latent attention, k is the latent of [tokens, cached size], and v the weight that expands it.
-A block with sinks adds those as a last argument."""
+For latent attention, k is the latent [tokens, cached size] and v is the weight that expands it. A block with sinks
+passes them as a last argument.
+"""
 
 Recur = Callable[[DeltaNet, Tensor, Tensor, Tensor, DeltaWeights, Any], Tensor]
-"""(block, x, a, b, weights, transformers' cache) to the result of `delta_net`."""
+"""Computes `delta_net` from (block, x, a, b, weights, transformers' cache)."""
 
 _IMAGES = ("pixel_values", "pixel_values_videos", "mm_encoder_outputs")
 _ABOUT_IMAGES = (*_IMAGES, "image_grid_thw", "video_grid_thw", "mm_token_type_ids")
 _RECOMPUTES_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
-"""Newer transformers checkpoints a layer inside its forward, which we replace, and no longer around the call."""
+"""Whether transformers checkpoints a layer inside its forward, which we replace, instead of around the call."""
 
 
 class _Children(Decoder):
@@ -107,9 +108,12 @@ class _Children(Decoder):
 
 
 def _child(parent: nn.Module, block: Block) -> Any:
-    """Raises for a module that was replaced after the conversion, unless by one of its own kind, as a resize does."""
+    """Returns a block's module. A plain Linear or Embedding that replaced it, as after a resize, is bound again.
+
+    Raises SettingError if anything else replaced it after the conversion.
+    """
     module = getattr(parent, block.name)
-    if not hasattr(module, "nvfp4_block"):  # FSDP's wrappers pass this on
+    if not hasattr(module, "nvfp4_block"):  # FSDP's wrappers forward this attribute
         if type(module) is not {Linear: nn.Linear, Embedding: nn.Embedding}.get(type(block)):
             kind = f"{type(module).__module__}.{type(module).__name__}"
             raise SettingError(
@@ -121,7 +125,9 @@ def _child(parent: nn.Module, block: Block) -> Any:
 
 
 def _linear(module: nn.Linear, x: Tensor, use: Callable[..., Any] = ops.linear) -> Any:
-    """FSDP gathers the weight for a call of the module, so whatever needs the weight runs inside it, as `use`."""
+    """Calls `use` with the weight and bias. FSDP gathers them only during the module's call, so `use` runs
+    inside it.
+    """
     return use(x, module.weight, module.bias)
 
 
@@ -146,7 +152,9 @@ def _router(module: Any, x: Tensor) -> Tensor:
 
 @functools.lru_cache(16)
 def _frequencies(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """Not a buffer of the model, which a cast would round and `to_empty` would lose."""
+    """Caches the frequencies outside the model, where a dtype cast cannot round them and `to_empty` cannot lose
+    them.
+    """
     return torch.tensor(values, dtype=torch.float32, device=device)
 
 
@@ -181,7 +189,7 @@ def _delta_net(module: Any, x: Tensor, recur: Recur, cache: Any) -> Tensor:
 
 def _layer(module: Any, hidden_states: Tensor, **keywords: Any) -> Tensor:
     if _RECOMPUTES_IN_FORWARD and module.gradient_checkpointing and module.training and torch.is_grad_enabled():
-        keywords["cache"] = None  # or the second pass would add to it again
+        keywords["cache"] = None  # otherwise the recomputation would append to it again
         return module._gradient_checkpointing_func(functools.partial(_branches, module, **keywords), hidden_states)
     return _branches(module, hidden_states, **keywords)
 
@@ -222,7 +230,7 @@ def _recur(
 
 
 def _text_positions(position_ids: Tensor) -> Tensor:
-    """From multimodal RoPE's three axes, which may follow the text's own positions."""
+    """Reduces multimodal RoPE's position ids to the text's. Raises SettingError if the last three axes differ."""
     if (position_ids[-3:] != position_ids[-1]).any():
         raise SettingError(
             "strict alignment runs text only, and these position_ids are an image's: use alignment=experts"
@@ -231,6 +239,7 @@ def _text_positions(position_ids: Tensor) -> Tensor:
 
 
 def check_text_only(inputs: dict[str, Any]) -> None:
+    """Raises SettingError if a model's keyword inputs hold images or videos."""
     for name in _IMAGES:
         if (value := inputs.get(name)) is not None and len(value):
             raise SettingError(f"strict alignment runs text only, and the batch has {name}: use alignment=experts")
@@ -256,7 +265,7 @@ def _body(
     attend: Attend | None = None,
     **rest: Any,
 ) -> Any:
-    """Sequence parallelism passes its own `attend`."""
+    """Runs transformers' own base model with strict attention. Sequence parallelism passes its own `attend`."""
     tokens = inputs_embeds if input_ids is None else input_ids
     if tokens is None:
         raise ValueError("pass input_ids or inputs_embeds")
@@ -295,7 +304,7 @@ def _body(
     return output
 
 
-# The experts are missing, as they dispatch through transformers' own experts interface under every alignment.
+# The experts need no entry: under every alignment they dispatch through transformers' experts interface.
 _FORWARDS: dict[type[Block], Callable[..., Any]] = {
     Multimodal: _multimodal,
     Body: _body,
@@ -342,6 +351,7 @@ def install(model: Any, description: Description, int8_cache: bool = False) -> N
 
 
 def is_installed(model: Any) -> bool:
+    """Whether the model runs the strict decoder."""
     return hasattr(model.base_model, "nvfp4_block")
 
 
@@ -357,7 +367,7 @@ def remove(model: Any) -> None:
 
 
 def logits(model: Any, hidden: Tensor) -> Tensor:
-    """The logits of a strict model's last hidden states."""
+    """Computes a strict model's logits [..., vocabulary] from its last hidden states [..., width]."""
     description = model.nvfp4_description
     return forward.divided(_child(model, description.head)(hidden), description.logits_divisor)
 
@@ -373,10 +383,11 @@ def score(
     scorer: Callable[..., tuple[Tensor, Tensor]] = ops.score,
     **inputs: Any,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability that a strict sampler gives each label, and the entropy, in the shape of `labels`.
+    """Runs the model on `inputs`, and returns the log-probabilities of `labels` [batch, length] and the entropies.
 
-    `limit` masks the ids from there on, and `banned` single ones. With `recompute` the logits are not kept for the
-    backward pass. `scorer` takes the place of `ops.score`, as for a sampler that truncates.
+    The log-probabilities equal a strict sampler's. Ids from `limit` on are masked, as are those in `banned`. With
+    `recompute` the logits are not kept for the backward pass. `scorer` replaces `ops.score`, for instance when the
+    sampler uses top-k or top-p.
     """
     description = model.nvfp4_description
     options: dict[str, Any] = {"recompute": recompute, "banned": banned, "scorer": scorer}

@@ -12,11 +12,11 @@ from .layout import layer_count, layer_index
 DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 """The config entries that count the layers for multi-token prediction, which only draft tokens."""
 FREQUENCIES = "rotary_emb.inv_freq"
-"""Old checkpoints store RoPE's frequencies under names that end so. Models compute them from the config."""
+"""The suffix under which old checkpoints store RoPE's frequencies. Models compute them from the config."""
 
 
 class Unused:
-    """What a model's config shows to be no part of the policy. It keeps no reference to the model."""
+    """Tells which checkpoint tensors are not part of a model's policy. It keeps no reference to the model."""
 
     def __init__(self, model: Any) -> None:
         text, layers = model.config.get_text_config(), layer_count(model.config)
@@ -33,12 +33,12 @@ class Unused:
     def is_outside(self, name: str) -> bool:
         """Whether the tensor belongs to a module that the policy does not run."""
         if re.match(r"(model\.|language_model\.)*layers\.\d+\.", name):
-            # For these transformers lists fixed layer numbers, whatever the config says.
+            # transformers' own list names fixed layer numbers, whatever the config says, so it is not used here.
             return layer_index(name) in self.draft_layers
         return any(re.search(pattern, name) for pattern in self._patterns)
 
     def check_frequencies(self, name: str, stored: Tensor) -> None:
-        """Raises unless the config gives these frequencies, with its RoPE scaling or before it."""
+        """Raises SettingError unless the stored frequencies match the config's, with or without its RoPE scaling."""
         for kind, config in self._ropes:
             with torch.device("cpu"):
                 candidates = kind(config).inv_freq, kind.compute_default_rope_parameters(config)[0]
