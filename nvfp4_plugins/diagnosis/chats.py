@@ -9,7 +9,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def render_chat(messages: list[Any], tokenizer: Any, fields: Mapping[str, Any]) -> str:
-    """Takes any messages that the template renders. `fields` are its further arguments, such as `tools`."""
+    """Renders messages as a prompt. `fields` are further arguments of the template, such as `tools`.
+
+    Raises SettingError if a message is malformed, or if the template rejects or drops it.
+    """
     for message in messages:
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise SettingError("each chat message needs a text `role`; an array of prompts belongs in a .json file")
@@ -34,7 +37,7 @@ def _render(messages: list[dict[str, Any]], tokenizer: Any, fields: Mapping[str,
 
 
 def _check_nothing_is_dropped(messages: list[dict[str, Any]], tokenizer: Any, fields: Mapping[str, Any]) -> None:
-    """Many templates skip a role that they do not know, or content in parts. A marker in its place shows that."""
+    """Renders markers in place of unknown roles' and multi-part content, which many templates silently skip."""
     marked, problems = list(messages), {}
     for index, message in enumerate(messages):
         marker, role, content = f"<message {index}>", message["role"], message.get("content")

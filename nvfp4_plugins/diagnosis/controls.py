@@ -1,4 +1,4 @@
-"""Follows the watched sequences through the learner, under controls that tell the causes of a gap apart."""
+"""Reruns the probed sequences in the learner, under controls that separate the possible causes of a gap."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ _NUDGES = 16
 
 
 def run_controls(learner: Learner, seen: Observation, temperature: float) -> dict[str, Any]:
-    """The report's `layers` and `controls`."""
+    """Returns the report's `layers` and `controls` entries.
+
+    The learner runs with its own routes and with the sampler's, and a search finds the temperature that fits best.
+    """
     probes = seen.probes
     own_logits, own = _forward(learner, probes)
     with learner.replaying({layer: watched.routes for layer, watched in seen.layers.items()}):
@@ -64,7 +67,7 @@ def _forward(learner: Learner, probes: Sequence[Sample]) -> tuple[list[Tensor], 
 def _compare_layer(learner: Learner, layer: int, watched: WatchedLayer, own: Calls, fixed: Calls) -> dict[str, Any]:
     theirs, packed = watched.calls, learner.packed(layer)
     on_equal = look_inside(packed, theirs) if learner.spec else None
-    # With the sampler's order of the ids, so that the rows line up.
+    # Keep the sampler's expert ids in its order, so that the rows line up.
     drifted = dataclasses.replace(theirs, hidden=fixed.hidden)
     on_own = look_inside(packed, drifted) if learner.spec else None
 
@@ -103,7 +106,7 @@ def _compare_layer(learner: Learner, layer: int, watched: WatchedLayer, own: Cal
 
 
 def _context_swap(learner: Learner, probes: Sequence[Sample]) -> float:
-    """How far the first half of a sequence moves in the learner, when its later tokens and its batch are others."""
+    """Measures how much a sequence's first half changes in the learner when its later tokens and its batch change."""
     first, *others = (fed_tokens(probe) for probe in probes)
     half = (len(first) + 1) // 2
     swapped = [first[:half] + first[: half - 1 : -1], *(other[::-1] for other in others)]

@@ -33,10 +33,12 @@ _NOISE_SEQUENCES = 16
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """The inputs of a diagnosis. Most fields are the options of `nvfp4 diagnose`."""
+
     model: str
     engine: str
     learner_spec: ExecutionSpec | None
-    """None is the host's own BF16."""
+    """None means stock BF16, here and for the sampler."""
     sampler_spec: ExecutionSpec | None
     sampler_model: str | None = None
     engine_arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -49,10 +51,14 @@ class Request:
     control: bool = True
     seed: int = 0
     prepare_sampler: Callable[[FrozenSampler], None] | None = None
-    """Runs on the sampler before it samples, for instance to repeat an update that is under suspicion."""
+    """Is called with the sampler before it generates, for instance to repeat a suspect weight update."""
 
 
 def diagnose(request: Request) -> Report:
+    """Samples with the engine, scores the same tokens with the learner, and returns the report.
+
+    Raises SettingError for a model, spec, prompt or engine setting that cannot run.
+    """
     config, tokenizer = load_config(request.model), load_tokenizer(request.model)
     learner_spec, sampler_spec, notes = _resolve(request, config)
     text = config.get_text_config()
@@ -136,7 +142,7 @@ def diagnose(request: Request) -> Report:
 
 
 def _resolve(request: Request, config: Any) -> tuple[ExecutionSpec | None, ExecutionSpec | None, list[str]]:
-    """Refuses what cannot run before anything loads, and settles `auto` the way a launch would."""
+    """Rejects what cannot run before anything loads, and resolves `alignment=auto` as a training run would."""
     if importlib.util.find_spec(request.engine) is None:
         raise SettingError(f"{request.engine} is not installed: install it, or use --sampler transformers")
     model = load_skeleton(config)
@@ -152,7 +158,7 @@ def _resolve(request: Request, config: Any) -> tuple[ExecutionSpec | None, Execu
 
 
 def _check_checkpoints(request: Request, config: Any) -> None:
-    """Reads the files' headers before an engine starts, as engines leave a missing tensor as they allocated it."""
+    """Checks the files' headers before an engine starts, because engines leave a missing tensor uninitialized."""
     checkpoints = {request.model: config}
     if other := request.sampler_model:
         theirs = read_config(other)

@@ -1,4 +1,4 @@
-"""What is kept of one expert layer on a few tokens, and how two such records differ."""
+"""Records what one expert layer computes on a few tokens, and compares the learner's record with the sampler's."""
 
 import dataclasses
 from typing import Any
@@ -28,28 +28,31 @@ class Calls:
 
     @classmethod
     def of(cls, *tensors: Tensor) -> "Calls":
+        """Copies the four tensors to the CPU."""
         return cls(*(tensor.detach().to("cpu", copy=True) for tensor in tensors))
 
     @classmethod
     def joined(cls, parts: list["Calls"]) -> "Calls":
+        """Concatenates the records' rows."""
         return cls(*(torch.cat(tensors) for tensors in zip(*(vars(part).values() for part in parts))))
 
     def last(self, rows: int) -> "Calls":
         return Calls.of(*(tensor[-rows:] for tensor in vars(self).values()))
 
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the arguments of an expert layer on `device`: hidden [T, H], ids [T, K] and weights [T, K]."""
         return self.hidden.to(device), self.index.long().to(device), self.weights.bfloat16().to(device)
 
 
 @dataclasses.dataclass
 class Inside:
-    """What our kernels compute within the layer. A host's own kernels do not show it."""
+    """The intermediate results of our expert kernels. An engine's stock kernels do not expose theirs."""
 
     operands: list[QuantizedTensor]
     fc1: Tensor
     fc2: Tensor
     context_effect: float
-    """How far the earlier half of the tokens' output moves when the later half is swapped for others."""
+    """The relative change in the output of the first half of the tokens when the second half is replaced."""
 
 
 def device_of(packed: PackedExperts) -> torch.device:
@@ -57,6 +60,7 @@ def device_of(packed: PackedExperts) -> torch.device:
 
 
 def look_inside(packed: PackedExperts, calls: Calls) -> Inside:
+    """Reruns the layer on the recorded inputs to get its quantized activations, FC1, FC2 and batch dependence."""
     spec, (hidden, index, weights) = packed.spec, calls.inputs(device_of(packed))
     output, fc1, fc2 = packed.trace(hidden, index, weights)
     operands = []
@@ -69,13 +73,14 @@ def look_inside(packed: PackedExperts, calls: Calls) -> Inside:
             )
 
     half = (len(hidden) + 1) // 2
-    # Three times larger, so that a scale shared with the earlier half changes by no power of two.
+    # Multiply by 3: a shared scale that changed by a power of two would leave the first half's rounding as it was.
     swapped = torch.cat([hidden[:half], 3 * hidden[half:].flip(0)])
     effect = distance(packed(swapped, index, weights)[:half], output[:half])
     return Inside(operands, fc1.cpu(), fc2.cpu(), effect)
 
 
 def digests(packed: PackedExperts) -> Digests:
+    """Computes a checksum of each expert's stored tensors, by projection and part."""
     return {
         (projection, part): torch.stack([checksum(matrix) for matrix in tensor]).cpu()
         for projection in PROJECTIONS
@@ -84,17 +89,18 @@ def digests(packed: PackedExperts) -> Digests:
 
 
 def distance(ours: Tensor, theirs: Tensor) -> float:
-    """Relative L2. NaN counts as infinitely far."""
+    """Returns the L2 distance relative to the norm of `theirs`. A NaN counts as infinitely far."""
     ours, theirs = ours.double().cpu(), theirs.double().cpu()
     return 0.0 if torch.equal(ours, theirs) else ((ours - theirs).norm() / theirs.norm()).nan_to_num(torch.inf).item()
 
 
 def flipped(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Which tokens go to different sets of experts."""
+    """Returns bool [tokens]: whether two routings [tokens, K] choose different sets of experts."""
     return (ours.sort(-1).values.cpu() != theirs.sort(-1).values.cpu()).any(-1)
 
 
 def compare_insides(ours: Inside | None, theirs: Inside | None) -> dict[str, float | None]:
+    """Returns the shares of codes and scales that differ, and FC1's and FC2's distances. Unobserved ones are None."""
     result: dict[str, float | None] = dict.fromkeys(("codes", "scales", "fc1", "fc2"))
     if ours is None or theirs is None:
         return result

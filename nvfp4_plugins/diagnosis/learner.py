@@ -25,19 +25,21 @@ _BATCH_TOKENS = 8192
 
 
 class Learner:
+    """A checkpoint loaded with transformers. It runs in stock BF16 until `use` gives it a spec."""
+
     def __init__(self, path: str) -> None:
         self.model = load_model(path)
         self.layers = expert_modules(self.model)
         self.spec: ExecutionSpec | None = None
 
     def use(self, spec: ExecutionSpec | None) -> None:
-        """None is transformers' own BF16."""
+        """Converts the model to a spec, or restores stock BF16 for None."""
         self.spec = spec
         restore(self.model) if spec is None else convert(self.model, spec)
 
     @torch.no_grad()
     def hidden(self, sequences: Sequence[list[int]]) -> Tensor:
-        """The final hidden states of one right-padded batch."""
+        """Runs the sequences as one right-padded batch, and returns the last hidden states [batch, length, width]."""
         width = max(map(len, sequences))
         ids = torch.tensor([[*sequence, *[0] * (width - len(sequence))] for sequence in sequences])
         mask = torch.arange(width) < torch.tensor([len(sequence) for sequence in sequences])[:, None]
@@ -46,7 +48,7 @@ class Learner:
 
     @torch.no_grad()
     def logits(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
-        """For each sample, the logits that its response was drawn from."""
+        """Yields each sample's logits [response tokens, vocabulary] at the positions that predict its response."""
         states = self.hidden([fed_tokens(sample) for sample in samples])
         for hidden, sample in zip(states, samples):
             rows = hidden[len(sample.prompt) - 1 :][: len(sample.response)]
@@ -56,13 +58,14 @@ class Learner:
                 yield self.model.get_output_embeddings()(rows) / getattr(self.model.config, "logits_scaling", 1)
 
     def logprobs(self, logits: Tensor, sample: Sample, temperature: float) -> Tensor:
+        """Returns the log-probabilities of a sample's response as FP32 on the CPU."""
         labels = torch.tensor(sample.response, device=logits.device)
         if strict.is_installed(self.model):
             return score(logits, labels, temperature)[0].cpu()
         return (logits.float() / temperature).log_softmax(-1).gather(1, labels[:, None])[:, 0].cpu()
 
     def score(self, samples: Sequence[Sample], temperature: float, label: str) -> np.ndarray:
-        """The log-probabilities of all response tokens, in order."""
+        """Returns the log-probabilities of all response tokens, concatenated. `label` names the progress bar."""
         size = max(1, _BATCH_TOKENS // max(len(fed_tokens(sample)) for sample in samples))
         scores = []
         for first in tqdm(range(0, len(samples), size), label, unit="batch", leave=False, disable=None):
@@ -72,6 +75,7 @@ class Learner:
 
     @contextlib.contextmanager
     def watching(self, watcher: Callable[[int, tuple[Tensor, ...], Tensor], None]) -> Iterator[None]:
+        """Context manager: calls `watcher(layer, inputs, output)` after each expert layer runs."""
         with contextlib.ExitStack() as hooks:
             for index, (_, module) in self.layers.items():
                 hook = functools.partial(lambda index, _, inputs, output: watcher(index, inputs, output), index)
@@ -80,7 +84,7 @@ class Learner:
 
     @contextlib.contextmanager
     def replaying(self, routes: Mapping[int, Sequence[tuple[Tensor, Tensor]]]) -> Iterator[None]:
-        """In the next batch, each sequence's tokens take these experts, with these weights where the set differs."""
+        """Context manager: routes each sequence by the given (ids, weights) wherever its own set of experts differs."""
 
         def replace(layer: int, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             hidden, index, own = inputs
@@ -97,17 +101,21 @@ class Learner:
             yield
 
     def packed(self, layer: int) -> PackedExperts:
+        """Packs a layer's experts as a sampler with the learner's spec should hold them."""
         module = self.layers[layer][1]
         spec = module.nvfp4_spec if self.spec else ExecutionSpec().unquantized()
         return pack_experts(*operands(module, spec))
 
     @torch.no_grad()
     def run_experts(self, layer: int, calls: Calls) -> Tensor:
+        """Runs a layer's experts on recorded inputs and routes."""
         return self.layers[layer][1](*calls.inputs(self.model.device))
 
     @torch.no_grad()
     def route(self, layer: int, hidden: Tensor) -> Tensor:
-        """The experts that the layer's router picks. Routers differ by family, so this runs their block up to there."""
+        """Returns the router's expert ids [tokens, K]. Routers differ by family, so the block runs up to its
+        experts.
+        """
         name, module = self.layers[layer]
 
         def stop(module: Any, inputs: tuple[Tensor, ...]) -> None:
@@ -122,7 +130,7 @@ class Learner:
 
     @torch.no_grad()
     def take_step(self, size: float, seed: int) -> None:
-        """Adam's first step moves each weight by its learning rate. This one goes in random directions."""
+        """Moves every weight by `size` in a random direction, as Adam's first step does with that learning rate."""
         generator = torch.Generator(self.model.device).manual_seed(seed)
         for parameter in self.model.parameters():
             for part in parameter.view(-1).split(1 << 24):
@@ -135,4 +143,5 @@ class _Routed(Exception):
 
 
 def fed_tokens(sample: Sample) -> list[int]:
+    """Returns the tokens that the model reads for a sample: all but the last."""
     return sample.prompt + sample.response[:-1]

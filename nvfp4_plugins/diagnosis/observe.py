@@ -1,4 +1,4 @@
-"""Runs a sampler and keeps what the comparison needs, so that it is gone before the learner loads."""
+"""Runs a sampler and records what the comparison needs, so that its memory is free before the learner loads."""
 
 import dataclasses
 import io
@@ -20,9 +20,9 @@ from ..spec import ExecutionSpec
 from .layers import Calls, Digests, Inside, digests, look_inside
 
 PROBES = 4
-"""Sequences that are watched layer by layer."""
+"""The number of probes: sequences that are sampled alone and recorded layer by layer."""
 PROBE_ROWS = 32
-"""Of each, the last tokens whose activations are kept."""
+"""The number of tokens at the end of each probe whose activations are kept."""
 _BATCH = 256
 
 Routes = tuple[Tensor, Tensor]
@@ -31,6 +31,8 @@ Routes = tuple[Tensor, Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
+    """The settings of one sampling run."""
+
     engine: str
     model: str
     spec: ExecutionSpec | None
@@ -45,16 +47,20 @@ class Sampling:
 
 @dataclasses.dataclass
 class WatchedLayer:
+    """What the sampler recorded in one expert layer."""
+
     calls: Calls
-    """The last rows of each probe."""
+    """The layer's inputs and output for the last tokens of each probe."""
     routes: list[Routes]
-    """Of each probe."""
+    """The routes of each probe."""
     inside: Inside | None
     digests: Digests | None
 
 
 @dataclasses.dataclass
 class Observation:
+    """The results of a sampling run. `spec` is the one that the sampler ran, and `layers` is keyed by layer index."""
+
     spec: ExecutionSpec | None
     samples: list[Sample]
     probes: list[Sample]
@@ -62,6 +68,7 @@ class Observation:
 
 
 def observe(sampling: Sampling) -> Observation:
+    """Samples the prompts and the probes. vLLM and SGLang run in a child process; their refusals raise SettingError."""
     if sampling.engine == "transformers":
         return _observe(sampling)
     # An engine does not give all of its memory back while its process lives.
@@ -73,12 +80,12 @@ def observe(sampling: Sampling) -> Observation:
 
 
 def _observe_as_bytes(sampling: Sampling) -> bytes:
-    """Tensors would travel as shared memory, which ends with the process."""
+    """Serializes the result, because tensors would be sent as shared memory that disappears with this process."""
     try:
         torch.save(_observe(sampling), buffer := io.BytesIO())
         return buffer.getvalue()
     except (ValueError, TypeError, OSError, AssertionError) as error:
-        # That is how an engine refuses its arguments and files. Its own error classes may not pickle.
+        # Engines reject arguments and files with these errors. Their own subclasses may not survive pickling.
         raise SettingError(f"{sampling.engine}: {' '.join(str(error).split()) or repr(error)}") from None
 
 

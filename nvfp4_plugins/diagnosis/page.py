@@ -1,4 +1,4 @@
-"""A report as one self-contained HTML page. Every text is escaped, and the page may load and run nothing."""
+"""Renders a report as one self-contained HTML page. All text is escaped, and the page loads and runs nothing."""
 
 from html import escape
 
@@ -39,7 +39,7 @@ def html_table(table: Table) -> str:
 
 
 def document(title: str, body: list[str]) -> str:
-    """`body` is HTML already."""
+    """Wraps `body` in a styled page that may load no resources. `body` must already be escaped HTML."""
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -49,6 +49,7 @@ def document(title: str, body: list[str]) -> str:
 
 
 def as_html(report: Report) -> str:
+    """Renders a diagnosis as a page with its verdict, plots and tables."""
     kind = "finding clean" if report["findings"][0]["cause"] == "clean" else "finding"
     names = {"run": "learner against sampler", "bf16_control": "BF16 control"}
     by_layer = {

@@ -30,7 +30,7 @@ class _Axis:
 
 
 def line_plot(series: Series, x_label: str, y_label: str, *, log_x: bool, log_y: bool = True) -> str:
-    """A logarithmic vertical axis leaves zeros out, and a series of zeros says so in the legend."""
+    """Plots named series of (x, y) points as SVG. A log y axis omits zeros, and the legend marks an all-zero series."""
     least = 0 if log_y else -math.inf
     shown = {name: [(x, y) for x, y in points if least < y < math.inf] for name, points in series.items()}
     xs, ys = ([point[axis] for points in shown.values() for point in points] or [1.0] for axis in (0, 1))
@@ -62,4 +62,5 @@ def line_plot(series: Series, x_label: str, y_label: str, *, log_x: bool, log_y:
 
 
 def tail_plot(tails: Series) -> str:
+    """Plots the points of `Gaps.tail` on logarithmic axes."""
     return line_plot(tails, "log-probability gap (nats)", "share of tokens with at least this gap", log_x=True)

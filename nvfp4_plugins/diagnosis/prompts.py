@@ -11,11 +11,11 @@ from ..errors import SettingError
 from .chats import render_chat
 
 MAX_LINE = 1 << 20
-"""Characters."""
+"""The longest line that is read, in characters."""
 MAX_DOCUMENT = 1 << 26
-"""Characters of a file that is one JSON value, and so has to be read whole."""
+"""The most characters in a file that is a single JSON value, and so has to be read whole."""
 MAX_PROMPT = 32768
-"""Tokens."""
+"""The longest prompt, in tokens."""
 _KEYS = ("prompt_token_ids", "prompt", "messages", "text")
 _TEMPLATE_KEYS = ("tools", "documents")
 """The fields beside the messages that chat templates take."""
@@ -40,7 +40,10 @@ BUILT_IN = [task.format(topic) for task in _TASKS for topic in _TOPICS]
 
 
 def load_prompts(path: Path | None, tokenizer: Any, vocabulary: int, count: int, seed: int) -> list[list[int]]:
-    """At most `count` prompts. A file is read no further than that."""
+    """Returns at most `count` prompts as token ids. Raises SettingError, with the location, for a bad file.
+
+    Without a file, the prompts are the built-in ones, or random ids if the model has no tokenizer.
+    """
     if path is None and tokenizer is None:
         chance = random.Random(seed)
         return [chance.choices(range(vocabulary), k=chance.randint(8, 40)) for _ in range(count)]
@@ -66,7 +69,7 @@ def load_prompts(path: Path | None, tokenizer: Any, vocabulary: int, count: int,
 
 
 def _rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """(where in the file, a prompt or a record that holds one)"""
+    """Yields (location in the file, a prompt or a record that holds one), with the reader for the file's suffix."""
     readers = {".parquet": _parquet, ".jsonl": _jsonl, ".ndjson": _jsonl, ".json": _json, ".txt": _lines, "": _lines}
     if (suffix := path.suffix.lower()) not in readers:
         raise SettingError(f"{suffix} is not one of .parquet, .jsonl, .json and .txt")

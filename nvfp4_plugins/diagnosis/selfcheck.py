@@ -1,4 +1,4 @@
-"""Checks the kernels on this machine's card against the reference, and for batch invariance."""
+"""Checks the kernels on this machine's GPU against the reference, and for batch invariance."""
 
 import functools
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """Statistics of the log-probability gap, with intervals from a bootstrap over prompts.
 
-Tokens of one prompt are not independent, so a draw takes or leaves a prompt's tokens together.
+Tokens of one prompt are not independent, so the bootstrap resamples whole prompts.
 """
 
 from typing import Any
@@ -22,14 +22,14 @@ class Gaps:
         order = np.argsort(-gaps, kind="stable")
         self.sizes, self._prompts = gaps[order], prompts[order]
         self._totals = [np.bincount(prompts, weights, prompt_count) for weights in (None, gaps, ~inside)]
-        # One seed gives two runs the same draws, which pairs them.
+        # With the same seed two runs get the same draws, so their statistics can be compared in pairs.
         draws = np.random.default_rng(seed).multinomial(prompt_count, [1 / prompt_count] * prompt_count, DRAWS)
         self.estimate = self._statistics(np.ones(prompt_count, dtype=int))
         self.draws = [self._statistics(counts) for counts in draws]
 
     def _statistics(self, counts: np.ndarray) -> dict[str, float]:
         tokens, gap, outside = (total[counts > 0] @ counts[counts > 0] for total in self._totals)
-        # The tail almost always lies among the largest tenth.
+        # The quantiles almost always lie within the largest tenth of the gaps, so search that first.
         for end in (len(self.sizes) // 10 + 1, len(self.sizes)):
             seen = np.cumsum(counts[self._prompts[:end]])
             if seen[-1] > 0.01 * tokens + 1:

@@ -1,4 +1,4 @@
-"""A report as rows of text, which the terminal and the page both show."""
+"""Formats a report as text, as JSON, and as tables that the terminal and the HTML page share."""
 
 import json
 import math
@@ -20,7 +20,7 @@ class Table(NamedTuple):
     title: str
     caption: str
     rows: list[list[str]]
-    """The first is the header."""
+    """The cells, with the header as the first row."""
 
 
 def _percent(value: float | None) -> str:
@@ -35,6 +35,7 @@ def _side(side: Report) -> str:
 
 
 def headline(report: Report) -> list[str]:
+    """Returns the lines that say what was compared: the model, both sides, the alignment and the sample size."""
     return [
         f"Model: {report['model']}",
         f"Learner: transformers, {_side(report['learner'])}",
@@ -45,7 +46,7 @@ def headline(report: Report) -> list[str]:
 
 
 def verdict(report: Report) -> list[tuple[str, str, str]]:
-    """(where, what, what to change) for each finding."""
+    """Returns (location, description, remedy) for each finding."""
     lines = []
     for finding in report["findings"]:
         layer = "" if finding["layer"] is None else f" of layer {finding['layer']}"
@@ -55,6 +56,7 @@ def verdict(report: Report) -> list[tuple[str, str, str]]:
 
 
 def tables(report: Report) -> list[Table]:
+    """Builds the report's three tables: the gap's statistics, the expert layers and the controls."""
     noise, controls = report["update_noise"], report["controls"]
     runs = {
         "learner against sampler": report["logprob_gap"],
@@ -110,6 +112,7 @@ def _estimate(run: Report, key: str) -> str:
 
 
 def text_table(table: Table) -> list[str]:
+    """Formats a table as lines of aligned columns. A cell may span several lines."""
     lines = ["", table.title, *textwrap.wrap(table.caption, 110), ""]
     widths = [max(len(line) for cell in column for line in cell.split("\n")) for column in zip(*table.rows)]
     for row in table.rows:
@@ -132,7 +135,7 @@ def as_text(report: Report) -> str:
 
 
 def as_json(report: Report) -> str:
-    """JSON has no NaN or infinity, so those become null."""
+    """Serializes a report. JSON has no NaN or infinity, so those become null."""
 
     def finite(value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Reads a report's measurements as causes. Local faults come first, as all drift behind them is inherited."""
+"""Infers the causes of a gap from a report's measurements. Local faults come first, since they cause later drift."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,12 +8,14 @@ from ..spec import ExecutionSpec
 Report = dict[str, Any]
 
 _ROUNDING = 0.02
-"""The relative L2 distance up to which two BF16 expert kernels compute the same thing."""
+"""The relative L2 distance up to which two BF16 expert kernels are taken to differ only in rounding."""
 _TEMPERATURE_GAIN = 0.7
-"""A fitted temperature must bring the mean gap down to this share."""
+"""A fitted temperature is reported only if it brings the mean gap below this share of its former value."""
 
 
 class Finding(NamedTuple):
+    """One cause of a gap, with the step (`boundary`) and layer at which it first shows, and its remedy."""
+
     cause: str
     boundary: str
     layer: int | None
@@ -22,6 +24,7 @@ class Finding(NamedTuple):
 
 
 def find_causes(report: Report) -> list[Finding]:
+    """Lists the findings that a report supports, or a single `clean` finding if learner and sampler agree."""
     batch, weights = list(_batch_dependence(report)), list(_weights(report))
     findings = [*batch, *weights]
     if not findings:
@@ -112,7 +115,7 @@ def _routing(layer: Report, share: float, how: str) -> Finding:
 
 def _clear_routes(report: Report) -> Iterator[Finding]:
     for layer in report["layers"]:
-        # Among hundreds of near ties the nudges miss one now and then.
+        # Allow a small share, because the random perturbations miss an occasional near tie.
         if (share := layer["equal_inputs"]["clear_route_flips"]) > 0.02:
             yield _routing(layer, share, "and not by near ties")
             return
@@ -135,7 +138,7 @@ def _temperature(report: Report) -> Iterator[Finding]:
 
 
 def _drift(report: Report, explained: list[Finding]) -> Iterator[Finding]:
-    """The first difference of all, unless a fault that is already named lies at or before it."""
+    """Reports the earliest difference, unless a fault in `explained` lies at or before it."""
     remedy = "Use alignment=strict on both sides, or keep truncated importance sampling on."
     for layer in report["layers"]:
         index, own = layer["layer"], layer["own_routes"]

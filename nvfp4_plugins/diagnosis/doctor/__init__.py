@@ -1,6 +1,6 @@
-"""`nvfp4 doctor`: checks the installed releases, the hosts, the models, the GPU and the kernels.
+"""`nvfp4 doctor`: checks the installed libraries, trainers and engines, the models, the GPU and the kernels.
 
-It has to work where nothing else does, so this process imports neither torch nor a host.
+It must work in a broken environment, so torch, the trainers and the engines are imported only in a child process.
 """
 
 import functools
@@ -18,6 +18,7 @@ __all__ = ["HOSTS", "Result", "examine"]
 
 
 def examine() -> Iterator[Result]:
+    """Runs all checks, and yields each result as soon as it is known."""
     for subject, check in {
         "libraries": packages.libraries,
         "hosts": packages.hosts,
@@ -32,15 +33,16 @@ def examine() -> Iterator[Result]:
 
 
 def _silence() -> None:
-    """Hosts print warnings and logs as they are imported."""
+    """Discards the child's output, since trainers and engines print warnings as they are imported."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for descriptor in (1, 2):
         os.dup2(nowhere, descriptor)
 
 
 def _in_a_child(checks: list[tuple[str, Check]]) -> Iterator[Result]:
-    """A library that was built for another torch can crash its process, and a failed import leaves modules half
-    loaded. So the checks after a failure get a new process.
+    """Runs the checks in a child process, and starts a new one after each failure.
+
+    A library that was built for another torch can crash its process, and a failed import leaves modules half loaded.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _silence) as child:
         for index, (subject, check) in enumerate(checks):

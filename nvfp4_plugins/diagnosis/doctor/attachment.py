@@ -1,4 +1,4 @@
-"""Checks that each host will find the plugin: our entry points, and our patches."""
+"""Checks that each trainer and engine will find the plugin, through our entry points and patches."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 from ... import patching, record
 from .result import Result
 
-# A group, our name in it, and the variable by which its host can hide us.
+# Each row holds an entry point group, our name in it, and the environment variable that can filter us out.
 _ENTRY_POINTS = (
     ("nvfp4_plugins", "nvfp4", None),
     ("verl.plugins", "nvfp4_plugins", "VERL_USE_EXTERNAL_PLUGINS"),
@@ -17,6 +17,7 @@ _ENTRY_POINTS = (
 
 
 def patches() -> Iterator[Result]:
+    """Reports whether each installed package is patched, and what it lacks if it is not."""
     for host, lacks in patching.HOSTS.items():
         if (state := patching.state(host)) == "applied":
             yield Result("ok", f"{host} patch", state)
@@ -26,6 +27,7 @@ def patches() -> Iterator[Result]:
 
 
 def plugin_entry_points() -> Iterator[Result]:
+    """Checks that our entry points are installed, and that no environment variable hides them."""
     for group, name, variable in _ENTRY_POINTS:
         allowed, subject = os.environ.get(variable or ""), f"entry point {group}"
         host = group.partition(".")[0]

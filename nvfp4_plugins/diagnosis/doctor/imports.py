@@ -1,4 +1,4 @@
-"""The checks that import torch, transformers or a host. Each import waits for its check, as any of them may fail."""
+"""The checks that import torch, transformers, a trainer or an engine. They import lazily, as any import may fail."""
 
 import importlib
 from collections.abc import Iterator
@@ -21,12 +21,13 @@ MEGATRON = "verl's Megatron engine"
 
 
 def installed_hosts() -> list[str]:
+    """Lists the installed trainers and engines, including verl's Megatron engine if Megatron-Bridge is installed."""
     megatron = installed_release("verl") and installed_release("megatron-bridge")
     return [*filter(installed_release, HOSTS), *([MEGATRON] if megatron else [])]
 
 
 def host(name: str) -> Iterator[Result]:
-    """Imports each module of the host that we attach to, and looks for our seams in it."""
+    """Imports the modules of a trainer or engine that we attach to, and checks that all patch points exist."""
     if name == MEGATRON:
         seams = megatron_seams.CORE + megatron_seams.BRIDGE + verl_seams.MEGATRON
     else:
@@ -72,6 +73,7 @@ def models() -> Iterator[Result]:
 
 
 def kernels() -> Iterator[Result]:
+    """Reports the device, and runs the kernels' self-checks on it."""
     import torch
 
     from ...models.loading import default_device

@@ -1,4 +1,4 @@
-"""Checks which releases are installed and whether they fit together. It reads their metadata and imports none."""
+"""Checks which releases are installed and whether they are compatible, from their metadata alone."""
 
 from collections.abc import Iterator
 from importlib.metadata import requires
@@ -37,6 +37,7 @@ CONFLICTS = (
 
 
 def libraries() -> Iterator[Result]:
+    """Compares the installed torch, Triton, transformers and safetensors with the supported versions."""
     for minimum, untested in _FIRST_UNTESTED.items():
         package, found = minimum.package, comparable_release(minimum.package)
         if found is None:
@@ -55,6 +56,7 @@ def libraries() -> Iterator[Result]:
 
 
 def hosts() -> Iterator[Result]:
+    """Reports for each trainer and engine whether it is installed, and whether its release is a tested one."""
     for host, seams in HOSTS.items():
         found, listed = installed_release(host), ", ".join(seams.RELEASES)
         if found is None:
@@ -66,7 +68,9 @@ def hosts() -> Iterator[Result]:
 
 
 def pins() -> Iterator[Result]:
-    """A broken pin is only a note: verl with SGLang, or with Megatron-Bridge, cannot be installed without one."""
+    """Reports violated version pins as notes, since verl cannot be installed with SGLang or Megatron-Bridge
+    otherwise.
+    """
     for host in filter(installed_release, (*HOSTS, "megatron-bridge")):
         declared = map(Requirement, requires(host) or ())
         broken = [
@@ -89,6 +93,7 @@ def _matching(requirement: str) -> str | None:
 
 
 def conflicts() -> Iterator[Result]:
+    """Yields a failure, with its remedy, for each of `CONFLICTS` that is installed."""
     for conflict in CONFLICTS:
         if (first := _matching(conflict.first)) and (second := _matching(conflict.second)):
             yield Result("FAILED", f"{first} with {second}", f"{conflict.effect}: pip install '{conflict.remedy}'")

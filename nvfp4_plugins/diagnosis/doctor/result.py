@@ -13,7 +13,7 @@ class Result(NamedTuple):
 
 
 def in_one_line(error: BaseException) -> str:
-    """The error that began it all: transformers and the engines wrap a failed import in an error of their own."""
+    """Describes an error's root cause in one line. transformers and the engines wrap failed imports in other errors."""
     while error.__cause__ is not None:
         error = error.__cause__
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
