@@ -130,7 +130,10 @@ def sampler_arguments(settings: Any) -> Mapping[str, Any] | None:
 
 @hookspec
 def correction(settings: Any) -> Correction | None:
-    """Returns the framework's importance sampling correction to switch on, unless the user has chosen one."""
+    """Returns the framework's importance sampling correction to switch on, unless the user has chosen one.
+
+    At most one plugin may return a value.
+    """
 
 
 @hookspec

@@ -9,6 +9,7 @@ torch.library.define("sgl_kernel::moe_fused_gate", "(Tensor x) -> Tensor")
 
 
 def is_arch_support_pdl() -> bool:
+    """Returns False, as programmatic dependent launch (PDL) needs a GPU."""
     return False
 
 
