@@ -1,1 +1,1 @@
-"""One folder per training framework."""
+"""The adapters for training frameworks, one folder each, and the code that they share."""

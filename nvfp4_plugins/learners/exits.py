@@ -1,4 +1,4 @@
-"""How a trainer's driver ends a launch that cannot run."""
+"""Ends a launch that cannot run, from a trainer's driver."""
 
 import sys
 from typing import NoReturn

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..truncation import Truncation
 
-# The values that change no probability, under vLLM's names and SGLang's. None never does.
+# The neutral values of each setting, under vLLM's names and SGLang's. None is always neutral.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "repetition_penalty": (1,),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_tokens", "min_new_tokens"), (0,)),
@@ -16,7 +16,7 @@ NAMES = (*_NEUTRAL, "temperature", *Truncation._fields)
 
 
 def foreign_settings(request: Mapping[str, Any], temperature: float, truncation: Truncation) -> list[str]:
-    """The settings by which a request's distribution differs from the launch's."""
+    """Returns the settings, as `name=value`, by which a request's distribution differs from the launch's."""
     found = [name for name, values in _NEUTRAL.items() if request.get(name) not in (None, *values)]
     settings = [f"{name}={request[name]!s:.40}" for name in found]
     defaults = {"temperature": 1.0, **Truncation._field_defaults}
@@ -28,6 +28,6 @@ def foreign_settings(request: Mapping[str, Any], temperature: float, truncation:
 
 
 def foreign_cause(settings: Iterable[str]) -> str:
-    """For `Rollout.cause`."""
+    """Describes such settings for `Rollout.cause`. Returns an empty string if there are none."""
     named = ", ".join(sorted(set(settings)))
     return named and f"a request with {named}, which the learner does not reproduce: remove that from the agent loop"

@@ -1,4 +1,4 @@
-"""Sequences with both sides' log-probabilities, on their way from a host's batches to the plugins."""
+"""Sequences with both sides' log-probabilities, which carry a framework's batches to the plugins."""
 
 import json
 import shlex
@@ -17,18 +17,25 @@ FORMAT_VERSION = 1
 
 
 class Scored(NamedTuple):
+    """One sequence. `prompt` and `response` are token ids, and all but `prompt` are [response length].
+
+    `sampler` and `learner` are log-probabilities, and `mask` marks the tokens that the sampler chose.
+    """
+
     prompt: Tensor
     response: Tensor
     mask: Tensor
     sampler: Tensor
     learner: Tensor
     ages: Tensor | None = None
-    """As in `Rollout`."""
+    """The age of each token's weights, as in `Rollout.ages`."""
 
     def current(self) -> Tensor:
+        """Returns a mask of the tokens that the sampler chose with the learner's current weights."""
         return self.mask.bool() if self.ages is None else self.mask.bool() & (self.ages == 0)
 
     def differs(self) -> bool:
+        """Returns whether the two log-probabilities differ for any current token."""
         return bool(((self.learner != self.sampler) & self.current()).any())
 
     def save(self, fault: GapError, folder: Path) -> Path:
@@ -55,9 +62,9 @@ class SamplerSetup(NamedTuple):
     temperature: float
     ranks: int
     on_one_rank: str
-    """The host's setting for a tensor parallel size of 1."""
+    """The framework's setting for a tensor parallel size of 1."""
     without_caches: str
-    """The host's settings that switch off CUDA graphs and the prefix cache."""
+    """The framework's settings that switch off CUDA graphs and the prefix cache."""
 
 
 def with_evidence(fault: GapError, sequence: Scored, folder: Path, checkpointed: bool, setup: SamplerSetup) -> GapError:
@@ -91,6 +98,7 @@ def as_rollout(
     loop: bool = False,
     cause: str = "",
 ) -> Rollout:
+    """Pads the sequences on the right into one `Rollout`."""
     learner, sampler, mask = (
         pad_sequence([getattr(sequence, name) for sequence in sequences], batch_first=True)
         for name in ("learner", "sampler", "mask")

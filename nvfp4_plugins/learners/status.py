@@ -1,4 +1,4 @@
-"""What a trainer asks its actor after each sync."""
+"""The counters that a trainer fetches from its actor after each sync."""
 
 import contextlib
 import dataclasses
@@ -13,16 +13,17 @@ from ..plugins.hookspecs import Step
 
 @dataclasses.dataclass
 class RatioCost:
-    """One rank's ratio passes since the last sync."""
+    """The cost of one rank's ratio passes since the last sync."""
 
     seconds: float = 0.0
     scored: int = 0
-    """The sequences that they scored."""
+    """The number of sequences that the ratio passes scored."""
     trained: int = 0
-    """The sequences that the updates trained on."""
+    """The number of sequences that the updates trained on."""
 
     @contextlib.contextmanager
     def measure(self, sequences: int) -> Iterator[None]:
+        """Times a ratio pass over this many sequences. It synchronizes the GPU before and after."""
         start = _clock()
         yield
         self.seconds, self.scored = self.seconds + _clock() - start, self.scored + sequences
@@ -36,6 +37,8 @@ def _clock() -> float:
 
 @dataclasses.dataclass
 class Status:
+    """An actor's record of its last export, and of its updates since the trainer last asked."""
+
     exports: int = 0
     sync_bytes: int = 0
     export_statistics: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -43,13 +46,13 @@ class Status:
     ratio_cost: RatioCost = dataclasses.field(default_factory=RatioCost)
 
     def take(self) -> "Status":
-        """A copy for the trainer. The counts of the updates then start again."""
+        """Returns a copy for the trainer, and resets the counters of the updates."""
         taken = dataclasses.replace(self)
         self.clipped_shares, self.ratio_cost = [], RatioCost()
         return taken
 
     def since(self, exports: int, step: int, seconds: float) -> Step:
-        """Raises unless the actor has exported again since it had done so `exports` times."""
+        """Returns the step's measurements. Raises `SyncError` if the actor's count of exports is still `exports`."""
         if self.exports == exports:
             raise SyncError(f"a sync was skipped: the learner sent no weights after step {step}")
         if not exports and (checksum := self.export_statistics.get("checksum")) is not None:

@@ -1,1 +1,1 @@
-"""What any Megatron learner needs. Only `settings` and `seams` can be imported without megatron-core."""
+"""The Megatron adapter, for any trainer. Only `settings` and `seams` can be imported without megatron-core."""

@@ -1,4 +1,4 @@
-"""Expert parallelism with the bits of one rank: a token's expert outputs come back unsummed, and are added here."""
+"""Expert parallelism that is bit-identical to one rank: expert outputs return unsummed to the token's own rank."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +12,11 @@ from ...spec import ExecutionSpec
 from .tokens import Rows
 
 Local = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""(x, index, weights) to the result of `ops.experts` on this rank's experts, whose ids start at 0."""
+"""Runs `ops.experts` on this rank's experts, whose ids start at 0. It takes (x, index, weights)."""
 
 
 def tokens_per_expert(index: Tensor, experts: int) -> Tensor:
-    """Unlike `bincount`, this does not wait for the GPU."""
+    """Counts each expert's ids in `index`, as int64 [experts]. Unlike `bincount`, this does not wait for the GPU."""
     ids = index.flatten().long()
     return ids.new_zeros(experts).scatter_add_(0, ids, torch.ones_like(ids))
 
@@ -24,7 +24,10 @@ def tokens_per_expert(index: Tensor, experts: int) -> Tensor:
 def across_ranks(
     local: Local, x: Tensor, index: Tensor, weights: Tensor, experts: int, group: Any, spec: ExecutionSpec
 ) -> Tensor:
-    """`ops.experts` for x of [tokens, width], where each rank of `group` holds an equal range of the experts."""
+    """Computes `ops.experts` where each rank of `group` holds an equal range of the experts. All ranks must call it.
+
+    `x` and the result are [tokens, width]. `index` and `weights` are [tokens, top-k].
+    """
     if (ranks := group.size()) == 1:
         return local(x, index, weights)
     outgoing = tokens_per_expert(index, experts)

@@ -1,4 +1,4 @@
-"""Runs other experts inside Megatron's MoE layers. The router, dispatcher and parameters stay Megatron's."""
+"""Runs a plugin's experts inside Megatron's MoE layers. The router, dispatcher and parameters stay Megatron's."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -15,11 +15,11 @@ from ...plugins.launch import refuse
 from .settings import config_features
 
 LINEARS = {"gate_up_proj": "linear_fc1", "down_proj": "linear_fc2"}
-"""Megatron also puts gate before up, so its matrices are transformers' as they stand."""
+"""Megatron's name for each projection. It also puts gate before up, so its matrices have transformers' layout."""
 
 
 def moe_layers(chunks: Iterable[nn.Module]) -> dict[int, Any]:
-    """This rank's MoE layers, by their index in the whole model."""
+    """Returns this rank's MoE layers by their index in the whole model. Raises `SettingError` if unsupported."""
     layers = (module for chunk in chunks for module in chunk.modules() if isinstance(module, MoELayer))
     found = {layer.layer_number - 1: layer for layer in layers if not layer.is_mtp_layer}
     for layer in found.values():
@@ -48,12 +48,12 @@ def _weights(linear: Any) -> list[Tensor]:
 
 
 def expert_weights(layer: Any, projection: str) -> list[Tensor]:
-    """The parameter of each of this rank's experts."""
+    """Returns one projection's weight for each of this rank's experts."""
     return [weight for linear in _linears(layer.experts, projection) for weight in _weights(linear)]
 
 
 def replace_experts(chunks: Iterable[nn.Module], experts: Experts | OnLinears) -> None:
-    """Changes no parameter or module name, so it may follow the wrapping in DDP."""
+    """Replaces the experts' forward in place. No parameter or module name changes, so this may follow DDP wrapping."""
     on_linears, experts = experts if isinstance(experts, OnLinears) else OnLinears({}, experts)
     for index, layer in moe_layers(chunks).items():
         refuse(config_features(vars(layer.config), "Megatron's "))
@@ -62,25 +62,26 @@ def replace_experts(chunks: Iterable[nn.Module], experts: Experts | OnLinears) -
             continue
         for projection in LINEARS:
             for linear in _linears(layer.experts, projection):
-                # Calling a linear still runs its hooks, where DDP waits for an overlapped gather of its weights.
+                # The linear is still called, so that its hooks run: DDP waits there for an overlapped all-gather of the
+                # weights.
                 linear.forward = functools.partial(_weights, linear)
         layer.experts.forward = functools.partial(_forward, layer.experts, functools.partial(experts, index))
 
 
 def _forward(module: Any, experts: Any, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
-    """The dispatcher has sorted the rows by expert. Each is a token with one expert, whose weight follows FC2."""
+    """Runs the experts on rows that the dispatcher has sorted by expert, treating each row as a top-1 token."""
     ends = tokens_per_expert.to(rows.device, non_blocking=True).cumsum(0)
     ids = torch.bucketize(torch.arange(len(rows), device=rows.device), ends, right=True)
-    ids = ids.masked_fill(ids == len(ends), -1)  # a dispatcher with a fixed buffer leaves rows over
+    ids = ids.masked_fill(ids == len(ends), -1)  # a dispatcher with a fixed buffer leaves unused rows
 
     groups = [[weight for linear in _linears(module, name) for weight in linear()] for name in LINEARS]
     return with_stacks(functools.partial(experts, rows, ids[:, None], probs.reshape(-1, 1)), groups), None
 
 
 def with_stacks(compute: Callable[..., Tensor], groups: list[list[Tensor]]) -> Tensor:
-    """Calls `compute` with each group of weights as one tensor."""
+    """Calls `compute` with each group of weights stacked into one tensor, [experts, ...]."""
     stacks = [torch.stack(group) for group in groups]
-    # Saved for the backward pass, the stacks would double the memory of every layer's weights.
+    # Saving the stacks would double each layer's weight memory, so the backward pass stacks them again.
     sources = {id(stack): group for stack, group in zip(stacks, groups)}
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: sources.get(id(saved), saved.detach()), _restack):
         return compute(*stacks)
@@ -93,7 +94,7 @@ def _restack(saved: Tensor | list[Tensor]) -> Tensor:
 def _keep_linears(module: Any, compute: Any) -> None:
     if not isinstance(module, TEGroupedMLP):
         raise SettingError("Megatron's experts have no grouped linears to run a recipe in: set moe_grouped_gemm=True")
-    # Megatron renews the cache of quantized weights only under its own fp4 or fp8, so it would outlast a step.
+    # Megatron refreshes the cache of quantized weights only under its own fp4 or fp8, so here it would go stale.
     module.linear_fc1.disable_parameter_transpose_cache = module.linear_fc2.disable_parameter_transpose_cache = True
 
     def forward(rows: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:

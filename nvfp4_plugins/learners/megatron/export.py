@@ -1,4 +1,4 @@
-"""Presents a Megatron model to an exporter as the state dict of its transformers twin."""
+"""Presents a Megatron model to an exporter as the state dict of its twin, the equivalent transformers model."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from .experts import expert_weights, moe_layers
 
 
 class State(Mapping[str, Tensor | Share]):
-    """Fetches each value when it is asked for, so all ranks must ask in the same order.
+    """A lazy state dict. Reading a value is a collective call, so all ranks must read in the same order.
 
     Experts stay on their ranks until they are packed. Megatron-Bridge gathers and converts the rest.
     """

@@ -1,4 +1,4 @@
-"""Runs the decoder on one of Megatron's layers.
+"""Runs the strict decoder on one of Megatron's layers.
 
 Each rank computes its own tokens with whole weights, so no sum of the forward pass crosses ranks. Only attention and
 the experts exchange activations.
@@ -37,23 +37,28 @@ class Pass:
 
 
 def owners(module: nn.Module) -> list[nn.Module]:
-    """The modules inside that hold parameters, in the order in which Megatron gathers those."""
+    """Returns the submodules that hold parameters, in the order in which Megatron all-gathers those."""
     return [part for part in module.modules() if part._parameters]
 
 
 def parameters(module: nn.Module) -> dict[str, Tensor]:
-    """Calls each of the `owners`, whose forward must do nothing: DDP waits for an overlapped gather in their hooks."""
+    """Returns a module's parameters by name, once DDP has all-gathered them.
+
+    DDP waits for an overlapped all-gather in forward hooks, so this calls each of the `owners`. Their forward must have
+    been replaced by one that does nothing.
+    """
     for owner in owners(module):
         owner()
     return dict(module.named_parameters())
 
 
 def rms_norm(block: Norm, x: Tensor, weight: Tensor) -> Tensor:
+    """Applies the strict RMSNorm to x [..., width]. A zero-centred norm multiplies by 1 + weight."""
     return ops.rms_norm(x, forward.centred_factor(weight) if block.centred else weight, block.eps, block.centred)
 
 
 def run_layer(block: Layer, module: Any, shared: Pass, recomputed: bool, hidden: Tensor) -> Tensor:
-    """`hidden` and the result are [this rank's length, batch, width]."""
+    """Runs one decoder layer. `hidden` and the result are [this rank's length, batch, width]."""
     return _Layer(block, module, shared, recomputed, hidden.shape[1]).layer(block, Stream(hidden)).total()
 
 
@@ -87,20 +92,21 @@ class _Layer(Decoder):
         router, logits = self._module.mlp.router, forward.router_logits(block, x, *self._weights[block])
         has_losses = router.config.moe_z_loss_coeff or router.is_aux_loss_enabled()
         if has_losses and router.training and torch.is_grad_enabled():
-            # Megatron hangs its router's losses on the weights that it chooses. Only those losses count here.
+            # Megatron attaches its router's losses to the routing weights that it returns. Only the losses are used.
             logits = _Carry.apply(logits, router.routing(logits.float().view(-1, self._batch, block.experts))[0])
         return logits, router.expert_bias
 
     def experts(self, block: Experts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         moe, (experts, spec) = self._module.mlp, self._pass.strict
         if moe.router.expert_bias is not None and torch.is_grad_enabled():
-            # Megatron moves the bias against these counts. Only their ratios matter, so recomputing does no harm.
+            # Megatron updates the bias from these counts. Only their ratios matter, so a recomputation does no harm.
             moe.router.local_tokens_per_expert += tokens_per_expert(index, block.count)
         groups = [expert_weights(moe, projection) for projection in LINEARS]
         own = functools.partial(experts, self._module.layer_number - 1)
 
         def local(*inputs: Tensor) -> Tensor:
-            if self._recomputed:  # a checkpoint saves no stack anyway, and `with_stacks` would displace its hooks
+            # Activation checkpointing saves no stack anyway, and `with_stacks` would displace its hooks.
+            if self._recomputed:
                 return own(*inputs, *map(torch.stack, groups))
             return with_stacks(functools.partial(own, *inputs), groups)
 

@@ -1,10 +1,10 @@
-"""Every place where we attach to megatron-core and Megatron-Bridge."""
+"""The patch points in megatron-core and Megatron-Bridge: the names that the adapter replaces or relies on."""
 
 RELEASES = ("0.19.2",)
-"""Under verl, whose engine cannot import 0.20 or later."""
+"""The supported megatron-core releases under verl, whose engine cannot import 0.20 or later."""
 
 CORE = (
-    # Read: layer_number, ep_group and experts.
+    # We read its layer_number, ep_group and experts.
     "megatron.core.transformer.moe.moe_layer:MoELayer",
     # Replaced on each instance, as is the forward of the linears inside.
     "megatron.core.transformer.moe.experts:TEGroupedMLP.forward",

@@ -1,4 +1,4 @@
-"""The fields of Megatron's `TransformerConfig` that our experts or the strict decoder cannot serve."""
+"""Finds the fields of Megatron's `TransformerConfig` that our experts or the strict decoder cannot support."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -17,9 +17,9 @@ STRICT_FAMILIES = (
     "qwen3_5_moe",
     "qwen3_5_moe_text",
 )
-"""Those of the decoder's families that are tested on the models that Megatron-Bridge builds for them."""
+"""The families for which the strict decoder is tested on the model that Megatron-Bridge builds."""
 
-# A field, the value that leaves its feature off, and the feature's kind. None is off too.
+# Each rule has a field, the value that leaves its feature off, and the feature's kind. None also means off.
 _RULES: list[tuple[str, Any, Kind]] = [
     ("fp16", False, "not_bf16"),
     ("fp8", None, "other_quantization"),
@@ -44,14 +44,14 @@ _RULES: list[tuple[str, Any, Kind]] = [
     ("moe_ncclep_zero_copy", False, "other_expert_kernels"),
     ("moe_single_grouped_weight", False, "other_expert_kernels"),
     ("moe_virtual_expert_load_balance", False, "other_expert_kernels"),
-    # These count on work that only Transformer Engine's own forward and backward passes schedule.
+    # These rely on work that only Transformer Engine's own forward and backward passes schedule.
     ("delay_wgrad_compute", False, "other_learner"),
     ("overlap_dispatch_backward_with_experts_wgrad", False, "other_learner"),
     ("overlap_moe_expert_parallel_comm", False, "other_learner"),
     ("moe_paged_stash", False, "other_learner"),
     ("cuda_graph_impl", "none", "other_learner"),
 ]
-# What only Megatron's own forward pass computes, or schedules.
+# Only Megatron's own forward pass implements these, so any other value rules out strict alignment.
 _STRICT_RULES: list[tuple[str, Any]] = [
     ("mla_down_proj_fusion", False),
     ("mtp_num_layers", 0),
@@ -67,7 +67,7 @@ _STRICT_RULES: list[tuple[str, Any]] = [
     ("hybrid_context_parallel", False),
 ]
 _OFFLOADED = ("expert_fc1", "moe_act", "fused_group_mlp")
-# The starts of the fields that change what the model computes. The sampler reads these from `config.json`.
+# Prefixes of the fields that change what the model computes. The sampler takes those from `config.json`.
 _ARCHITECTURE = (
     *("rotary_", "rope_", "yarn_", "position_embedding_type", "seq_len_interpolation_factor"),
     *("no_rope_freq", "mscale", "beta_fast", "beta_slow", "original_max_position_embeddings"),
@@ -78,7 +78,7 @@ _ARCHITECTURE = (
 
 
 def config_features(fields: Mapping[str, Any], prefix: str = "") -> Iterator[Feature]:
-    """`fields` may be the whole config's, or only those that a user overrides."""
+    """Yields the features that our experts cannot support. `fields` may be a whole config or a user's overrides."""
     for name, harmless, kind in _RULES:
         if fields.get(name) not in (None, harmless):
             remedy = "remove it" if harmless is None else f"set it to {harmless}"
@@ -92,7 +92,7 @@ def config_features(fields: Mapping[str, Any], prefix: str = "") -> Iterator[Fea
 
 
 def override_features(overrides: Mapping[str, Any], prefix: str) -> Iterator[Feature]:
-    """`config_features` of a user's overrides, and those of them that change the learner's model alone."""
+    """Yields `config_features` of a user's overrides, and the overrides that change only the learner's model."""
     yield from config_features(overrides, prefix)
     for name, value in overrides.items():
         if name.startswith(_ARCHITECTURE):
@@ -101,12 +101,12 @@ def override_features(overrides: Mapping[str, Any], prefix: str) -> Iterator[Fea
 
 
 def strict_obstacles(fields: Mapping[str, Any], body: Body, prefix: str = "") -> Iterator[Feature]:
-    """What rules strict alignment out for a model with this `body`. `fields` are as for `config_features`."""
+    """Yields the settings that rule out strict alignment for this `body`. `fields` are as for `config_features`."""
     for name, harmless in _STRICT_RULES:
         if fields.get(name) not in (None, harmless):
             yield Feature("blocks_strict", f"{prefix}{name}={fields[name]}", f"set it to {harmless}")
     balancing = fields.get("moe_router_load_balancing_type") or "none"
-    # A loss changes only the gradient. The other kinds change the routes.
+    # An auxiliary loss changes only the gradient. The other kinds of load balancing change the routes.
     kinds = [balancing] if isinstance(balancing, str) else balancing
     if not all(kind.endswith(("none", "aux_loss")) for kind in kinds):
         yield Feature("blocks_strict", f"{prefix}moe_router_load_balancing_type={balancing}", "set it to none")

@@ -1,7 +1,7 @@
-"""Binds the decoder to Megatron's `GPTModel`, in place.
+"""Runs the strict decoder in Megatron's `GPTModel`, in place.
 
-The model keeps its parameters, their names and its embedding. It takes and gives what the pipeline schedule expects,
-except that the last stage returns hidden states, for `score`.
+The model keeps its parameters, their names and its embedding. Its inputs and outputs are those that the pipeline
+schedule expects, except that the last stage returns hidden states for `score`.
 """
 
 import functools
@@ -30,7 +30,10 @@ from .weights import Shards, layer_weights, mismatch
 
 
 def install(chunks: Iterable[nn.Module], description: Description, strict: Strict) -> None:
-    """Changes no parameter or module name, so it may follow the wrapping in DDP. All ranks must call it."""
+    """Replaces each chunk's forward with the strict decoder. All ranks must call it, before or after DDP wrapping.
+
+    Raises `SettingError` if Megatron's config rules strict alignment out, or its model differs from `description`.
+    """
     for chunk in chunks:
         outer, model = _unwrapped(chunk)
         refuse(config_features(vars(model.config), "Megatron's "))
@@ -51,7 +54,7 @@ def install(chunks: Iterable[nn.Module], description: Description, strict: Stric
 
 
 def _unwrapped(chunk: Any) -> tuple[Any, Any]:
-    """The model inside DDP and the like, and its `GPTModel`. They differ if there is a vision tower too."""
+    """Returns the model inside DDP's wrappers, and its `GPTModel`. They differ if there is a vision tower too."""
     while hasattr(chunk, "module"):
         chunk = chunk.module
     if not isinstance(model := getattr(chunk, "language_model", chunk), GPTModel):
@@ -65,7 +68,7 @@ def _nothing() -> None:
 
 @torch.no_grad()
 def _replicated(model: Any, description: Description) -> Iterator[Tensor]:
-    """The parameters that tensor parallelism leaves whole. Raises unless all parameters are as described."""
+    """Yields the parameters that tensor parallelism replicates. Raises unless all parameters fit the description."""
     body, moes = description.body, moe_layers([model])
     if model.config.num_layers != len(body.layers):
         raise mismatch(f"has {model.config.num_layers} layers where config.json gives {len(body.layers)}")
@@ -100,7 +103,7 @@ def _routed(block: Moe, module: Any) -> set[Tensor]:
 
 
 def _head(model: Any, description: Description) -> Tensor:
-    """The whole weight, without the rows by which Megatron may pad the vocabulary."""
+    """Returns the LM head's whole weight, without the rows by which Megatron may pad the vocabulary."""
     tied, head = model.share_embeddings_and_output_weights, description.head
     own = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
     shards, padded = Shards({"weight": own}, model.pg_collection.tp, "output_layer."), model.vocab_size
@@ -109,12 +112,12 @@ def _head(model: Any, description: Description) -> Tensor:
 
 
 def _runs(config: Any, layers: Sequence[Any]) -> Iterator[tuple[Sequence[Any], bool]]:
-    """Runs of layers, each with whether it is recomputed as one."""
+    """Splits the layers into runs, and returns each with whether it is recomputed as a unit."""
     if config.recompute_granularity == "full":
         size, count = config.recompute_num_layers, len(layers)
         size, count = (1, size) if config.recompute_method == "block" else (size, count)
     else:
-        # Our attention keeps no scores. For any other part, recomputing the whole layer saves at least as much.
+        # Our attention saves no scores. For any other module, recomputing the whole layer saves at least as much.
         parts = set(config.recompute_modules) if config.recompute_granularity == "selective" else set()
         size, count = 1, len(layers) if parts - {"core_attn"} else 0
     return ((layers[first : first + size], first < count) for first in range(0, len(layers), size))
@@ -131,7 +134,7 @@ def _forward(
     model: Any, strict: Strict, frequencies: Tensor, input_ids: Tensor, position_ids: Tensor | None = None,
     attention_mask: Tensor | None = None, packed_seq_params: Any = None, **rest: Any,
 ) -> Tensor:  # fmt: skip
-    """As in Megatron, positions count from each sequence's start, and padding must follow a sequence's tokens."""
+    """Replaces `GPTModel.forward`. Positions count from each sequence's start, and padding must be on the right."""
     if given := [name for name, value in rest.items() if value is not None]:
         raise SettingError(f"strict alignment under Megatron takes no {given[0]}: use alignment=experts")
     body, config, groups = model.nvfp4_description.body, model.config, model.pg_collection
@@ -144,7 +147,7 @@ def _forward(
     layers = [(body.layers[module.layer_number - 1], module) for module in model.decoder.layers]
     runs, training = list(_runs(config, layers)), model.training and torch.is_grad_enabled()
     tokens = Tokens(hidden, packed_seq_params, groups.tp_cp, groups.cp.size())
-    # A pipeline has several micro-batches under way, and each would take its share of the same spare memory.
+    # With a pipeline, several micro-batches in flight would each claim the same spare memory to keep attention in.
     keeps = groups.pp.size() == 1 and any(recomputed for _, recomputed in runs)
     waves = forward.waves(tokens.positions, frequencies.to(hidden.device), body.rope.scale)
     shared = Pass(strict, groups.tp, tokens, waves, KeptAttention(model, tokens.sequences, keeps))
@@ -161,7 +164,7 @@ def _forward(
 
 
 def _text_only(model: Any, input_ids: Tensor, packed_seq_params: Any = None, **rest: Any) -> Tensor:
-    """Megatron-Bridge's multimodal models get whole, padded rows of ids, and pack and cut those themselves."""
+    """Replaces the forward of a multimodal model, which gets whole padded rows and must pack and split them itself."""
     check_text_only(rest)
     ids = context_share(input_ids, packed_seq_params, model.pg_collection.cp) if model.pre_process else input_ids
     return model(ids, packed_seq_params=packed_seq_params, **rest)
@@ -170,9 +173,9 @@ def _text_only(model: Any, input_ids: Tensor, packed_seq_params: Any = None, **r
 def score(
     chunk: nn.Module, hidden: Tensor, labels: Tensor, temperature: float, limit: int | None = None, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability that a strict sampler gives each label, and the entropy, in the shape of `labels`.
+    """Returns each label's log-probability as a strict sampler computes it, and the entropy, in `labels`' shape.
 
-    `hidden` is the last stage's output. `labels` are [batch, length], packed and cut for context parallelism as the
+    `hidden` is the last stage's output. `labels` are [batch, length], packed and split for context parallelism as the
     tokens are. `limit` and the `options` are those of `models.strict.score`.
     """
     model = _unwrapped(chunk)[1]

@@ -1,6 +1,6 @@
-"""Where a micro-batch's tokens lie among the ranks, and the exchange that gives attention whole sequences.
+"""The layout of a micro-batch's tokens over the ranks, and the all-to-all that gives attention whole sequences.
 
-Context parallelism gives each rank two pieces of every sequence, and sequence parallelism cuts that share again.
+Context parallelism gives each rank two pieces of every sequence, and sequence parallelism splits that share again.
 """
 
 import math
@@ -15,7 +15,7 @@ from ...sequences import Sequences
 
 
 class Rows(torch.autograd.Function):
-    """`x.repeat_interleave(copies, 0)[order]` for a permutation. The copies' gradients are added in FP32."""
+    """Computes `x.repeat_interleave(copies, 0)[order]` for a permutation. The copies' gradients are added in FP32."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int = 1) -> Tensor:
@@ -33,7 +33,7 @@ def _edges(packed: Any) -> Tensor:
 
 
 def _lay_out(length: int, packed: Any, context_ranks: int, device: torch.device) -> tuple[Tensor, ...]:
-    """For all ranks' tokens: the sequences' edges, each token's sequence and position, and the ranks' order."""
+    """Returns the sequence boundaries, each token's sequence and position, and the tokens' order over the ranks."""
     edges = torch.tensor([0, length], device=device) if packed is None else _edges(packed).long()
     steps = torch.arange(length, device=device)
     owners = torch.bucketize(steps, edges[1:], right=True)
@@ -47,7 +47,7 @@ def _lay_out(length: int, packed: Any, context_ranks: int, device: torch.device)
 
 
 def context_share(rows: Tensor, packed: Any, group: Any) -> Tensor:
-    """This context-parallel rank's share of right-padded rows of [sequences, length]. If `packed`, it is one row."""
+    """Returns this context-parallel rank's share of right-padded rows [sequences, length], as one row if `packed`."""
     length = rows.shape[1] if packed is None else int(_edges(packed)[-1])
     _, owners, positions, steps = _lay_out(length, packed, group.size(), rows.device)
     if packed is not None:
@@ -56,9 +56,10 @@ def context_share(rows: Tensor, packed: Any, group: Any) -> Tensor:
 
 
 class Tokens:
-    """For hidden states of [this rank's length, batch, width]. Without `packed`, each column is one sequence.
+    """The token layout of hidden states [this rank's length, batch, width].
 
-    `group` has the tensor-parallel ranks of each of the `context_ranks`, one after the other.
+    Without `packed`, each column of the batch is one sequence. `group` lists the tensor-parallel ranks of each of the
+    `context_ranks` in turn.
     """
 
     def __init__(self, hidden: Tensor, packed: Any, group: Any, context_ranks: int) -> None:
@@ -70,15 +71,16 @@ class Tokens:
         longest = length if packed is None else int(packed.max_seqlen_q)
         self.sequences = Sequences(starts, starts.diff(), starts[:-1], longest)
         self.positions = positions[steps].chunk(self.ranks)[self.rank].repeat_interleave(batch)
-        """Of this rank's tokens in their sequences, flat."""
+        """The position of each of this rank's tokens in its sequence, flattened."""
         # For each token in the ranks' order, its row in `sequences`, and the inverse of that.
         rows = (steps[:, None] + columns).flatten()
         self._order = (rows, rows.argsort()) if context_ranks > 1 or batch > 1 else None
 
     def to_heads(self, x: Tensor) -> Tensor:
-        """From [this rank's tokens, heads, ...] to [all tokens, this rank's heads, ...].
+        """Runs an all-to-all from [this rank's tokens, heads, ...] to [all tokens, this rank's heads, ...].
 
-        Heads that the ranks cannot share evenly are repeated first, as suits the keys and values of grouped queries.
+        Heads that the ranks cannot share evenly are repeated first, as grouped-query attention needs for keys and
+        values.
         """
         if self.ranks > 1:
             if (copies := self.ranks // math.gcd(self.ranks, x.shape[1])) > 1:
@@ -87,11 +89,11 @@ class Tokens:
         return Rows.apply(x, *reversed(self._order)) if self._order else x
 
     def own_heads(self, weight: Tensor) -> Tensor:
-        """This rank's part of a weight whose rows belong to one head after the other."""
+        """Returns this rank's rows of a weight whose rows are ordered by head."""
         return weight.chunk(self.ranks)[self.rank]
 
     def to_tokens(self, x: Tensor) -> Tensor:
-        """The inverse of `to_heads`."""
+        """Reverses `to_heads`, from [all tokens, this rank's heads, ...] to [this rank's tokens, heads, ...]."""
         x = Rows.apply(x, *self._order) if self._order else x
         if self.ranks == 1:
             return x

@@ -19,6 +19,7 @@ Weights = Iterator[tuple[Block, tuple[Tensor, ...]]]
 
 
 def mismatch(difference: str) -> SettingError:
+    """Returns the error for a Megatron model that differs from its description in the given way."""
     return SettingError(
         f"Megatron's model {difference}, so strict alignment cannot run it: "
         "remove the overrides that change the model, or use alignment=experts"
@@ -26,7 +27,7 @@ def mismatch(difference: str) -> SettingError:
 
 
 class _Gather(torch.autograd.Function):
-    """Stacks the ranks' shards. Each rank uses all of them on its own tokens, so their gradients add up."""
+    """All-gathers the shards into one stack. Each rank uses all of them on its own tokens, so gradients are summed."""
 
     @staticmethod
     def forward(ctx: Any, shard: Tensor, group: Any) -> Tensor:
@@ -36,7 +37,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # The bytes of a reduce-scatter in BF16, but with one rounding.
+        # This moves as many bytes as a reduce-scatter in BF16, but rounds only once.
         return all_to_all(ctx.group, grad.contiguous()).sum(0), None
 
 
@@ -46,20 +47,20 @@ class Shards:
     def __init__(self, parameters: Mapping[str, Tensor], group: Any, prefix: str = "") -> None:
         self.unread, self._group, self._prefix = dict(parameters), group, prefix
         self.replicated: list[Tensor] = []
-        """Those read so far that are whole on every rank."""
+        """The parameters read so far that are replicated on every rank."""
 
     def whole(self, shape: Sequence[int], *names: str) -> Tensor:
-        """The parameter that has one of these names."""
+        """All-gathers the parameter with the first of these names that exists. Raises `SettingError` on a mismatch."""
         shards, dim = self._shards(shape, names)
         return shards.movedim(0, dim).reshape(shape)
 
     def sections(self, rows: Sequence[int], rest: Sequence[int], name: str) -> list[Tensor]:
-        """The tensors of [rows, *rest] in a parameter whose every shard holds its share of each."""
+        """Splits a fused parameter into whole tensors of [rows[i], *rest]. Every shard holds a slice of each."""
         shards, _ = self._shards((sum(rows), *rest), [name])
         return [part.flatten(0, 1) for part in shards.split([count // len(shards) for count in rows], 1)]
 
     def _shards(self, shape: Sequence[int], names: Sequence[str]) -> tuple[Tensor, int]:
-        """As [shards, *a shard's shape], and the dimension that they split."""
+        """Returns the parameter as [shards, *a shard's shape], and the dimension along which it is sharded."""
         if (name := next((name for name in names if name in self.unread), None)) is None:
             raise mismatch(f"lacks {self._prefix}{names[0]}")
         own, ranks = self.unread.pop(name), self._group.size()
@@ -73,7 +74,7 @@ class Shards:
 
 
 def layer_weights(block: Layer, shards: Shards) -> Weights:
-    """All but the routed experts and the router's bias, from the parameters of a `TransformerLayer`."""
+    """Yields the whole weights of a `TransformerLayer` by block, except the routed experts and the router's bias."""
     fused = (f"self_attention.{linear}.layer_norm_weight" for linear in ("linear_qkv", "in_proj"))
     yield _plain(block.attention_norm, shards, "input_layernorm.weight", *fused)
     yield from _MIXERS[type(block.attention)](block.attention, shards)
@@ -91,7 +92,7 @@ def _attention(block: Attention, shards: Shards) -> Weights:
     linears, heads = (block.q, block.k, block.v), block.heads // block.kv_heads
 
     def split(kind: str, *rest: int) -> Sequence[Tensor]:
-        """Each KV head follows its query heads, and then their gates."""
+        """Splits the fused QKV, in which each KV head comes after its query heads and their gates."""
         fused = shards.whole((sum(linear.outputs for linear in linears), *rest), f"self_attention.linear_qkv.{kind}")
         fused = fused.view(block.kv_heads, -1, block.head_size, *rest)
         q, k, v = fused.split([fused.shape[1] - 2, 1, 1], 1)
@@ -134,7 +135,7 @@ def _delta_net(block: DeltaNet, shards: Shards) -> Weights:
     taps = shards.sections(rows[:3], [1, block.convolution.taps], "self_attention.conv1d.weight")
     yield block.convolution, (torch.cat(taps),)
     yield block, tuple(shards.whole(shape, f"self_attention.{name}") for name, shape in block.tensors().items())
-    # Megatron centres this norm too. The sum is rounded as in Megatron-Bridge's export, which the sampler gets.
+    # Megatron stores this norm zero-centred too. Adding 1 rounds as in Megatron-Bridge's export to the sampler.
     yield block.norm, (shards.whole([block.head_size], "self_attention.out_norm.weight") + 1,)
     yield _plain(block.output, shards, "self_attention.out_proj.weight")
 

@@ -14,7 +14,7 @@ MAIN = "openrlhf.cli.train_ppo_ray"
 
 
 def resumed_folder(settings: Mapping[str, Any]) -> Path | None:
-    """The folder of the actor's checkpoint that OpenRLHF will load, if any."""
+    """Returns the folder of the actor's checkpoint that OpenRLHF will load, if any."""
     name = "latest_universal" if settings["ds.use_universal_ckpt"] else "latest"
     latest = Path(settings["ckpt.path"], "_actor", name)
     if not (settings["ckpt.load_enable"] and latest.exists()):
@@ -26,14 +26,14 @@ def resumed_folder(settings: Mapping[str, Any]) -> Path | None:
 def check_without_flag() -> None:
     """Ends a plain `train_ppo_ray` that would resume an NVFP4 run in BF16.
 
-    OpenRLHF has no entry points, but its driver imports vLLM, which calls its platform plugins. This is one of
-    those, and offers no platform.
+    OpenRLHF has no entry points, but its driver imports vLLM, which calls its platform plugins. This function is
+    registered as one of those, and returns no platform.
     """
     program = sys.argv[0]
     # Under `nvfp4 run openrlhf` the program is the same, but Python was not started with it.
     if not program.endswith("train_ppo_ray.py") or {MAIN, f"-m{MAIN}", program}.isdisjoint(sys.orig_argv):
         return
-    # Arguments or a folder that we cannot read are OpenRLHF's to report.
+    # If we cannot read the arguments or a folder, OpenRLHF will report that itself.
     with contextlib.suppress(Exception):
         from ...plugins.resume import announce_start_without_flag, check_resume_without_flag
 
@@ -49,7 +49,7 @@ def check_without_flag() -> None:
 
 
 def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
-    """The few of OpenRLHF's arguments that say where the weights come from. Its own parser does not exist yet."""
+    """Parses the few arguments that say where the weights come from, as OpenRLHF's own parser does not exist yet."""
     parser = _Parser(add_help=False)
     parser.add_argument("--plugin")
     parser.add_argument("--actor.model_name_or_path")

@@ -14,6 +14,10 @@ CORRECTION = "algo.advantage.is_correction"
 
 
 def configure(settings: dict[str, Any], requests: Requests, given: Sequence[str]) -> None:
+    """Configures the plugins, changes `settings` in place and replaces OpenRLHF's vLLM actor.
+
+    `given` is the command line, which shows what the user chose. Raises `SettingError` to refuse the launch.
+    """
     plugins = Plugins.requested(requests)
     if "nvfp4" in requests:
         prefer_transformers()
@@ -32,7 +36,7 @@ def configure(settings: dict[str, Any], requests: Requests, given: Sequence[str]
 
 def _correction_changes(settings: dict[str, Any], plugins: Plugins, given: Sequence[str]) -> dict[str, Any]:
     def chosen(name: str) -> bool:
-        """argparse accepts any unambiguous start of a flag."""
+        """Returns whether the user gave this flag. argparse accepts any unambiguous prefix of one."""
         flags = (argument.partition("=")[0] for argument in given if argument.startswith("--"))
         return any(f"--{CORRECTION}_{name}".startswith(flag) for flag in flags)
 
@@ -42,7 +46,7 @@ def _correction_changes(settings: dict[str, Any], plugins: Plugins, given: Seque
         own = {name: settings[f"{CORRECTION}_{name}"] for name in ("level", "mode", "gating", "threshold")}
         print(f"nvfp4: keeping your --{CORRECTION}_*: {own}", flush=True)
         return {}
-    # OpenRLHF's own defaults would mask the tokens outside a band, and one value is an upper bound.
+    # OpenRLHF's defaults would mask the tokens outside a range. A single threshold is an upper bound.
     level = {"token": "token", "sequence": "seq"}[correction.level]
     ours = {"level": level, "mode": "clip", "threshold": [correction.threshold]}
     return {f"{CORRECTION}_{name}": value for name, value in ours.items() if not chosen(name)}

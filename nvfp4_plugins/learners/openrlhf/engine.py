@@ -1,4 +1,4 @@
-"""OpenRLHF's actor around vLLM, with the plugins' engine arguments."""
+"""Extends OpenRLHF's Ray actor around vLLM with the plugins' engine arguments."""
 
 import contextvars
 import copy
@@ -14,7 +14,7 @@ from .. import requests
 from ..probe import Answer
 
 VERSION = "nvfp4_weight_version"
-"""Among a trajectory's logs: the syncs that its engine had received when it began."""
+"""The key in a trajectory's logs for the number of syncs that its engine had received when it began."""
 _asked: contextvars.ContextVar[Any] = contextvars.ContextVar("asked")
 """The sampling settings that the trainer gave to the running agent."""
 
@@ -31,7 +31,7 @@ def _changed_by_agent(settings: Any) -> list[str]:
 
 
 def replace_engine(plugins: Plugins) -> None:
-    """Runs in the driver, before the engines are made."""
+    """Replaces `RolloutRayActor` with a subclass. Call it in the driver, before the engines are created."""
     changes, compares = plugins.merged("sampler_arguments"), plugins.implement("rollout_metrics")
     if plugins.implement("export_weights"):
         changes["worker_extension_cls"] = f"{__package__}.extension.WorkerExtension"
@@ -58,7 +58,7 @@ def replace_engine(plugins: Plugins) -> None:
                     setattr(sampling_params, name, value)
             _note_asked(sampling_params)
             if type(self.executor) is SingleTurnAgentExecutor:
-                # It reads the tokens of the last output. An agent may read text, or outputs on the way.
+                # This executor reads only the final tokens. An agent may also read text or partial outputs.
                 sampling_params.detokenize = bool(sampling_params.stop)
                 sampling_params.output_kind = RequestOutputKind.FINAL_ONLY
             logs = {VERSION: self._version}
@@ -66,6 +66,7 @@ def replace_engine(plugins: Plugins) -> None:
             return [own | {"extra_logs": {**(own.get("extra_logs") or {}), **logs}} for own in responses]
 
         async def probe(self, prompt: list[int], tokens: int, temperature: float) -> Answer:
+            """Samples exactly `tokens` tokens with their log-probabilities, for the gap check."""
             from vllm import SamplingParams
 
             settings = {"max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "detokenize": False}
@@ -75,6 +76,7 @@ def replace_engine(plugins: Plugins) -> None:
             return Answer(prompt, list(output.token_ids), logprobs)
 
         async def weight_version(self) -> int:
+            """Returns the number of packed syncs that this engine has finished."""
             return self._version
 
         async def generate(self, prompt_token_ids: Any, sampling_params: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -83,7 +85,7 @@ def replace_engine(plugins: Plugins) -> None:
             return await super().generate(prompt_token_ids, sampling_params, *arguments, **keywords)
 
         async def foreign_settings(self) -> set[str]:
-            """Those that an agent has passed since the last call."""
+            """Returns the settings that agents have passed since the last call and the learner cannot reproduce."""
             found, self._foreign = self._foreign, set()
             return found
 

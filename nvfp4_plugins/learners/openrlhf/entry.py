@@ -16,7 +16,7 @@ from .checkpoints import MAIN
 
 
 def parse_args(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    """The patched program calls this when it is given `--plugin`."""
+    """Parses the command line and configures the plugins. The patched program calls this when given `--plugin`."""
     try:
         requests, rest = split_command_line(sys.argv[1:])
         return _configured(parser.parse_args(rest), requests, rest)
@@ -25,7 +25,7 @@ def parse_args(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def run(arguments: Sequence[str]) -> None:
-    """`nvfp4 run openrlhf`, which changes no file. Without `--plugin` it means `--plugin nvfp4`."""
+    """Implements `nvfp4 run openrlhf`, which needs no patch. Without `--plugin` it implies `--plugin nvfp4`."""
     if installed_release("openrlhf") is None:
         raise SettingError(f"openrlhf is not installed: pip install openrlhf=={seams.RELEASES[-1]}")
     named = any(argument.partition("=")[0] == "--plugin" for argument in arguments)

@@ -1,4 +1,4 @@
-"""How a job's plugins reach its Ray workers: inside OpenRLHF's arguments, which every one of them is given."""
+"""Carries a job's plugins to its Ray workers inside OpenRLHF's arguments, which every worker receives."""
 
 import functools
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from ...plugins.manager import Plugins
 
 
 class Job:
-    """Unpickling it attaches the hooks. So a node without this package fails, and does not train in BF16."""
+    """Attaches the hooks when it is unpickled, so a node without this package fails instead of training in BF16."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.plugins = Plugins(settings)

@@ -35,6 +35,7 @@ _RULES: list[Rule] = [
 
 
 def read_launch(settings: Mapping[str, Any]) -> Launch:
+    """Builds the `Launch`. Raises `SettingError` if the model's config cannot be read."""
     path = settings["actor.model_name_or_path"]
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=True)  # as OpenRLHF loads it
@@ -60,7 +61,7 @@ def _features(settings: Mapping[str, Any]) -> Iterator[Feature]:
     yield from find_features(_RULES, settings, "--")
     if not (engines := settings["vllm.num_engines"]):
         yield Feature("other_sampler", f"--vllm.num_engines={engines}", "set it to 1 or more")
-    # vLLM raises smaller temperatures to this, or samples greedily.
+    # vLLM clamps smaller temperatures up to this value, or samples greedily.
     if (temperature := settings["rollout.temperature"]) < 0.01:
         yield Feature("modified_distribution", f"--rollout.temperature={temperature}", "use 0.01 or more")
     yield from engine_features({}, os.environ)

@@ -1,4 +1,4 @@
-"""The plugins' hooks in the processes that hold OpenRLHF's models."""
+"""Calls the plugins' hooks in the processes that hold OpenRLHF's models."""
 
 import contextlib
 from collections import defaultdict
@@ -21,11 +21,12 @@ from .launch import RECORD_FILE
 from .ratio import RatioPasses
 
 status = Status()
-# For each update since the last sync: the tokens that PPO clipped, and all of them.
+# For each update since the last sync, this counts the tokens that PPO clipped and all tokens.
 _counts: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
 
 def current_status(worker: Any) -> Status:
+    """Returns the actor's status and resets its counters. The trainer runs this on the actor's first rank."""
     return status.take()
 
 
@@ -37,7 +38,7 @@ def _strict_forward(
     return_output: bool = False,
     **unused: Any,
 ) -> Any:
-    """In the place of `Actor.forward`, whose log-softmax is not the sampler's. It always packs the batch."""
+    """Replaces `Actor.forward`, whose log-softmax differs from the sampler's. It always packs the batch."""
     real = attention_mask.bool()
     output = actor.model(sequences[real][None], position_ids=(real.cumsum(-1) - 1)[real][None])
     packed = actor.plugin_scorer(output.logits[0], sequences.roll(-1, 1)[real], actor.temperature)
@@ -47,7 +48,10 @@ def _strict_forward(
 
 
 def _prepare(prepare: Any, strategy: Any, *entries: Any) -> Any:
-    """A model comes with its optimizer's settings if it trains. Critics and reward models are no `Actor`."""
+    """Wraps `DeepspeedStrategy.prepare` to run the hooks on each `Actor`, and so on no critic or reward model.
+
+    A model that trains arrives in a tuple with its optimizer's settings.
+    """
     plugins = strategy.args.plugins.plugins
     for entry in entries:
         trains = isinstance(entry, tuple)
@@ -99,6 +103,7 @@ def _broadcast(broadcast: Any, trainer: Any) -> None:
 
 
 def attach() -> None:
+    """Wraps the methods of OpenRLHF's strategy and actor trainer. Call it once per process."""
     wraps(DeepspeedStrategy, "prepare")(_prepare)
     wraps(DeepspeedStrategy, "save_ckpt")(_save)
     wraps(ActorPPOTrainer, "ppo_train")(_train_on_rollout)

@@ -11,12 +11,14 @@ from ..scored import Scored
 
 
 class Probe:
+    """Checks the gap on extra requests, for steps whose rollouts all come from older weights."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._ids = trainer, text_ids(trainer.tokenizer)
         self._pending: list[Any] = []
 
     def send(self, step: int) -> None:
-        """Call this right after a sync, so that the requests run before the next rollout's."""
+        """Sends one request to each engine. Call it right after a sync, so that they run before the next rollout."""
         trainer, room = self._trainer, self._trainer.args.data.max_len
         tokens = min(RESPONSE_TOKENS, room // 2)
         self._pending = [
@@ -29,12 +31,12 @@ class Probe:
         ]
 
     def collect(self) -> list[Answer]:
-        """Call this before the next sync, which no request may run through."""
+        """Waits for the answers. Call it before the next sync, which must not interrupt a request."""
         answers, self._pending = ray.get(self._pending), []
         return answers
 
     def score(self, answers: list[Answer]) -> list[Scored]:
-        """Call this before the actor's weights move."""
+        """Scores the answers with the actor. Call it before the actor's next update."""
         group = self._trainer.actor_model_group
         rows = repeated(answers, len(group._actor_handlers))
         sequences = [torch.tensor([answer.prompt + answer.response]) for answer in rows]

@@ -1,7 +1,7 @@
-"""PPO's ratio from passes of its own: one before a rollout's first optimizer step, and one in each later micro-batch.
+"""Computes PPO's ratio from extra passes: one before a rollout's first optimizer step, and one per later micro-batch.
 
-The loss keeps the gradient of its own log-probabilities and gets another value for them. The old ones cannot be moved
-instead, as OpenRLHF's loss also derives its importance weights from those.
+The loss keeps the gradient of its own log-probabilities, but their value is replaced. Shifting the old ones instead
+would not work, as OpenRLHF's loss also derives its importance weights from those.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from ..status import RatioCost
 
 
 class RatioPasses:
-    """For the updates on one rollout. Every rank makes the same number of passes, as ZeRO-3 needs."""
+    """Runs the ratio passes for one rollout's updates. Every rank makes the same number, as ZeRO-3 requires."""
 
     def __init__(self, trainer: Any, context: Callable[..., Any], cost: RatioCost) -> None:
         self._trainer, self._context, self._cost = trainer, context, cost
@@ -32,7 +32,7 @@ class RatioPasses:
 
     @contextlib.contextmanager
     def micro_batch(self, experience: Any, step: int) -> Iterator[None]:
-        """Goes around `training_step`."""
+        """A context around `training_step`, in which the loss uses the ratio from the extra passes."""
         self._cost.trained += len(experience.index)
         if self._engine.global_steps == self._first_update:
             # Only now is it known which sequences the shuffle has put into the first update.

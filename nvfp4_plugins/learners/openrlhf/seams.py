@@ -1,4 +1,4 @@
-"""Every place where the adapter attaches to OpenRLHF.
+"""The patch points in OpenRLHF: the names that the adapter wraps, replaces or relies on.
 
 Ray pickles actor classes by value, so patches to them do not reach workers. The adapter wraps the plain classes that
 they call.
@@ -45,4 +45,5 @@ _USED = (
 
 
 def every() -> tuple[str, ...]:
+    """Returns all patch points, each as `module:attribute`."""
     return _DRIVER + _WRAPPED + _USED

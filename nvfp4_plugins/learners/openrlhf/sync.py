@@ -18,7 +18,7 @@ BUCKET_BYTES = 512 << 20
 
 
 class _Gathered(Mapping[str, Tensor]):
-    """A state dict that gathers each ZeRO-3 parameter when it is read, so that one at a time is whole."""
+    """A state dict that all-gathers each ZeRO-3 parameter when it is read, so that only one is whole at a time."""
 
     def __init__(self, model: Any) -> None:
         self._state = model.state_dict(keep_vars=True)
@@ -55,7 +55,7 @@ def _broadcast(trainer: Any, bucket: Tensor, layout: str) -> None:
 
 
 def _share(trainer: Any, bucket: Tensor, layout: str) -> None:
-    """Each of the sampler's ranks reads the bucket of the learner's rank on its own card."""
+    """Shares a bucket through CUDA IPC. Each sampler rank reads it from the learner rank on the same GPU."""
     torch.cuda.synchronize()
     handles: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(handles, (get_physical_gpu_id(), pickle.dumps(reduce_tensor(bucket))))
@@ -64,7 +64,7 @@ def _share(trainer: Any, bucket: Tensor, layout: str) -> None:
 
 
 def send(trainer: Any, exporter: Exporter, version: int) -> int:
-    """Every rank of OpenRLHF's `ActorPPOTrainer` calls this. Returns the bytes sent."""
+    """Runs one weight sync and returns the bytes sent. Every rank of OpenRLHF's `ActorPPOTrainer` must call it."""
     torch.cuda.empty_cache()
     device, size = torch.device(torch.cuda.current_device()), 0
     stream = exporter(_Gathered(trainer.actor.model.module), device, BUCKET_BYTES, version)

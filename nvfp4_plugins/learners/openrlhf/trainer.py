@@ -1,4 +1,4 @@
-"""The plugins' metrics in OpenRLHF's trainers, synchronous or not, and a check that every sync landed."""
+"""Adds the plugins' metrics to OpenRLHF's trainers, synchronous or not, and checks that every sync arrived."""
 
 import time
 from pathlib import Path
@@ -19,25 +19,26 @@ from .probe import Probe
 
 
 class _Watch:
-    """Each method wraps one of a trainer's, which it gets first."""
+    """Wrappers for a trainer's methods. Each public method gets the original as its first argument."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._plugins = trainer, trainer.args.plugins.plugins
         self._step, self._exports = 0, 0
         self._metrics: dict[str, float] = {}
         self._last_sync: Step | None = None
-        # What a checkpoint of the last finished step holds beside the models.
+        # The trainer's state after the last finished step, which a checkpoint stores beside the models.
         self._client_states: dict[str, Any] | None = None
         self._probe = Probe(trainer) if any(self._plugins.call("wants_probe")) else None
 
     def start(self, read_states: Any) -> dict[str, Any]:
-        """OpenRLHF syncs before its first rollout only when it resumes. The handshake should not wait for a step."""
+        """Syncs before the first rollout, so that a mismatch fails early. OpenRLHF does so only when it resumes."""
         states = read_states()
         if not states["global_step"] and self._plugins.implement("export_weights"):
             self._trainer.broadcast_to_vllm()
         return states
 
     def sync(self, broadcast: Any) -> None:
+        """Times a sync, checks that every engine holds the new version, and sends the probe."""
         start = time.perf_counter()
         broadcast()
         seconds = time.perf_counter() - start
@@ -50,15 +51,18 @@ class _Watch:
             self._probe.send(self._step)
 
     def step(self, train: Any, samples: Any, finished: int) -> tuple[dict[str, Any], int]:
+        """Runs a training step, and adds the plugins' metrics to its own."""
         self._step = finished + 1
         metrics, finished = train(samples, finished)
         return metrics | self._metrics | self._plugins.merged("step_metrics", step=self._last_sync), finished
 
     def log(self, log: Any, step: int, metrics: Any, client_states: dict[str, Any]) -> None:
+        """Keeps the trainer's state, for the checkpoint that a gap would trigger."""
         self._client_states = client_states
         log(step, metrics, client_states)
 
     def compare(self, make: Any, samples: Any) -> Any:
+        """Makes the experiences and passes them to `rollout_metrics`. On a `GapError` it saves evidence and raises."""
         experiences = make(samples)
         versions = [version for experience in experiences for version in experience.info.pop(VERSION).tolist()]
         if not self._plugins.implement("rollout_metrics"):
@@ -83,7 +87,7 @@ class _Watch:
         return experiences
 
     def _with_ages(self, sequences: list[Scored], versions: list[int]) -> list[Scored]:
-        """A partial rollout that a sync interrupted has the age of its first token."""
+        """Adds each token's weight age. A partial rollout that a sync interrupted has the age of its first token."""
         now = ray.get(self._trainer.vllm_engines[0].weight_version.remote())
         counted = self._plugins.implement("export_weights")
         return [
@@ -119,7 +123,10 @@ class _Watch:
 
 
 def _scored(experience: Any) -> list[Scored]:
-    """OpenRLHF pads on the right, and its columns of log-probabilities start at the second token."""
+    """Splits a batch into sequences.
+
+    OpenRLHF pads on the right, and its log-probabilities start at the second token.
+    """
     columns = experience.action_mask, experience.rollout_log_probs, experience.action_log_probs
     sequences = []
     for ids, length, *rows in zip(experience.sequences, experience.attention_mask.sum(1).tolist(), *columns):
@@ -129,10 +136,12 @@ def _scored(experience: Any) -> list[Scored]:
 
 
 def attach() -> None:
+    """Wraps the methods of every trainer that this process creates. Call it once."""
+
     @wraps(BasePPOTrainer, "__init__")
     def _(init: Any, trainer: Any, *arguments: Any, **keywords: Any) -> None:
         init(trainer, *arguments, **keywords)
-        # On the instance, as Ray copies every inherited method into its actor classes.
+        # We wrap the instance's methods, as Ray copies every inherited method into its actor classes.
         watch = _Watch(trainer)
         wraps(trainer, "init_checkpoint_states")(watch.start)
         wraps(trainer, "broadcast_to_vllm")(watch.sync)

@@ -1,4 +1,4 @@
-"""How many syncs lie between the weights that computed each response token and the learner's."""
+"""Computes each response token's age: the number of syncs between the weights that sampled it and the learner's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,10 @@ from .requests import Request
 
 
 def token_ages(requests: Sequence[Request], prompt: int, response: int, version: int) -> Tensor:
-    """[response]. If a loop has used one id for several contexts, a position takes the oldest of their requests."""
+    """Returns the ages as int64 [response], with UNKNOWN_AGE where no request covers a token.
+
+    If an agent loop has used one request id for several contexts, a position gets the oldest age among them.
+    """
     ages = torch.full((prompt + response,), UNKNOWN_AGE)
     for request in requests:
         if request.version is not None:

@@ -21,10 +21,10 @@ def _will_be_strict(plugins: Plugins, role: str) -> bool:
 
 @contextlib.contextmanager
 def attention_for_loading(hf_config: Any, plugins: Plugins, role: str) -> Iterator[None]:
-    """Encloses verl's loading of the model.
+    """A context around verl's loading of the model, which selects a built-in attention if the model will be strict.
 
-    A model that is not strict keeps the attention that was asked for: with SDPA, verl's Ulysses would attend within
-    each rank's tokens only, and packed sequences would take a mask of quadratic size.
+    Any other model keeps the attention that was asked for: with SDPA, verl's Ulysses would attend within each rank's
+    tokens only, and packed sequences would take a mask of quadratic size.
     """
     if _will_be_strict(plugins, role):
         # Unlike an entry in override_config, this is not saved with the checkpoints. gpt-oss has no SDPA.

@@ -1,4 +1,4 @@
-"""What the trainer needs to know of a batch: which rows each update gets, and which agent loop made them."""
+"""Reads and scores verl's batches, and finds which rows each update gets and which agent loop made them."""
 
 import dataclasses
 import random
@@ -16,7 +16,7 @@ _SINGLE_TURN = "single_turn_agent"
 
 @dataclasses.dataclass(frozen=True)
 class MiniBatches:
-    """verl gives each data-parallel rank an equal run of a batch's rows, which the rank cuts into mini-batches."""
+    """How verl splits a batch: each data-parallel rank gets an equal run of rows, and cuts it into mini-batches."""
 
     rows: int
     ranks: int
@@ -30,12 +30,12 @@ class MiniBatches:
         return [range(start, start + length) for start in range(0, self.rows, length)]
 
     def random_order(self, step: int) -> list[int]:
-        """Gives every row the same chance to be in the first update. Rows keep their rank, which verl has balanced."""
+        """Returns a shuffle that gives each row an equal chance of the first update, and keeps it on its rank."""
         generator = random.Random(f"{self.seed} {step}")
         return [row for run in self._runs() for row in generator.sample(run, len(run))]
 
     def first(self) -> set[int]:
-        """The rows of the first update, from the iterator that verl's workers use."""
+        """Returns the rows of the first update, by running the iterator that verl's workers use."""
         found: set[int] = set()
         for rank, run in enumerate(self._runs()):
             own = TensorDict({"row": torch.tensor(run)}, batch_size=len(run))
@@ -45,15 +45,17 @@ class MiniBatches:
 
 
 def fetch(batch: Any, *fields: str) -> Any:
+    """Reads fields of the batch from verl's transfer queue, as a TensorDict."""
     return transfer_queue.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
 
 
 def store(batch: Any, fields: Any) -> Any:
+    """Writes a TensorDict of fields to verl's transfer queue, and returns the batch's new metadata."""
     return transfer_queue.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
 
 
 def score(actor: Any, batch: Any, **options: Any) -> Tensor:
-    """The actor's log-probabilities of the responses. The batch's `old_log_probs` stay as they are."""
+    """Returns the actor's log-probabilities of the responses as a nested tensor. `old_log_probs` is not changed."""
     options = {**batch.extra_info, "calculate_entropy": False, "compute_loss": False, **options}
     actor.compute_log_prob(dataclasses.replace(batch, extra_info=options))
     data = fetch(batch, "log_probs", "response_mask")
@@ -61,9 +63,10 @@ def score(actor: Any, batch: Any, **options: Any) -> Tensor:
 
 
 def mend_positions(data: Any) -> None:
-    """Where all rows are equally long, torch takes multimodal RoPE's axes for the ragged dimension, and verl fails.
+    """Repairs multimodal RoPE's nested `position_ids` in place, if all rows are equally long.
 
-    That is likely among the rows that finished last, as they end at the length limit.
+    torch then takes the RoPE axes for the ragged dimension, and verl fails. Equal lengths are likely among the rows
+    that finished last, as they end at the length limit.
     """
     positions = data["position_ids"]
     if positions.is_nested and positions.dim() == 3 and positions.offsets()[-1] != data["input_ids"].offsets()[-1]:
@@ -71,13 +74,13 @@ def mend_positions(data: Any) -> None:
 
 
 def names_custom_loop(prompts: Any) -> bool:
-    """A dataset can name an agent loop in each row."""
+    """Returns whether any row of the dataset names an agent loop other than the single-turn one."""
     names = tensordict_utils.get(prompts, "agent_name", default=_SINGLE_TURN)
     return any(name != _SINGLE_TURN for name in ([names] if isinstance(names, str) else names))
 
 
 def shows_custom_loop(data: Any) -> bool:
-    """Whether a trajectory has more than a prompt and an answer, or tokens that the sampler did not choose."""
+    """Returns whether any trajectory has more than a prompt and an answer, or tokens that were not sampled."""
     rows = zip(data["num_turns"], data["response_mask"].unbind())
-    # verl's padding has no turns.
+    # The rows with which verl pads a batch have 0 turns.
     return any(turns > 2 or (turns and not mask.all()) for turns, mask in rows)

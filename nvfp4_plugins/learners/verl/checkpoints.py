@@ -12,12 +12,12 @@ from .keys import ACTOR, ENVIRONMENT, MODEL, override_key, plain
 
 
 def resumed_config(config: Any) -> Path | None:
-    """`config.json` of the actor in the checkpoint that verl will load, if any."""
+    """Returns the path of the actor's `config.json` in the checkpoint that verl will load, if any."""
     mode, folder = plain(config, "trainer.resume_mode"), None
     if mode == "resume_path" and (given := plain(config, "trainer.resume_from_path")):
         folder = Path(given)
     elif mode == "auto":
-        # As verl's `find_latest_ckpt_path`, whose module imports every training engine.
+        # This follows verl's `find_latest_ckpt_path`, whose module would import every training engine.
         latest = Path(plain(config, "trainer.default_local_dir"), "latest_checkpointed_iteration.txt")
         if latest.exists() and (step := latest.with_name(f"global_step_{int(latest.read_bytes())}")).exists():
             folder = step
@@ -26,7 +26,7 @@ def resumed_config(config: Any) -> Path | None:
 
 
 def check_without_flag(config: Any) -> None:
-    """Raises if the launch would resume an NVFP4 run in BF16."""
+    """Raises `SettingError` if a launch without `--plugin` would resume an NVFP4 run in BF16."""
     if resumed := resumed_config(config):
         check_resume_without_flag(resumed)
         if os.environ.get(RESUME_IN_BF16) == "1":
@@ -34,5 +34,5 @@ def check_without_flag(config: Any) -> None:
             OmegaConf.update(config, f"{ENVIRONMENT}.{RESUME_IN_BF16}", "1", force_add=True)
     model = plain(config, f"{MODEL}.hf_config_path") or plain(config, f"{MODEL}.path")
     if announce_start_without_flag(Path(model, "config.json")):
-        # Or this run's checkpoints would inherit a record of a policy that they were not trained as.
+        # Otherwise this run's checkpoints would inherit a spec that they were not trained with.
         OmegaConf.update(config, f"{override_key(config)}.{record.KEY}", None, force_add=True)

@@ -20,18 +20,22 @@ from .launch import read_launch
 from .model import Model, read_model
 from .scoring import plan_job
 
-# The hooks are served by these engines and the V1 trainers alone.
+# Only these engines and the V1 trainers call the hooks.
 _REQUIRED = {
     f"{ACTOR}.strategy": ("fsdp2", "fsdp", "megatron"),
     f"{REF}.strategy": ("fsdp2", "fsdp", "megatron"),
     "trainer.use_v1": (True,),
     "trainer.v1.trainer_mode": ("sync", "colocate_async", "separate_async"),
 }
-# Engine arguments that verl has keys of its own for.
+# These engine arguments have keys of their own in verl's config.
 _OWN_KEYS = {"tensor_parallel_size": SAMPLER_TP, "enforce_eager": f"{ROLLOUT}.enforce_eager"}
 
 
 def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None:
+    """Configures the plugins and changes `config` in place. Raises `SettingError` to refuse the launch.
+
+    `overrides` are Hydra's arguments, which show what the user chose.
+    """
     plugins = Plugins.requested(requests)
     for key, supported in _REQUIRED.items():
         if plain(config, key) not in supported:
@@ -86,7 +90,7 @@ def _sampler_changes(config: Any, model: Model, plugins: Plugins) -> dict[str, A
 
 
 def _check_spelling(config: Any, changes: dict[str, Any]) -> None:
-    """vLLM also takes `hf-overrides` and `hf_overrides.KEY`, which would replace what we set as `hf_overrides`."""
+    """Refuses spellings such as `hf-overrides` and `hf_overrides.KEY`, which vLLM would let replace our value."""
     engine = engine_key(config)
     for name in plain(config, engine) or {}:
         usual = name.partition(".")[0].replace("-", "_")
@@ -95,7 +99,7 @@ def _check_spelling(config: Any, changes: dict[str, Any]) -> None:
 
 
 def _strict_attention(engine: str, changes: dict[str, Any]) -> dict[str, Any]:
-    """verl would fill in FlashInfer, which SGLang could not tell from a user's choice against strict."""
+    """Selects our attention backend. verl would fill in FlashInfer, which SGLang would take for the user's choice."""
     recorded = json.loads(changes.get(f"{engine}.json_model_override_args", "{}")).get(record.KEY)
     strict = recorded and record.read_record(recorded).alignment == "strict"
     return {f"{engine}.attention_backend": record.METHOD} if strict else {}

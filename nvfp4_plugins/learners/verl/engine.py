@@ -24,7 +24,7 @@ from .vocabulary import banned_ids, hide_beyond, ids_to_keep, sampled_ids
 
 @dataclasses.dataclass
 class Scores(ModelOutput):
-    """What verl expects of a model under `use_fused_kernels`."""
+    """The output that verl expects of a model under `use_fused_kernels`."""
 
     log_probs: Tensor | None = None
     entropy: Tensor | None = None
@@ -52,6 +52,8 @@ def _strict_forward(
 
 @EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cuda", vendor=VENDOR)
 class Engine(Hooked, RatioPass, FSDPEngineWithLMHead):
+    """Runs the plugins' hooks on the model before FSDP shards it, and scores a strict model as the sampler does."""
+
     def _build_module(self) -> Any:
         plugins = current_job().plugins
         with attention_for_loading(self.model_config.hf_config, plugins, self._role):
@@ -63,7 +65,7 @@ class Engine(Hooked, RatioPass, FSDPEngineWithLMHead):
             model.forward = MethodType(_strict_forward, model)
             self._limit, self._banned = sampled_ids(self.model_config), banned_ids(self.model_config)
         elif limit := ids_to_keep(self.model_config, self._role):
-            # Before FSDP wraps the head, so that its own hooks see the finished logits.
+            # This is registered before FSDP wraps the head, so that FSDP's own hooks see the masked logits.
             model.get_output_embeddings().register_forward_hook(lambda head, inputs, logits: hide_beyond(logits, limit))
         self._replay = Replay(model) if self._role == "actor" and current_job().replays_routes else None
         return model

@@ -1,6 +1,6 @@
 """The `verl.plugins` entry point. `import verl` runs this in every process, before Hydra reads the command line.
 
-verl swallows any Exception from here, so failures leave as SystemExit.
+verl swallows any Exception from here, so failures are raised as SystemExit.
 """
 
 import contextlib
@@ -50,12 +50,12 @@ def main(config: Any = None, flags: Sequence[str] = ()) -> None:
 
 
 def _with_plugins(requests: Requests, overrides: list[str], program: Callable[[], ModuleType]) -> Callable[..., None]:
-    """A `validate_config` that first applies the plugins. `program` returns the module whose `main` is running."""
+    """Returns a `validate_config` that first applies the plugins. `program` returns the module whose `main` runs."""
 
     @functools.wraps(_validate)
     def configure_and_validate(config: Any, *arguments: Any, **keywords: Any) -> None:
         try:
-            from .driver import configure  # which refuses a library that is too old
+            from .driver import configure  # this import refuses a library that is too old
 
             configure(config, requests, overrides)
         except SettingError as error:
@@ -70,7 +70,7 @@ def _with_plugins(requests: Requests, overrides: list[str], program: Callable[[]
 
 @functools.wraps(_validate)
 def _without_plugins(config: Any, *arguments: Any, **keywords: Any) -> None:
-    # A config or a folder that we cannot read is verl's to report: it must not stop a launch that does not use us.
+    # verl reports a config or folder that we cannot read. Our check must not stop a launch without plugins.
     with contextlib.suppress(Exception):
         from .checkpoints import check_without_flag
 
@@ -94,7 +94,7 @@ def _claim_flags() -> Requests:
         requests, sys.argv[1:] = split_command_line(sys.argv[1:])
         return requests
     if any(part.startswith("verl.") for part in sys.orig_argv):
-        # Another of verl's programs. Those of others may have a --plugin of their own.
+        # This is another of verl's programs. Programs outside verl may have a --plugin of their own.
         for name in installed():
             if f"--plugin={name}" in sys.argv or ("--plugin", name) in zip(sys.argv, sys.argv[1:]):
                 raise SettingError(f"--plugin {name} works with `python -m {MAIN}` only")

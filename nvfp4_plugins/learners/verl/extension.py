@@ -9,6 +9,8 @@ from ...samplers.vllm.sync import receiver_of
 
 
 class WorkerExtension(vLLMColocateWorkerExtension):
+    """Passes verl's weight buckets to our receiver. A worker that does not run our method keeps verl's loading."""
+
     def update_weights_from_ipc(self, *arguments: Any, **keywords: Any) -> None:
         if receiver := receiver_of(self):
             receiver.restart()
@@ -23,5 +25,6 @@ class WorkerExtension(vLLMColocateWorkerExtension):
             super()._update_weights(weights, *arguments, **keywords)
 
     def require_weight_version(self, version: int) -> None:
+        """Raises `SyncError` unless this worker holds that weight version."""
         if receiver := receiver_of(self):
             receiver.require(version)

@@ -15,7 +15,7 @@ _BF16 = ("bf16", "bfloat16")
 _FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
 _REPLAY = f"{ACTOR}.megatron.router_replay.mode"
 
-# A key, the values that leave its feature off, and the feature's kind. The first value is the remedy.
+# Each rule has a key, the values that leave its feature off, and the feature's kind. The first value is the remedy.
 # `rollout.do_sample` and `rollout.repetition_penalty` are missing because verl's V1 trainers do not apply them.
 _RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
     (f"{MODEL}.lora_rank", (0,), "lora"),
@@ -46,7 +46,7 @@ _RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
     ("trainer.v1.trainer_mode", ("sync",), "stale_rollouts"),
     # The later parts of a batch are then scored after the first part's updates.
     ("trainer.v1.sync.parameter_sync_step", (1,), "stale_rollouts"),
-    # A replay buffer of the user's own can keep rollouts for later steps. verl's discards what it oversampled.
+    # A custom replay buffer can keep rollouts for later steps. verl's own discards what it oversampled.
     ("trainer.v1.sampler.custom_sampler.path", (None,), "stale_rollouts"),
     ("skip.rollout_tq.enable", (False,), "stale_rollouts"),
     (f"{ROLLOUT}.top_p", (1,), "truncation"),
@@ -57,7 +57,7 @@ _RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
     (f"{ROLLOUT}.agent.default_agent_loop", ("single_turn_agent",), "custom_loop"),
     (f"{ROLLOUT}.multi_turn.enable", (False,), "custom_loop"),
 ]
-# The same, under each role's `megatron`.
+# These rules have the same form, with keys under each role's `megatron`.
 _MEGATRON_RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
     ("dtype", _BF16, "not_bf16"),
     ("vanilla_mbridge", (False,), "other_learner"),
@@ -72,11 +72,13 @@ _OTHER_MODEL = {
 
 
 def megatron_roles(config: Any) -> list[str]:
+    """Returns the config keys of the roles, actor and reference, that run on Megatron in this job."""
     roles = (ACTOR, REF) if need_reference_policy(config) else (ACTOR,)
     return [role for role in roles if plain(config, f"{role}.strategy") == "megatron"]
 
 
 def read_features(config: Any, environment: Mapping[str, str]) -> Iterator[Feature]:
+    """Yields the features that verl's config, the engine's arguments and the environment switch on."""
     yield from _switched_on(config, _RULES)
     if plain(config, f"{ROLLOUT}.agent.agent_loop_manager_class"):
         # Only a manager that is not verl's default one replays these dumps.
@@ -99,7 +101,7 @@ def _sampler_features(config: Any, environment: Mapping[str, str]) -> Iterator[F
     for name in _OTHER_MODEL[rollout.name]:
         if arguments.get(name):
             yield Feature("other_model", f"{engine}.{name}={arguments[name]}", f"remove it, and change {MODEL} instead")
-    # vLLM raises smaller temperatures to this, or samples greedily.
+    # vLLM clamps smaller temperatures up to this value, or samples greedily.
     if rollout.temperature < 0.01:
         yield Feature("modified_distribution", f"{ROLLOUT}.temperature={rollout.temperature}", "use 0.01 or more")
     # Multi-token prediction layers may train. They are no part of the policy unless the sampler drafts with them.
@@ -126,7 +128,7 @@ def _megatron_features(config: Any) -> Iterator[Feature]:
     for role in megatron_roles(config):
         engine = f"{role}.megatron"
         yield from _switched_on(config, ((f"{engine}.{key}", off, kind) for key, off, kind in _MEGATRON_RULES))
-        # Left unset, it follows the size for the other layers.
+        # If it is unset, the experts' tensor parallel size follows that of the other layers.
         size = plain(config, f"{engine}.expert_tensor_parallel_size") or plain(
             config, f"{engine}.tensor_model_parallel_size"
         )

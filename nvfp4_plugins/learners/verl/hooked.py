@@ -1,4 +1,4 @@
-"""What the FSDP and the Megatron engine share: the export's stream, and what the trainer asks of them."""
+"""The code that the FSDP and Megatron engines share: the weight export, and the records that the trainer fetches."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,25 +17,26 @@ from .job import current_job
 
 FIELDS = ("prompts", "responses", "response_mask", "rollout_log_probs")
 AGES = "weight_ages"
-"""A field that a batch has only if its rollouts can come from older weights."""
+"""The batch field with each token's weight age. It exists only if rollouts can come from older weights."""
 COMPARED = "every_token_compared"
 """Marks a batch that a scoring pass has compared with the sampler, so that its first update need not."""
 Stream = Iterator[tuple[str, Tensor]]
 
 
 def read_scored(batch: Any, learner: Tensor) -> list[Scored]:
-    """From a batch with FIELDS, and the learner's values for its responses."""
+    """Splits a batch with FIELDS into sequences on the CPU. `learner` has the responses' nested log-probabilities."""
     tensors = *(batch[field] for field in FIELDS), learner, *([batch[AGES]] if AGES in batch else [])
     columns = (tensor.detach().cpu().unbind() for tensor in tensors)
-    # A view would be pickled with its whole batch.
+    # The rows are cloned, as a view would be pickled with its whole batch.
     return [Scored(*(tensor.clone() for tensor in row)) for row in zip(*columns)]
 
 
-# verl's worker has no method that reaches its engine, but it runs any function, which can read this.
+# This is a global because verl's worker has no method that reaches its engine, but can run any function.
 status = Status()
 
 
 def take_status() -> Status:
+    """Returns the actor's status and resets its counters. The trainer runs this on the actor's first rank."""
     return status.take()
 
 
@@ -43,7 +44,7 @@ _first_update: list[Scored] = []
 
 
 def take_first_update() -> list[Scored]:
-    """Every rank's sequences of the first update since the last sync, where there is no scoring pass."""
+    """Returns and clears all ranks' sequences of the first update since the last sync, if that was compared."""
     sequences = _first_update.copy()
     _first_update.clear()
     return sequences
@@ -57,16 +58,16 @@ class Hooked(BaseEngine):
         self._role = "reference" if self.engine_config.forward_only else "actor"
         self._exporter: Exporter | None = None
         self._clipped = torch.zeros(2, dtype=torch.float64)
-        # A list during a rollout's first update, if that must be compared with the sampler.
+        # This is a list only during a rollout's first update, and only if that must be compared with the sampler.
         self._scored: list[Scored] | None = None
         self._halted = False
 
     def _state(self) -> Mapping[str, Any]:
-        """For the exporter."""
+        """Returns the state dict for the exporter."""
         raise NotImplementedError
 
     def _note_update(self, micro_batch: Any, output: dict[str, Any]) -> None:
-        """Of the ranks that share a micro-batch, one counts it."""
+        """Records a micro-batch's clipped tokens and scores. Only one of the ranks that share it does so."""
         if not self.is_mp_src_rank_with_outputs():
             return
         if "actor/pg_clipfrac" in output["metrics"]:
@@ -82,6 +83,7 @@ class Hooked(BaseEngine):
         return super().train_batch(data, loss_function)
 
     def optimizer_step(self) -> float:
+        """Takes the optimizer step, unless the first update has shown a gap that stops the run."""
         counts, self._clipped = self._clipped.to(get_device_id()), torch.zeros_like(self._clipped)
         torch.distributed.all_reduce(counts)
         clipped, tokens = counts.tolist()
@@ -90,7 +92,7 @@ class Hooked(BaseEngine):
         if self._scored is not None:
             self._report_first_update(self._scored)
             self._scored = None
-        # The trainer is about to stop, and saves the weights that showed the gap.
+        # After such a gap the trainer stops and saves a checkpoint, which must hold the weights that showed it.
         return 0.0 if self._halted else super().optimizer_step()
 
     def _report_first_update(self, own: list[Scored]) -> None:
@@ -101,6 +103,7 @@ class Hooked(BaseEngine):
         self._halted = stops and any(map(Scored.differs, _first_update))
 
     def get_per_tensor_param(self, *arguments: Any, **keywords: Any) -> tuple[Stream, Any]:
+        """Returns the stream for a weight sync, from the plugin's exporter if there is one."""
         self._scored = None if current_job().scoring == "own" else []
         if self._exporter is None:
             stream, adapters = super().get_per_tensor_param(*arguments, **keywords)

@@ -12,7 +12,10 @@ from .keys import plain
 
 
 def image_features(config: Any, model_config: Any) -> Iterator[Feature]:
-    """Only Parquet files are read. With images from elsewhere, a strict sampler and learner raise an error."""
+    """Yields a feature that rules out strict alignment if the datasets have images or videos.
+
+    Only Parquet files are read. With images from elsewhere, a strict sampler and learner raise an error later.
+    """
     if getattr(model_config, "vision_config", None) is None:
         return
     columns = [plain(config, f"data.{kind}_key") for kind in ("image", "video")]
@@ -25,8 +28,8 @@ def image_features(config: Any, model_config: Any) -> Iterator[Feature]:
 
 
 def _filled(path: str, columns: list[str]) -> str | None:
-    """The first of these columns in which some row has an entry."""
-    if not os.path.isfile(path):  # verl reports that
+    """Returns the first of these columns in which some row has an entry, if any."""
+    if not os.path.isfile(path):  # verl reports a missing file itself
         return None
     with pyarrow.parquet.ParquetFile(path) as table:
         for column in (name for name in columns if name in table.schema_arrow.names):

@@ -18,6 +18,7 @@ DEFAULT_SAMPLER_TP = 2
 
 
 def read_launch(config: Any, model: Model, overrides: Sequence[str]) -> Launch:
+    """Builds the `Launch`. `overrides` are Hydra's arguments, which show what the user chose."""
     actor, arguments = config.actor_rollout_ref.actor, engine_arguments(config)
     environment = {name: str(value) for name, value in {**os.environ, **(plain(config, ENVIRONMENT) or {})}.items()}
     share = arguments.get("gpu_memory_utilization") or arguments.get("mem_fraction_static")
@@ -48,12 +49,13 @@ def read_launch(config: Any, model: Model, overrides: Sequence[str]) -> Launch:
 
 
 def read_truncation(config: Any) -> Truncation:
+    """Returns the top-k and top-p settings of verl's training rollouts."""
     rollout = config.actor_rollout_ref.rollout
     return Truncation(top_k=max(rollout.top_k or 0, 0), top_p=rollout.top_p or 1.0)
 
 
 def _sampler_ranks(config: Any, overrides: Sequence[str]) -> tuple[int, bool]:
-    """The sampler's tensor parallel size, and whether the user chose it."""
+    """Returns the sampler's tensor parallel size, and whether the user chose it."""
     rollout, arguments = config.actor_rollout_ref.rollout, engine_arguments(config)
     if ranks := arguments.get("tensor_parallel_size") or arguments.get("tp_size"):
         return ranks, True

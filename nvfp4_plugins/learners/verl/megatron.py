@@ -25,12 +25,14 @@ from .vocabulary import banned_ids, hide_beyond, ids_to_keep, sampled_ids
 
 @EngineRegistry.register(model_type="language_model", backend="megatron", device="cuda", vendor=VENDOR)
 class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
+    """Replaces the experts, or the whole forward pass under strict alignment, and exports weights through a twin."""
+
     def _build_megatron_module(self) -> Any:
         chunks, plugins, config = super()._build_megatron_module(), current_job().plugins, self.model_config.hf_config
         experts = plugins.single("replace_experts", config=config, role=self._role)
         self._strict = isinstance(experts, Strict)
         if self._strict:
-            # As for Bridge and the sampler, the model is the stored one, without verl's `override_config`.
+            # Megatron-Bridge and the sampler build the stored model, without verl's `override_config`, so we do too.
             strict.install(chunks, describe(transformers_config(self.bridge.hf_pretrained.config)), experts)
             self._banned = banned_ids(self.model_config)
         elif experts:
@@ -44,7 +46,7 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
 
     def _maybe_enable_fused_kernels(self) -> None:
         if self._strict:
-            # What they are for, not to keep the logits, strict scoring does by recomputing those.
+            # The fused kernels avoid keeping the logits. Strict scoring gets the same effect by recomputing them.
             self._recomputes_logits, self.engine_config.use_fused_kernels = self.engine_config.use_fused_kernels, False
         super()._maybe_enable_fused_kernels()
 
@@ -70,7 +72,7 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
 
     @torch.no_grad()
     def _gather_parameters(self) -> None:
-        """Under `overlap_param_gather`, other ranks' shards of a step would arrive only in the next forward pass."""
+        """All-gathers the updated parameters now. `overlap_param_gather` would wait for the next forward pass."""
         for chunk in self.module:
             if chunk.ddp_config.overlap_param_gather:
                 load_megatron_model_to_gpu([chunk], load_grad=False)
@@ -90,7 +92,7 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
         return result
 
     def save_checkpoint(self, local_path: str, *arguments: Any, **keywords: Any) -> None:
-        # verl saves no config beside Megatron's own format, and the config holds the plugins' records.
+        # verl saves no transformers config with Megatron's own format, but the plugins record their settings in it.
         if torch.distributed.get_rank() == 0:
             self.model_config.hf_config.save_pretrained(get_hf_model_checkpoint_path(local_path))
         self._gather_parameters()

@@ -16,8 +16,9 @@ _LAYOUT = ("tensor_model_parallel_size", "context_parallel_size", "sequence_para
 
 
 def megatron_obstacles(config: Any, model_config: Any) -> Iterator[Feature]:
+    """Yields a `blocks_strict` feature for each setting or model property that strict cannot run on Megatron."""
     roles, family = megatron_roles(config), model_config.model_type
-    if not roles or in_config(model_config):  # which is announced anyway
+    if not roles or in_config(model_config):  # an obstacle in the model's config is announced elsewhere
         return
     if family not in STRICT_FAMILIES:
         remedy = f"use fsdp2, as under Megatron strict covers {', '.join(STRICT_FAMILIES)}"

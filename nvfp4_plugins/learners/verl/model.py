@@ -1,7 +1,7 @@
-"""Gives learner and sampler one model.
+"""Makes sure that the learner and the sampler run the same model config.
 
-In verl `model.hf_config_path` and `model.override_config` reach the FSDP learner alone, and the engine's own overrides
-the sampler alone. The sampler and Megatron-Bridge start from the `config.json` in `model.path`.
+In verl, `model.hf_config_path` and `model.override_config` reach only the FSDP learner, and the engine's own overrides
+reach only the sampler. The sampler and Megatron-Bridge start from the `config.json` in `model.path`.
 """
 
 import copy
@@ -33,6 +33,8 @@ _IN_A_FILE = f"write it into a copy of config.json and name that folder in {MODE
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+    """The learner's model config, and the overrides that give the sampler the same one."""
+
     config: Any
     """The transformers config that the learner runs."""
     sampler_key: str
@@ -44,6 +46,7 @@ class Model:
 
 
 def read_model(config: Any) -> Model:
+    """Reads the model's config as the learner will. Raises `SettingError` if it or an override is unusable."""
     stored = _load(config, "path")
     check_unquantized(stored)
     _check_tokenizer(config)
@@ -55,8 +58,8 @@ def read_model(config: Any) -> Model:
             raise SettingError(f"SGLang cannot take the learner's changes to {name}: make them in {MODEL}.path")
 
     key = f"{engine_key(config)}.{'json_model_override_args' if sglang else 'hf_overrides'}"
-    # An override that agrees with the learner is dropped for the learner's whole entry. An engine would replace a
-    # nested entry with it, and so lose what it leaves out, such as rope_theta.
+    # An override that agrees with the learner is replaced by the learner's whole entry. Otherwise an engine would
+    # replace a nested entry with it, and lose what it leaves out, such as rope_theta.
     own = {name: value for name, value in _read_overrides(config, key).items() if not _agrees(learner, name, value)}
     return Model(learner, key, shared | own, list(_one_sided(own, key, megatron)))
 
@@ -92,7 +95,7 @@ def _fsdp_config(config: Any, stored: Any) -> Any:
             f"{MODEL}.hf_config_path is a {learner.model_type} model, and the sampler would run the "
             f"{stored.model_type} model in {MODEL}.path: remove it"
         )
-    # The record describes the weights, whichever config they run with.
+    # The recorded spec describes the weights, whichever config they run with.
     if saved := getattr(stored, record.KEY, None):
         setattr(learner, record.KEY, saved)
     _apply(learner, plain(config, override_key(config)) or {}, override_key(config))
@@ -100,7 +103,7 @@ def _fsdp_config(config: Any, stored: Any) -> Any:
 
 
 def _apply(target: Any, overrides: Mapping[str, Any], prefix: str) -> None:
-    """As verl's `update_model_config`, which fails on an entry that is a dictionary."""
+    """Applies overrides as verl's `update_model_config` does, and refuses those that would fail or have no effect."""
     for name, value in overrides.items():
         setting, current = f"{prefix}.{name}", getattr(target, name, None)
         if isinstance(value, dict) and isinstance(current, PreTrainedConfig):
@@ -119,7 +122,7 @@ def _apply(target: Any, overrides: Mapping[str, Any], prefix: str) -> None:
 
 
 def _changes(stored: Any, learner: Any) -> dict[str, Any]:
-    """The overrides that turn the stored config into the learner's. A dictionary is given whole."""
+    """Returns the overrides that turn the stored config into the learner's. A changed dictionary is given whole."""
     changes, before = {}, stored.to_dict()
     for name, value in learner.to_dict().items():
         if name in _NOT_PASSED or (name in before and before[name] == value):
@@ -143,7 +146,7 @@ def _read_overrides(config: Any, key: str) -> dict[str, Any]:
 
 
 def _agrees(target: Any, name: str, value: Any) -> bool:
-    """Whether a config, or a dictionary in it, already has what an override sets."""
+    """Returns whether a config, or a dictionary in it, already has the value that an override sets."""
     if isinstance(target, dict):
         current = target.get(name, target.get("rope_type") if name == "type" else None)
     elif name == "rope_theta" and isinstance(getattr(target, "rope_parameters", None), dict):

@@ -1,4 +1,4 @@
-"""verl looks for finished rollouts every 2 seconds, so in each synchronous step the GPUs idle for 1 on average."""
+"""Polls for finished rollouts more often than verl's every 2 seconds, which idles the GPUs in each synchronous step."""
 
 import time
 from typing import Any
@@ -11,7 +11,10 @@ SHORTEST = 0.1
 
 
 def poll_promptly(buffer: Any) -> None:
-    """The asynchronous trainers also judge idle time by the interval, so theirs stays, as does a custom sampler's."""
+    """Shortens the poll interval of verl's plain `ReplayBuffer`.
+
+    Other buffers keep theirs: the asynchronous trainers also measure idle time by it, and a custom one may too.
+    """
     if type(buffer) is not ReplayBuffer:
         return
     longest = buffer.poll_interval

@@ -17,8 +17,10 @@ from .job import current_job
 
 
 class Probe:
+    """Checks the gap on extra requests, for steps whose rollouts may all come from older weights."""
+
     def __init__(self, trainer: Any, manager: Any) -> None:
-        """`manager` syncs the replicas that are awake while the trainer waits for a batch."""
+        """`manager` is the checkpoint manager of the replicas that are awake while the trainer waits for a batch."""
         self._trainer, self._manager = trainer, manager
         self._ids = text_ids(trainer.tokenizer)
         self._pending: list[tuple[list[int], Any]] = []
@@ -28,7 +30,7 @@ class Probe:
         @auto_await
         async def abort_and_queue(*arguments: Any, **keywords: Any) -> None:
             await abort(*arguments, **keywords)
-            # The paused replicas hold it back until after the sync, and then run it before their backlog.
+            # The paused replicas hold the probe until after the sync, and then run it before their backlog.
             self._send()
 
         manager.abort_replicas = abort_and_queue
@@ -57,14 +59,17 @@ class Probe:
         )
 
     def collect(self, version: int) -> None:
-        """Call this while the replicas are awake. They must hold the weights of step `version`."""
+        """Waits for the answers, and asks once more if needed. Call it while the replicas are awake.
+
+        Raises `SyncError` unless every replica answers with the weights of step `version`.
+        """
         if not self._receive(version):
             self._send()
             if not self._receive(version):
                 raise SyncError(f"a sampler did not answer the probe with the weights of step {version}")
 
     def score(self, partition: str) -> list[Scored]:
-        """Call this before the actor's weights move."""
+        """Scores the collected answers with the actor. Call it before the actor's next update."""
         actor = self._trainer.actor_rollout_wg
         answers = repeated(self._answers, actor.world_size)
         columns: dict[str, list[Any]] = {

@@ -1,6 +1,6 @@
-"""PPO's ratio from passes of its own: one before a rollout's updates, and one before each update but the first.
+"""Computes PPO's ratio from extra passes: one before a rollout's updates, and one before each update but the first.
 
-The loss keeps its own log-probabilities, for the gradient and the KL term. Only the old ones are moved.
+The loss keeps its own log-probabilities, for the gradient and the KL term. Only the old ones are shifted.
 """
 
 import functools
@@ -18,19 +18,19 @@ from .job import current_job
 
 _ASKED, _BEFORE, _LOG_RATIO = "ratio_pass", "ratio_pass_log_probs", "ratio_pass_log_ratio"
 _UNSCORED = torch.inf
-"""No log-probability has this value."""
+"""Marks rows that were not scored, as no log-probability has this value."""
 _ONLY_FOR_THE_LOSS = ("calculate_entropy", "distillation_use_topk", "distillation_only")
 
 
 def score_before_updates(actor: Any, batch: Any, updates: MiniBatches, config: Any) -> Any:
-    """For the trainer. Scores the rows that a later update will see, and returns the batch with their values."""
+    """Runs in the trainer. Scores the rows that a later update will see, and returns the batch with their values."""
     unneeded = updates.first() if config.actor.ppo_epochs == 1 else set()
     if not (keys := [key for row, key in enumerate(batch.keys) if row not in unneeded]):
         return batch
     options = {
         _ASKED: True,
         "temperature": config.rollout.temperature,
-        # The scoring pass's own size need not divide a part of the batch.
+        # The scoring pass's own micro-batch size might not divide this subset of the batch.
         "micro_batch_size_per_gpu": config.actor.ppo_micro_batch_size_per_gpu,
     }
     scores = dict(zip(keys, score(actor, batch.select_keys(keys), **options).unbind()))
@@ -44,7 +44,7 @@ def score_before_updates(actor: Any, batch: Any, updates: MiniBatches, config: A
 
 
 def _minus(a: Tensor, b: Tensor) -> Tensor:
-    """Nested tensors of equal lengths. Torch subtracts them only if they share their offsets."""
+    """Subtracts nested tensors of equal lengths row by row, as torch does so only if they share their offsets."""
     rows = [x - y for x, y in zip(a.to(b.device).unbind(), b.unbind(), strict=True)]
     return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
 
@@ -57,10 +57,10 @@ def _with_ratio(loss_function: Any, *, data: Any, **rest: Any) -> Any:
 
 
 class RatioPass(BaseEngine):
-    """Mixin for verl's FSDP and Megatron engines that serves the hook `ratio_pass`."""
+    """Mixin for verl's FSDP and Megatron engines that runs the passes of the `ratio_pass` hook."""
 
     _weights_moved = False
-    """Since the pass before the updates."""
+    """Whether an update has run since the pass before the updates."""
 
     def _infer_for_ratio(self, data: Any) -> Any:
         # Megatron holds a list of pipeline chunks.

@@ -1,4 +1,4 @@
-"""Notes what each of a trajectory's requests sampled, and with which settings and weights."""
+"""Records what each of a trajectory's requests sampled, and with which settings and weights."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -15,8 +15,10 @@ _FIELD = "nvfp4_requests"
 
 
 class Request(NamedTuple):
+    """One request of a trajectory. `foreign` lists its sampling settings that the learner does not reproduce."""
+
     start: int
-    """The position of its first token in the trajectory, with the prompt counted."""
+    """The position of its first sampled token in the trajectory, counting the prompt."""
     tokens: int
     version: int | None
     """The step whose weights computed those tokens, and all of their context."""
@@ -24,14 +26,14 @@ class Request(NamedTuple):
 
 
 class _Log(list[list[Any]]):
-    """A plain list cannot be referred to weakly."""
+    """A list that supports weak references, and is pickled as a plain list."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
 
 _logs: weakref.WeakValueDictionary[str, _Log] = weakref.WeakValueDictionary()
-"""By trajectory. verl's tool loop keeps the first turn's extra fields alone, so later turns add to that turn's log."""
+"""Each trajectory's log. verl's tool loop keeps only the first turn's extra fields, so later turns share its log."""
 
 
 def _log_of(trajectory: str) -> _Log:
@@ -39,6 +41,8 @@ def _log_of(trajectory: str) -> _Log:
 
 
 class Client(LLMServerClient):
+    """Adds the job's min-p to each request, and logs the request in its output's extra fields."""
+
     async def generate(self, request_id: str, *, prompt_ids: Any, sampling_params: Any, **rest: Any) -> Any:
         rollout, truncation = self.config.actor_rollout_ref.rollout, current_job().truncation
         if truncation and truncation.min_p:
@@ -52,7 +56,7 @@ class Client(LLMServerClient):
 
 
 class ResumingClient(FullyAsyncLLMServerClient, Client):
-    """After a sync verl sends the rest of a response as a new request, which passes through `Client` again."""
+    """The client for partial rollouts. After a sync verl sends the rest as a new request, which `Client` logs too."""
 
     async def generate(self, request_id: str, **request: Any) -> Any:
         log = _log_of(request_id)
@@ -62,14 +66,14 @@ class ResumingClient(FullyAsyncLLMServerClient, Client):
 
 
 def noting_requests(client: Any) -> Any:
-    """A client of another class than verl's own two stays as it is."""
+    """Makes one of verl's own two clients log its requests, and returns it. Any other client stays as it is."""
     ours = {LLMServerClient: Client, FullyAsyncLLMServerClient: ResumingClient}
     client.__class__ = ours.get(type(client), type(client))
     return client
 
 
 def read_requests(batch: Any) -> list[list[Request]]:
-    """For each row. A row has none if its agent loop has dropped the extra fields of its outputs."""
+    """Returns each row's requests. A row has none if its agent loop has dropped the extra fields of its outputs."""
     rows = fetch(batch, "extra_fields", "num_turns").get("extra_fields")
     fields = [None] * len(batch) if rows is None else rows.tolist()
     return [[Request(*entry) for entry in (own or {}).get(_FIELD, ())] for own in fields]

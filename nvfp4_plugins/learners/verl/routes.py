@@ -10,7 +10,11 @@ from ...errors import SettingError
 
 
 def sampler_routes(micro_batch: Any, inputs: dict[str, Any], padding: int | None) -> Tensor:
-    """For `Replay`. `padding` is what verl appended to a packed batch, or None if each row is padded."""
+    """Returns the sampler's expert ids for `Replay`, as [tokens, layers, top-k], with -1 where there is no route.
+
+    `padding` is the number of tokens that verl appended to a packed batch, or None if each row is padded. Raises
+    `SettingError` if the batch has no routes.
+    """
     if "routed_experts" not in micro_batch:
         raise SettingError("routing replay is on, but the rollout has no routes: return them from your agent loop")
     nested = micro_batch["routed_experts"]

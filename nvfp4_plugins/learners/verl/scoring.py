@@ -13,7 +13,7 @@ _DEFAULT_THRESHOLD = 2.0
 
 
 def plan_job(config: Any, launch: Launch, plugins: Plugins, overrides: Sequence[str]) -> tuple[Job, dict[str, Any]]:
-    """The job as its workers see it, and the changes to verl's config that it needs."""
+    """Returns the job as its workers will see it, and the changes to verl's config that it needs."""
     changes = _correction_changes(config, plugins, overrides)
     bucket = plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
     rollout = config.actor_rollout_ref.rollout

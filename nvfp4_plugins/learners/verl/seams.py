@@ -1,4 +1,4 @@
-"""Every place where the adapter attaches to verl."""
+"""The patch points in verl: the names that the adapter wraps, overrides or relies on."""
 
 from ...patching import installed_release
 
@@ -42,7 +42,7 @@ DRIVER = (
     "verl.single_controller.base.worker:Worker.execute_func_rank_zero",
     # Called, to learn which rows a worker's first update gets.
     "verl.utils.tensordict_utils:make_iterator",
-    # Called.
+    # Called by the probe.
     "verl.utils.ray_utils:auto_await",
 )
 LEARNER = (
@@ -81,4 +81,5 @@ _SAMPLERS = {
 
 
 def every() -> tuple[str, ...]:
+    """Returns the patch points of the driver, the FSDP engine and each installed inference engine."""
     return DRIVER + LEARNER + tuple(seam for name, own in _SAMPLERS.items() if installed_release(name) for seam in own)

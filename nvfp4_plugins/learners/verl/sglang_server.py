@@ -1,4 +1,4 @@
-"""verl's server around SGLang, with our method known before verl builds SGLang's arguments."""
+"""Extends verl's SGLang server, so that our method is registered before verl builds SGLang's arguments."""
 
 from typing import Any
 
@@ -11,11 +11,14 @@ from ...sync.receiver import require_version
 
 
 class Server(SGLangHttpServer):
+    """verl's SGLang server, with our quantization method and a check of the weight version."""
+
     async def launch_server(self, **address: Any) -> None:
         register()
         await super().launch_server(**address)
 
     async def require_weight_version(self, version: int) -> None:
+        """Raises `SyncError` unless the engine holds that weight version."""
         from ...samplers.sglang.scheduler import VERSION_QUERY
 
         (held,) = await self.tokenizer_manager.get_weights_by_name(GetWeightsByNameReqInput(name=VERSION_QUERY))
@@ -23,6 +26,8 @@ class Server(SGLangHttpServer):
 
 
 class Replica(SGLangReplica):
+    """A rollout replica that starts our `Server`."""
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.server_class = ray.remote(Server)

@@ -1,4 +1,4 @@
-"""verl's trainers with the plugins' metrics, and a check that every sync landed."""
+"""Adds the plugins' metrics and the gap check to verl's trainers, and checks that every sync arrived."""
 
 import functools
 import time
@@ -27,7 +27,7 @@ from .requests import noting_requests, read_requests
 
 
 class Trainer(PPOTrainer):
-    """Mixin for the class of the job's trainer mode. List it first in the bases."""
+    """Mixin for the trainer class of the job's mode that calls the plugins' hooks. List it first in the bases."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -38,7 +38,7 @@ class Trainer(PPOTrainer):
         self._custom_loop, self._compares_all = False, True
         self._cause = ""
         self._probe: Probe | None = None
-        # A step can have several parts, and the plugins get all that it has scored so far.
+        # A step can have several parts, and the plugins get every sequence that it has scored so far.
         self._scored: list[Scored] = []
         self._share, self._reported = 1.0, 0
         poll_promptly(self.replay_buffer)
@@ -47,7 +47,7 @@ class Trainer(PPOTrainer):
         return noting_requests(super().get_llm_client())
 
     def on_init_end(self) -> None:
-        # The separate trainer has a second manager, for the samplers on their own cards.
+        # The separate_async trainer has a second manager, for the samplers on their own GPUs.
         for name in ("checkpoint_manager", "standalone_checkpoint_manager"):
             if manager := getattr(self, name, None):
                 wraps(manager, "update_weights")(functools.partial(self._sync, manager))
@@ -80,7 +80,7 @@ class Trainer(PPOTrainer):
         return result
 
     def _require_version(self, server: Any) -> Any:
-        """A replica's first server speaks for all of its nodes."""
+        """Starts the check of a replica's weight version. Its first server answers for all of its nodes."""
         if self.config.actor_rollout_ref.rollout.name == "sglang":
             return server.require_weight_version.remote(self._exports)
         return server.collective_rpc.remote("require_weight_version", args=(self._exports,))
@@ -97,7 +97,7 @@ class Trainer(PPOTrainer):
                 print(f"nvfp4: {found_here}, so every token is compared from here on", flush=True)
 
     def _must_compare_all(self) -> bool:
-        """Otherwise the first update's forward pass compares its own mini-batch."""
+        """Returns whether a scoring pass must compare every token. If not, the first update compares its own rows."""
         if current_job().scoring == "own":
             return True
         has_update = self.config.trainer.critic_warmup <= self.global_steps
@@ -109,7 +109,7 @@ class Trainer(PPOTrainer):
         self._note_loop(self._custom_loop or shows_custom_loop(fetch(batch, "num_turns", "response_mask")))
         self._compares_all = self._must_compare_all()
         has_current = self._read_requests(batch)
-        # The share that the first update compares may lack the few tokens that have the learner's weights.
+        # The sample that the first update compares may miss the few tokens that have the learner's current weights.
         if self._probe and not self.local_trigger_step:
             probed = [] if has_current and self._compares_all else self._probe.score(batch.partition_id)
             self._plugin_metrics["nvfp4/probe_tokens"] = sum(len(sequence.response) for sequence in probed)
@@ -134,7 +134,7 @@ class Trainer(PPOTrainer):
         self._cause = foreign_cause(setting for row in requests for request in row for setting in request.foreign)
         if job.ages == "zero":
             return True
-        # To score a step's later parts, only the separate trainer goes back to the weights of the last sync.
+        # Only the separate_async trainer scores a step's later parts with the weights of the last sync.
         if self.local_trigger_step and (self.trainer_mode != "separate_async" or job.scoring != "own"):
             version += 1
         return store_ages(batch, requests if job.ages == "tracked" else [[]] * len(batch), version)
@@ -145,7 +145,7 @@ class Trainer(PPOTrainer):
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         batch = super()._compute_advantage(batch, metrics)
         if self._skips_scoring():
-            # verl has derived these by comparing the sampler's values with their copy.
+            # These metrics mean nothing here, as verl has compared the sampler's log-probabilities with their copy.
             for name in [name for name in metrics if name.startswith("rollout_corr/")]:
                 del metrics[name]
         return batch
@@ -163,7 +163,7 @@ class Trainer(PPOTrainer):
         batch = super()._update_actor(batch, metrics)
         if self._skips_scoring():
             metrics["actor/entropy"] = metrics["actor/entropy_loss"]  # measured in the updates' forward passes
-        # The separate trainer comes here several times between two syncs.
+        # The separate_async trainer runs this several times between two syncs.
         if not self._compares_all and (first := actor.execute_func_rank_zero(take_first_update)):
             self._compare(first, len(first) / (len(batch) * self.parameter_sync_step))
         return batch

@@ -13,7 +13,10 @@ from ...models.strict import Attend
 
 
 def attend_across_ranks(model: Any, position_ids: Tensor) -> Attend | None:
-    """From this rank's slice of the packed positions. None without sequence parallelism."""
+    """Returns an attention function that spans the Ulysses ranks, or None without sequence parallelism.
+
+    `position_ids` is this rank's slice of the packed positions, [1, tokens]. All ranks must call it.
+    """
     group = ulysses.get_ulysses_sequence_parallel_group()
     if group is None or group.size() == 1:
         return None
@@ -31,7 +34,7 @@ def _attend(
     cache: None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Trades this rank's tokens of all heads for all tokens of its own heads, and back."""
+    """Runs attention between two all-to-alls: from sequence shards to head shards, and back."""
 
     def all_tokens(x: Tensor) -> Tensor:
         x = x.repeat_interleave(group.size() // x.shape[1], 1) if x.shape[1] < group.size() else x

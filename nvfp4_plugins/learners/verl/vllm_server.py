@@ -1,4 +1,4 @@
-"""verl's server around vLLM, without the work for each token that verl never reads. Its HTTP routes do not change."""
+"""Extends verl's vLLM server to skip per-token work whose results verl never reads. Its HTTP routes do not change."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from ...samplers.vllm.responses import WholeResponses, without_text
 
 
 class Server(vLLMHttpServer):
+    """verl's vLLM server, without detokenization and without an output for each token."""
+
     engine: Any
 
     async def run_server(self, args: Any) -> None:
@@ -21,12 +23,14 @@ class Server(vLLMHttpServer):
 
 
 class Replica(vLLMReplica):
+    """A rollout replica that starts our `Server`."""
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.server_class = ray.remote(Server)
 
 
 def register() -> None:
-    """A replica class of the user's own stays."""
+    """Makes verl use our replica class for vLLM, unless the user has registered their own."""
     if RolloutReplicaRegistry.get("vllm") is vLLMReplica:
         RolloutReplicaRegistry.register("vllm", lambda: Replica)

@@ -1,4 +1,4 @@
-"""verl has vLLM hide the ids that the tokenizer lacks. A learner that kept them would score another distribution."""
+"""Masks in the learner the token ids that verl has vLLM mask, so that both sides have the same distribution."""
 
 from typing import Any
 
@@ -8,21 +8,21 @@ from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 from .job import current_job
 
 _HIDDEN = -(2.0**14)
-"""Its probability is 0 at any usable temperature. With -inf, verl's entropy would be NaN."""
+"""The logit of a masked id. Its probability is 0 at any usable temperature, and -inf would make verl's entropy NaN."""
 
 
 def sampled_ids(model_config: Any) -> int | None:
-    """How many ids the sampler draws from, if it hides the others. Counting takes a tenth of a second, so keep it."""
+    """Returns how many ids the sampler draws from, or None if it masks none. This is slow, so keep the result."""
     return len(model_config.tokenizer) if current_job().masks_vocabulary else None
 
 
 def banned_ids(model_config: Any) -> list[int]:
-    """The sampler also hides a multimodal model's placeholders for images and videos."""
+    """Returns the ids of a multimodal model's image and video placeholders, if the sampler masks them."""
     return get_vision_placeholder_token_ids(model_config.processor) if current_job().masks_vocabulary else []
 
 
 def ids_to_keep(model_config: Any, role: str) -> int | None:
-    """`sampled_ids` for a learner that scores with verl's own code, if it should and can hide the others."""
+    """Returns `sampled_ids` for a learner that scores with verl's own code, or None if that cannot or need not mask."""
     # Without a plugin that changes the model, verl's numbers stay as they are.
     if not current_job().plugins.implement("replace_experts") or (limit := sampled_ids(model_config)) is None:
         return None
@@ -35,5 +35,8 @@ def ids_to_keep(model_config: Any, role: str) -> int | None:
 
 
 def hide_beyond(logits: Tensor, limit: int, first: int = 0) -> None:
-    """In place, on logits that start at id `first`. Their gradient is 0 anyway, so autograd need not know."""
+    """Masks the ids from `limit` on, in place, in logits [..., ids] that start at id `first`.
+
+    This bypasses autograd, which is safe because a masked logit's gradient is 0 anyway.
+    """
     logits.detach()[..., max(0, limit - first) :] = _HIDDEN
