@@ -1,4 +1,4 @@
-"""One folder per inference engine."""
+"""The adapters for inference engines, one folder each, and the code that they share."""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -9,5 +9,5 @@ CPU_SWITCH = "NVFP4_PLUGINS_CPU"
 
 
 def engine_features(engine: str, arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> Any:
-    """The `Feature`s that an engine's arguments switch on. `prefix` is what the host calls those arguments."""
+    """Returns the `Feature`s that an engine's arguments switch on. `prefix` goes before their names in messages."""
     return import_module(f".{engine}.arguments", __name__).engine_features(arguments, environment, prefix)

@@ -14,7 +14,10 @@ from ..sync.store import ExpertStore
 
 
 def run_experts(store: ExpertStore, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """The whole layer's output, with the same bits on any number of ranks."""
+    """Returns the whole layer's output, with the same bits on any number of ranks. All ranks must call it.
+
+    `hidden` and the result are BF16 [tokens, hidden size]. The ids and weights are [tokens, top-k].
+    """
     if store.ranks.size == 1:
         return store.packed()(hidden, top_k_index, top_k_weights)
     own = store.packed().by_slot(hidden, top_k_index - store.held.start, top_k_weights)
@@ -22,7 +25,7 @@ def run_experts(store: ExpertStore, hidden: Tensor, top_k_index: Tensor, top_k_w
 
 
 class StoredExperts(nn.Module):
-    """Takes the place of a transformers experts module. `shape` is [experts, hidden size, intermediate size]."""
+    """Replaces a transformers experts module in a sampler. `shape` is [experts, hidden size, intermediate size]."""
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class StoredExperts(nn.Module):
 
     @torch.no_grad()
     def load_bias(self, name: str, bias: Tensor) -> None:
-        """Takes one of `BIASES` for all experts, as transformers holds it."""
+        """Loads this rank's part of one of `BIASES`, given for all experts in transformers' layout."""
         held = self.nvfp4_store.held
         self.get_parameter(name).copy_(arrange_bias(bias[held.start : held.stop], name))
 

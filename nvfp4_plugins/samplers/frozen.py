@@ -1,4 +1,4 @@
-"""What a diagnosis needs of a sampler with frozen weights. Each adapter has one, in its `frozen` module."""
+"""The interface of a sampler with frozen weights, for `nvfp4 diagnose`. Each adapter's `frozen` module has one."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,21 +14,28 @@ Watcher = Callable[[int, Tensor, Tensor, Tensor, Tensor], None]
 
 
 class Sample(NamedTuple):
+    """A prompt and the response that was sampled for it, as token ids."""
+
     prompt: list[int]
     response: list[int]
     logprobs: list[float]
-    """Of the response's tokens, after the temperature."""
+    """The log-probability of each response token, after the temperature."""
 
 
 class FrozenSampler(Protocol):
+    """An engine that samples from a checkpoint, and exposes its expert layers for inspection."""
+
     spec: ExecutionSpec | None
-    """With its alignment resolved. None for the engine's own BF16."""
+    """The spec with its alignment resolved, or None if the engine runs its own BF16 model."""
 
     def generate(self, prompts: list[list[int]], tokens: int, temperature: float) -> list[Sample]:
         """Samples exactly `tokens` tokens for each prompt, on the engine's decode path."""
 
     def experts(self, layer: int) -> PackedExperts | None:
-        """The weights that it holds, if their layout is known. Under its own BF16 the engine runs other kernels."""
+        """Returns a layer's expert weights, or None if their layout is unknown.
+
+        Stock BF16 runs other kernels on them.
+        """
 
     def watching(self, watcher: Watcher) -> AbstractContextManager[None]:
-        """While this lasts, every token of a lone prompt passes the watcher, once and in order."""
+        """Returns a context in which every token of a single prompt reaches the watcher, once and in order."""

@@ -1,4 +1,4 @@
-"""Binds the decoder to a sampler's parameters and its engine's paged cache, with neighbouring steps fused."""
+"""Runs the strict decoder on a sampler's parameters and its engine's paged cache, with adjacent operations fused."""
 
 import contextlib
 import functools
@@ -16,12 +16,13 @@ from ..ranks import Ranks
 from .parameters import Parameters, own_heads
 
 PagedAttention = Callable[..., Tensor]
-"""An engine's call of `ops.paged_attention` on a layer's cache: (block, q, k, v, rotation) to this rank's heads.
+"""Calls `ops.paged_attention` on a layer's cache. It takes (block, q, k, v, rotation) and returns this rank's heads.
 
-For latent attention it calls `paged_latent_attention`, with (block, q, latent, up, rotation).
-A block with sinks adds this rank's as a last argument."""
+For latent attention it calls `paged_latent_attention`, and takes (block, q, latent, up, rotation). A block with
+attention sinks passes this rank's sinks as a last argument.
+"""
 Recurrence = Callable[[DeltaNet, Tensor, Tensor, Tensor, DeltaWeights], Tensor]
-"""An engine's call of `ops.delta_net` on a layer's cache: (block, x, a, b, weights) to this rank's heads."""
+"""Calls `ops.delta_net` on a layer's cache. It takes (block, x, a, b, weights) and returns this rank's heads."""
 
 
 class FusedDecoder(Decoder):
@@ -41,7 +42,7 @@ class FusedDecoder(Decoder):
         self.waves, self._attention, self._slots, self._recurrence = waves, attention, slots, recurrence
 
     def __call__(self, body: Body, embeddings: Tensor) -> Tensor:
-        """The last hidden states, after their norm."""
+        """Maps embeddings [tokens, width] to the last hidden states of the same shape, after the final norm."""
         stream = Stream(embeddings)
         for layer in body.layers:
             stream = self.layer(layer, stream)
@@ -109,14 +110,14 @@ class FusedDecoder(Decoder):
         return Stream(residual, branch if shared is None else fused.add_shared(branch, shared), block.branch_scale)
 
     def _may_fuse(self, block: Experts) -> bool:
-        """Not where ranks exchange the experts' outputs, nor where a diagnosis or a hook watches the module's calls."""
+        """Returns False if ranks exchange the experts' outputs, a hook watches them, or the spec has no kernels."""
         module = self._modules[block]
         watched = "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
         return self._ranks.size == 1 and not watched and not module.nvfp4_store.spec.reference_only
 
 
 def project(parameters: Parameters, ranks: Ranks, first: Linear, x: Tensor) -> Sequence[Tensor]:
-    """The outputs of `first` and of the linears that are stacked with it."""
+    """Runs `first` and the linears stacked with it as one matmul on x [tokens, inputs], and returns their outputs."""
     matmul = parameters.matmuls[first]
     y = ops.linear(x, matmul.weight, matmul.bias)
     if not matmul.gathered:
@@ -129,9 +130,10 @@ _second_stream = functools.cache(torch.cuda.Stream)
 
 @contextlib.contextmanager
 def _beside(device: torch.device | None) -> Iterator[contextlib.AbstractContextManager[object]]:
-    """Yields a context whose kernels may run beside the rest of this block's.
+    """Yields a context whose kernels run on a second stream, concurrently with the rest of the `with` block.
 
-    Only a CUDA graph gains from that: outside one, the CPU is slower than small kernels, and large ones fill the GPU.
+    It does so only during CUDA graph capture. Outside a graph, small kernels wait for the CPU and large ones fill the
+    GPU, so nothing would be gained.
     """
     if device is None or device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
         yield contextlib.nullcontext()

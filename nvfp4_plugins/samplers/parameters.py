@@ -1,6 +1,6 @@
-"""One rank's parameters of a description, in modules that have transformers' names and no forward of their own.
+"""One rank's parameters of a described model, in modules that have transformers' names and no forward of their own.
 
-Ranks split the outputs of each linear and all-gather them, so no sum crosses ranks and no bit depends on their number.
+Ranks split each linear's outputs and all-gather them. No sum crosses ranks, so the bits do not depend on their number.
 """
 
 from collections.abc import Sequence
@@ -29,18 +29,18 @@ from .experts import StoredExperts
 
 
 class Matmul(NamedTuple):
-    """Linears that read one input, as one matrix. Their parameters are views of it."""
+    """Linears that read the same input, stacked into one matrix. Their parameters are views of it."""
 
     weight: Tensor
     bias: Tensor | None
     widths: list[int]
     """How many of each linear's outputs this rank computes."""
     gathered: bool
-    """Whether the ranks then all-gather those."""
+    """Whether the ranks all-gather those outputs."""
 
 
 def own_heads(heads: int, ranks: Ranks) -> slice:
-    """The heads that this rank attends with. Where key heads are too few, several ranks hold each."""
+    """Returns the heads that this rank computes. With fewer heads than ranks, several ranks hold each head."""
     first = ranks.rank * heads // ranks.size
     return slice(first, first + max(1, heads // ranks.size))
 
@@ -50,13 +50,13 @@ def _parameter(tensor: Tensor) -> nn.Parameter:
 
 
 class Parameters:
-    """Allocates on torch's default device, and leaves the values unset."""
+    """Allocates the parameters on torch's default device, without initializing them."""
 
     def __init__(self, description: Description, spec: ExecutionSpec, ranks: Ranks, tied: bool) -> None:
         self.root, self._ranks = nn.Module(), ranks
         self.modules: dict[Block, Any] = {description: self.root}
         self.matmuls: dict[Linear, Matmul] = {}
-        """By the first of their linears."""
+        """The stacked matmuls, keyed by the first of their linears."""
 
         layers = description.body.layers
         layer_of = {block: index for index, layer in enumerate(layers) for _, block in layer.walk()}
@@ -71,7 +71,7 @@ class Parameters:
         for block, module in self.modules.items():
             if isinstance(block, Attention):
                 self._stack([block.q, block.k, block.v])
-                module.rows = own_heads(block.heads, ranks)  # of the sinks
+                module.rows = own_heads(block.heads, ranks)  # the rows of the sinks that this rank holds
             elif isinstance(block, LatentAttention):
                 self._stack([block.q_down or block.q, block.kv_down])
             elif isinstance(block, DeltaNet):
@@ -88,7 +88,7 @@ class Parameters:
         module: Any = nn.Module()
         if isinstance(block, Body):
             module.layers = nn.ModuleList()
-        # Such a norm holds its factor, 1 + weight.
+        # A zero-centred norm stores its factor, 1 + weight, in FP32.
         module.centred = centred = isinstance(block, Norm) and block.centred
         for name, size in {} if isinstance(block, Linear) else block.tensors().items():
             dtype = torch.float32 if centred or (isinstance(block, Router) and name == block.bias) else torch.bfloat16
@@ -112,11 +112,11 @@ class Parameters:
             self.modules[block.projections[0]].rows = channels
 
     def _stack(self, linears: Sequence[Linear]) -> None:
-        """Each module also gets `rows`, the part of the whole linear's outputs that it holds."""
+        """Stacks linears into one matmul. Each module also gets `rows`, the slice of the whole weight that it holds."""
         ranks, first = self._ranks, linears[0]
         gathered = ranks.size > 1 and all(not block.heads and block.outputs % ranks.size == 0 for block in linears)
         for block in linears:
-            # A share of outputs that divide is as that many heads of size 1.
+            # Outputs that are split evenly over the ranks are treated as heads of size 1.
             units = block.heads or (block.outputs if gathered else 1)
             own, size = own_heads(units, ranks), block.outputs // units
             self.modules[block].rows = slice(own.start * size, own.stop * size)

@@ -1,4 +1,4 @@
-"""What the sampler adapters share at start-up. A learner's driver reads this too, so it imports no engine."""
+"""The start-up checks that the sampler adapters share. A trainer's driver uses them too, so no engine is imported."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from ..spec import ExecutionSpec
 
 Rule = tuple[Kind, str, tuple[Any, ...], str]
 """A feature's kind, the argument, the values that leave the feature off, and the remedy."""
-# An allow-list of plugins has not hidden the method from an engine that runs it.
+# An engine may start with these. `hidden_method` is among them, as an engine that gets here has found our method.
 _TOLERATED = (
     "blocks_strict",
     "blocks_delta_net",
@@ -26,6 +26,7 @@ _TOLERATED = (
 
 
 def find_features(rules: Iterable[Rule], given: Mapping[str, Any], prefix: str) -> list[Feature]:
+    """Returns a feature for each rule whose argument is given with a value that switches it on."""
     return [
         Feature(kind, f"{prefix}{name}={given[name]}", remedy)
         for kind, name, harmless, remedy in rules
@@ -34,7 +35,7 @@ def find_features(rules: Iterable[Rule], given: Mapping[str, Any], prefix: str) 
 
 
 def cache_features(given: Mapping[str, Any], prefix: str) -> list[Feature]:
-    """Strict has an 8-bit cache of its own for an engine's 8-bit types, and nothing for the smaller ones."""
+    """Returns the feature for `kv_cache_dtype`. Strict alignment replaces 8-bit types, and supports no smaller one."""
     dtype = str(given.get("kv_cache_dtype") or "auto")
     setting = f"{prefix}kv_cache_dtype={dtype}"
     if "fp8" in dtype or dtype.startswith("int8"):
@@ -45,7 +46,7 @@ def cache_features(given: Mapping[str, Any], prefix: str) -> list[Feature]:
 
 
 def hidden_plugin(variable: str, environment: Mapping[str, str], patched: bool) -> Iterator[Feature]:
-    """An engine's allow-list of plugins hides our method, unless the patch has built it in."""
+    """Yields a feature if an engine's allow-list of plugins hides our method and no patch has built it in."""
     allowed = environment.get(variable)
     if allowed is not None and record.METHOD not in map(str.strip, allowed.split(",")) and not patched:
         yield Feature(
@@ -54,7 +55,10 @@ def hidden_plugin(variable: str, environment: Mapping[str, str], patched: bool) 
 
 
 def settle_spec(config: Any, features: Sequence[Feature], ranks: int) -> tuple[ExecutionSpec, str]:
-    """The spec that an engine of `ranks` ranks runs for a transformers config, and the line that announces it."""
+    """Returns the spec that an engine with `ranks` ranks runs for a transformers config, and a line to announce it.
+
+    Raises `SettingError` if the model, the number of ranks or a feature is unsupported.
+    """
     check_unquantized(config)
     check_heads(config, ranks)
     for feature in features:
@@ -71,7 +75,7 @@ def settle_spec(config: Any, features: Sequence[Feature], ranks: int) -> tuple[E
 
 
 def restore_rope(config: Any, original: Any) -> bool:
-    """Puts back what an override of the RoPE scaling dropped from the checkpoint's config. Returns whether it had to.
+    """Restores the RoPE entries that an override dropped from the checkpoint's config. Returns whether it had to.
 
     An engine's override replaces all of `rope_parameters`, whereas `rope_scaling` in config.json keeps these entries.
     """
@@ -89,7 +93,10 @@ def restore_rope(config: Any, original: Any) -> bool:
 
 
 def accept_layer(prefix: str, activation: str, foreign: Mapping[str, bool]) -> int:
-    """The decoder layer of an engine's expert module. `foreign` has what the module may do that ours does not."""
+    """Returns the layer index of an engine's expert module, or raises `SettingError` if our experts cannot run it.
+
+    `foreign` maps a description of each unsupported behaviour to whether the module has it.
+    """
     index = layer_index(prefix)
     reasons = {"is outside the decoder layers": index is None, f"uses {activation}, not SiLU": activation != "silu"}
     for reason, holds in {**reasons, **foreign}.items():

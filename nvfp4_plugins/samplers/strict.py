@@ -22,22 +22,25 @@ from .parameters import Parameters
 
 
 class StrictModel(nn.Module):
+    """The base of both engines' strict models. Raises `SettingError` if the config or the ranks rule strict out."""
+
     def __init__(self, config: Any, spec: ExecutionSpec, ranks: Ranks) -> None:
         super().__init__()
         check_heads(config, ranks.size)
         twin = skeleton(transformers_config(record.as_trained(config)))
         self.config, self.description, self._ranks = config, describe(twin.config), ranks
-        # So the manifest, which also serves families without a description, lists exactly the described tensors.
+        # The manifest is built from the transformers model, so that must have exactly the described tensors.
         if differences := obstacles.in_model(self.description, twin):
             raise SettingError(f"alignment=strict cannot be met, as {differences[0]}: use alignment=experts")
         self.manifest = Manifest(twin, spec)
         self._held = Parameters(self.description, spec, ranks, tied=bool(self.manifest.tied))
         self.model = self._held.root
-        # A buffer, so that engines restore it after sleep, and of integers, so that no loader fills or casts it.
+        # This is a buffer so that engines restore it after sleep, and int32 so that no loader fills or casts it.
         frequencies = torch.tensor(self.description.body.rope.frequencies, dtype=torch.float32)
         self.register_buffer("frequency_bits", frequencies.view(torch.int32), persistent=False)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        """Returns the BF16 embeddings [tokens, width] of ids [tokens], before any embedding scale."""
         return nn.functional.embedding(input_ids, self._held.modules[self.description.body.embedding].weight)
 
     def decode(
@@ -48,17 +51,21 @@ class StrictModel(nn.Module):
         slots: Tensor | None = None,
         recurrence: Recurrence | None = None,
     ) -> Tensor:
-        """The last hidden states of a flat batch. `slots` are the tokens' places in the cache, or -1 for padding."""
+        """Maps a flat batch's embeddings [tokens, width] and positions [tokens] to its last hidden states.
+
+        `slots` are the tokens' places in the cache, or -1 for padding.
+        """
         body = self.description.body
         waves = forward.waves(positions, self.get_buffer("frequency_bits").view(torch.float32), body.rope.scale)
         decoder = FusedDecoder(self._held, self._ranks, waves, attention, slots, recurrence or self.recur)
         return decoder(body, forward.scaled(embeddings.bfloat16().contiguous(), body.embedding.scale))
 
     def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights) -> Tensor:
-        """An engine with a cache for delta nets overrides this with its call of `ops.delta_net`, or passes that."""
+        """Runs a delta net on the engine's cache. An engine overrides this, or passes `recurrence` to `decode`."""
         raise SettingError("this engine has no cache for a strict delta net: use alignment=experts")
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        """Maps hidden states [tokens, width] to logits [tokens, vocabulary], which are whole on every rank."""
         (logits,) = project(self._held, self._ranks, self.description.head, hidden_states)
         return forward.divided(logits, self.description.logits_divisor)
 

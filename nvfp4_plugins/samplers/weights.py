@@ -22,16 +22,21 @@ LoadDense = Callable[[Tensors], set[str]]
 
 
 def expert_stores(model: Any) -> list[ExpertStore]:
+    """Returns the store of each of the model's expert layers."""
     return [module.nvfp4_store for module in model.modules() if hasattr(module, "nvfp4_store")]
 
 
 def dense_parameters(model: Any) -> dict[str, Tensor]:
+    """Returns the model's parameters by name, except those that the expert stores hold."""
     packed = {id(tensor) for store in expert_stores(model) for tensor in store.parts().values()}
     return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in packed}
 
 
 def engine_manifest(config: Any) -> Manifest:
-    """The manifest for an engine's config, which may be of a class that transformers builds no model from."""
+    """Builds the manifest for an engine's config, which may be of a class that transformers cannot build from.
+
+    Raises `SettingError` if transformers does not know the model type.
+    """
     settings = transformers_config(record.as_trained(config)).to_dict()
     spec = record.read_record(getattr(config, record.KEY))
     drop_remote_code(settings)
@@ -41,7 +46,7 @@ def engine_manifest(config: Any) -> Manifest:
 
 
 def _adapted(model: Any, manifest: Manifest, load: LoadDense) -> LoadDense:
-    """Evens out how engines treat a parameter with two names."""
+    """Wraps an engine's loader, so that a tied parameter is loaded and reported alike in every engine."""
     by_id = {id(parameter): name for name, parameter in model.named_parameters()}
     first = {name: by_id[id(parameter)] for name, parameter in model.named_parameters(remove_duplicate=False)}
     # Some of SGLang's models keep a head of their own, whatever the config says.
@@ -55,7 +60,10 @@ def _adapted(model: Any, manifest: Manifest, load: LoadDense) -> LoadDense:
 
 
 def connect(model: Any, ranks: Ranks, load_dense: LoadDense | None) -> Updates:
-    """`load_dense` is the loader of the engine's own models. It returns the parameters that it wrote."""
+    """Builds the receiver for an engine's model. Raises `SettingError` if the model has no expert layer.
+
+    `load_dense` is the loader of the engine's own models, and returns the names of the parameters that it wrote.
+    """
     if not (stores := expert_stores(model)):
         raise SettingError(f"the engine's {type(model).__name__} has no expert layer that {record.METHOD} can quantize")
     if isinstance(model, StrictModel):

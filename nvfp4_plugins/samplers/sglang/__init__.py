@@ -9,9 +9,9 @@ from .. import CPU_SWITCH
 
 @functools.cache
 def register() -> None:
-    """Adds our quantization method. An engine that does not ask for it runs as before.
+    """Registers our quantization method. An engine that does not ask for it runs as before.
 
-    SGLang logs a plugin's error and carries on, so ours is raised again if the method is asked for.
+    SGLang only logs a plugin's error and carries on, so ours is raised again if the method is asked for.
     """
     from ...seams import require_seams
     from . import seams

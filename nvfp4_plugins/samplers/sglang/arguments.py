@@ -1,4 +1,4 @@
-"""What SGLang's server arguments mean for us. A learner's driver reads this too, so it imports no SGLang."""
+"""Finds the features in SGLang's server arguments. A trainer's driver uses this too, so it does not import SGLang."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -51,10 +51,11 @@ RULES: list[Rule] = [
 
 
 def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> list[Feature]:
+    """Returns the features that SGLang's arguments and environment switch on. `prefix` is used in messages."""
     given = {name.replace("-", "_"): value for name, value in arguments.items()}
     features = find_features(RULES, given, prefix) + cache_features(given, prefix)
     if environment.get(raw := "SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true", "yes", "y"):
         features.append(Feature("modified_distribution", f"{raw}={environment[raw]}", "unset it"))
-    # To SGLang an empty list allows everything.
+    # SGLang treats an empty allow-list as allowing every plugin.
     allowed = {name: value for name, value in environment.items() if value}
     return [*features, *hidden_plugin("SGLANG_PLUGINS", allowed, is_applied("sglang"))]

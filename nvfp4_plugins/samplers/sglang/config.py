@@ -1,4 +1,4 @@
-"""Our quantization method as SGLang's registries see it, and the server arguments that it pins or refuses."""
+"""Registers our quantization method with SGLang, and sets or refuses the server arguments that it depends on."""
 
 import copy
 import json
@@ -25,6 +25,8 @@ _DEFAULT_WINDOW_RATIOS = (0.8, None)  # of SGLang 0.5 and 1.0
 
 
 class Nvfp4Config(QuantizationConfig):
+    """SGLang's config class for our method. It holds nothing, as the spec travels in the model's config."""
+
     def get_name(self) -> str:
         return record.METHOD
 
@@ -53,6 +55,7 @@ class Nvfp4Config(QuantizationConfig):
 
 
 def register() -> None:
+    """Registers the method and its attention backend, and wraps SGLang's argument handling. Call it once."""
     from . import scheduler
 
     scheduler.attach()
@@ -67,12 +70,12 @@ def register() -> None:
 
     add_attention_backend_choices([record.METHOD])
     add_quantization_method_choices([record.METHOD])
-    # Last, so that no engine runs the method without its checks.
+    # This comes last, so that no engine runs the method without its checks.
     QUANTIZATION_METHODS[record.METHOD] = Nvfp4Config
 
 
 def _holds_export(folder: str) -> bool:
-    """SGLang itself reads the method from the config only after its arguments are settled."""
+    """Returns whether the folder is an export. SGLang would find out only after it has resolved its arguments."""
     try:
         return record.is_mark(json.loads(Path(folder, "config.json").read_bytes()).get("quantization_config"))
     except (OSError, ValueError):  # a hub name, or a fault that SGLang reports
@@ -80,7 +83,7 @@ def _holds_export(folder: str) -> bool:
 
 
 def _overridden_config(arguments: Any, overrides: dict[str, Any]) -> Any:
-    """The model's config. Completes `overrides` where SGLang would replace a nested entry with a part of it."""
+    """Returns the overridden config. Completes `overrides` in place where SGLang would lose part of a nested entry."""
     from ...models.layout import WHOLE_CONFIG, config_class
     from ..settings import restore_rope
 
@@ -114,10 +117,10 @@ def _configure(arguments: Any) -> None:
     spec, line = settle_spec(record.as_trained(config), engine_features(given, os.environ), arguments.tp_size)
     if spec.reference_only and not arguments.disable_cuda_graph:
         raise SettingError(f"{spec.reference_only[0]} has no kernels for CUDA graphs: pass --disable-cuda-graph")
-    logger.warning(line)  # SGLang has not set its logging up yet
+    logger.warning(line)  # a warning, as SGLang has not set its logging up yet
 
     overrides[record.KEY] = record.make_record(spec)
-    # Our ranks hold whole experts in any case, and they need the global ids.
+    # Our ranks hold whole experts in any case, and they need global expert ids.
     arguments.ep_size = 1
     arguments.dtype, arguments.moe_runner_backend = "bfloat16", "triton"
     arguments.disable_shared_experts_fusion = True
@@ -132,7 +135,7 @@ def _configure(arguments: Any) -> None:
         if arguments.swa_full_tokens_ratio not in _DEFAULT_WINDOW_RATIOS:
             logger.warning("nvfp4: swa_full_tokens_ratio has no effect, as strict keeps every key in every layer")
         if has_delta_nets(config):
-            # With pages of 64 tokens, SGLang's prefix cache takes states that only its own kernels write.
+            # With pages of 64 tokens, SGLang's prefix cache needs states that only its own kernels write.
             logger.warning("nvfp4: strict delta nets run text only, and without SGLang's radix cache")
             arguments.disable_radix_cache, arguments.enable_multimodal = True, False
             refuse_images()

@@ -1,4 +1,4 @@
-"""A strict delta net's pages in SGLang's pool of states, which SGLang allocates and gives to requests."""
+"""Keeps a strict delta net's state in SGLang's Mamba state pool, which SGLang allocates and assigns to requests."""
 
 import dataclasses
 import functools
@@ -17,7 +17,10 @@ from . import seams
 
 
 def use_pages(config: Any, body: Body, ranks: int) -> None:
-    """Makes this process's pool hold one BF16 page in the place of each recurrent state. `config` is the text's."""
+    """Makes this process's pool hold one BF16 page in place of each recurrent state. `config` is the text config.
+
+    Raises `SettingError` if SGLang has no state pool for the model.
+    """
     if not hasattr(kind := type(config), "mamba2_cache_params"):
         raise SettingError(f"this SGLang has no pool of states for {config.model_type}: use vLLM")
     # SGLang derives these from `full_attention_interval`, which a checkpoint that transformers saved may lack.
@@ -27,7 +30,7 @@ def use_pages(config: Any, body: Body, ranks: int) -> None:
     shape = dataclasses.replace(stock.shape, temporal=(1, 1, body.mixers(DeltaNet)[0].page_size(ranks)))
     dtype = dataclasses.replace(stock.dtype, temporal=torch.bfloat16)
     kind.mamba2_cache_params = dataclasses.replace(stock, shape=shape, dtype=dtype)
-    # SGLang would put the backend of its own delta net around ours.
+    # SGLang would otherwise wrap our attention backend in the one for its own delta net.
     wraps(pkgutil.resolve_name(seams.names().backend_setup), "attn_backend_wrapper")(_unwrapped)
 
 
@@ -37,7 +40,7 @@ def _unwrapped(wrap: Any, runner: Any, backend: Any) -> Any:
 
 @functools.cache
 def refuse_images() -> None:
-    """Without its processor, SGLang would drop a request's images and answer from the text."""
+    """Makes a strict engine refuse requests with media. SGLang would drop the images and answer from the text."""
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
     @wraps(TokenizerManager, "_tokenize_one_request")
@@ -48,11 +51,12 @@ def refuse_images() -> None:
 
 
 def state_slots(requests: Any, batch: Any) -> Tensor:
-    """int32 [sequences]: each one's page in the pool of `requests`, or -1 for a CUDA graph's padding."""
+    """Returns each sequence's page in the pool of `requests`, as int32 [sequences], with -1 for graph padding."""
     slots = requests.get_mamba_indices(batch.req_pool_indices).int()
     # Padding may name a live request, but it writes its keys to the reserved slot 0.
     return torch.where(batch.out_cache_loc > 0, slots, -1) if batch.forward_mode.is_decode() else slots
 
 
 def layer_cache(requests: Any, layer: int, slots: Tensor) -> DeltaCache:
+    """Returns a layer's pages in the pool of `requests`, with the `slots` from `state_slots`."""
     return DeltaCache(requests.mamba_pool.mamba2_layer_cache(requests.mamba_map[layer]).temporal[:, 0, 0], slots)

@@ -22,6 +22,8 @@ from . import seams
 
 
 class Sampler:
+    """A `FrozenSampler` on SGLang, on one GPU or on the CPU."""
+
     def __init__(
         self, path: str, spec: ExecutionSpec | None, longest: int, seed: int, arguments: Mapping[str, Any]
     ) -> None:
@@ -48,12 +50,15 @@ class Sampler:
         from .probe import Engine
 
         self._engine = Engine(model_path=path, **settings | dict(arguments))
-        # A process that has started others waits for them when it ends.
+        # A process waits for its children when it exits, so the engine must be shut down first.
         multiprocessing.util.Finalize(None, self._engine.shutdown, exitpriority=0)
         self.spec = spec and self._ask("spec")
 
     def _ask(self, question: str, **arguments: Any) -> Any:
-        """SGLang's calls into its scheduler return nothing, so the answer comes as a file."""
+        """Calls a method of the probe in the scheduler.
+
+        SGLang's RPCs return no value, so the answer comes in a file.
+        """
         with tempfile.TemporaryDirectory() as folder:
             path = str(Path(folder, "answer"))
             self._engine.collective_rpc("nvfp4_answer", question=question, path=path, **arguments)
@@ -72,7 +77,7 @@ class Sampler:
 
     @contextlib.contextmanager
     def watching(self, watcher: Watcher) -> Iterator[None]:
-        # A cached prefix would not be computed again, and SGLang declines to flush while a request winds down.
+        # A cached prefix would not reach the watcher. SGLang declines to flush while a request ends, so we retry.
         for _ in range(200):
             if self._engine.flush_cache().success:
                 break

@@ -19,6 +19,7 @@ from .runner import get_runner
 
 
 def choose_method(layer: nn.Module, prefix: str) -> Any:
+    """Returns the quantization method for one of SGLang's layers. Raises `SettingError` for unsupported experts."""
     if not isinstance(layer, FusedMoE):
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
     moe, config = layer.moe_runner_config, get_runner().model_config.hf_config
@@ -34,6 +35,8 @@ def choose_method(layer: nn.Module, prefix: str) -> Any:
 
 
 class Nvfp4MoEMethod(ExpertsMethod, FusedMoEMethodBase):
+    """Runs the routed experts of SGLang's `FusedMoE` from an `ExpertStore`."""
+
     def create_weights(
         self, layer: Any, num_experts: int, hidden_size: int, intermediate_size_per_partition: int, **unused: Any
     ) -> None:

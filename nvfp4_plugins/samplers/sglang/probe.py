@@ -59,7 +59,7 @@ class _Probe:
             self._patches.enter_context(mock.patch.object(module, "forward", watched))
 
     def _watch(self, index: int, forward: Any, hidden: Tensor, *routes: Any) -> Tensor:
-        """Stock kernels may overwrite their input, and stock models the output."""
+        """Runs the experts and records copies of the tensors, as stock kernels and models may overwrite them."""
         ids, weights = routes if len(routes) == 2 else (routes[0].topk_ids, routes[0].topk_weights)
         inputs = [tensor.to("cpu", copy=True) for tensor in (hidden, ids, weights)]
         output = forward(hidden, *routes)
@@ -75,12 +75,12 @@ _probe_of = functools.cache(_Probe)
 
 
 def _answer(scheduler: Any, request: Any) -> Any:
-    """Takes the place of SGLang's handler, as nobody else calls into this engine."""
+    """Replaces SGLang's RPC handler, which nothing else uses in this engine, and saves the answer to a file."""
     arguments = dict(request.parameters)
     question, path = arguments.pop("question"), arguments.pop("path")
     try:
         torch.save(getattr(_probe_of(scheduler), question)(**arguments), path)
-    except Exception as error:  # which would end the scheduler
+    except Exception as error:  # an uncaught error would end the scheduler
         return RpcReqOutput(success=False, message=str(error))
     return RpcReqOutput(success=True, message="")
 
@@ -91,4 +91,6 @@ def _run_scheduler(*arguments: Any, **keywords: Any) -> None:
 
 
 class Engine(engine.Engine):
+    """An SGLang engine whose scheduler process runs the probe."""
+
     run_scheduler_process_func = staticmethod(_run_scheduler)

@@ -1,4 +1,4 @@
-"""The model runner of a scheduler's process, which SGLang does not pass to the model that it builds."""
+"""Keeps the model runner of a scheduler's process, as SGLang does not pass it to the model that it builds."""
 
 from typing import Any
 
@@ -6,9 +6,11 @@ _runner: Any = None
 
 
 def set_runner(runner: Any) -> None:
+    """Records this process's model runner, before it builds the model."""
     global _runner
     _runner = runner
 
 
 def get_runner() -> Any:
+    """Returns this process's model runner, or None before `set_runner`."""
     return _runner

@@ -1,4 +1,4 @@
-"""SGLang's sampler under strict alignment: it draws the tokens, from our truncation, and we score them."""
+"""Sampling under strict alignment: SGLang draws the tokens, and the truncation and log-probabilities are ours."""
 
 import copy
 from typing import Any
@@ -14,7 +14,7 @@ _SETTINGS = ("top_k", "top_p", "min_p")
 
 
 def _in_use(sampling: Any) -> list[bool]:
-    """For each setting, whether a request needs it. SGLang 1.0 has moved these flags into `facts`."""
+    """Returns whether any request needs each of `_SETTINGS`. SGLang 1.0 keeps these flags in `facts`."""
     if facts := getattr(sampling, "facts", None):
         return [not facts.all_greedy and getattr(facts, f"need_{name}") for name in _SETTINGS]
     return [not sampling.is_all_greedy and getattr(sampling, f"need_{name}_sampling") for name in _SETTINGS]
@@ -33,7 +33,10 @@ def _untruncated(sampling: Any) -> Any:
 def sample_strictly(
     forward: Any, sampler: Any, output: Any, sampling: Any, wanted: bool, *rest: Any, **more: Any
 ) -> Tensor:
-    """Wraps `Sampler.forward`, which overwrites the logits."""
+    """Wraps `Sampler.forward`. Returns the tokens, [requests], and puts strict log-probabilities into `output`.
+
+    The log-softmax is computed first, because SGLang's forward overwrites the logits.
+    """
     logits, unscaled = output.next_token_logits, sampler_module.SGLANG_RETURN_ORIGINAL_LOGPROB
     in_use = _in_use(sampling)
     if unscaled or not any(in_use):

@@ -1,4 +1,4 @@
-"""What changes in a scheduler's process, which holds one rank of one model. Other methods than ours pass through."""
+"""Patches a scheduler's process, which holds one rank of one model. Other quantization methods are not affected."""
 
 import functools
 import pkgutil
@@ -27,7 +27,7 @@ _updates: "Updates | None" = None
 
 
 def _start(start: Any, own: Any, server_args: Any, *arguments: Any, **keywords: Any) -> None:
-    """The model is registered only now, as SGLang's registry imports every model that it has."""
+    """Registers the strict model as a scheduler starts, and no earlier, as the registry imports all SGLang's models."""
     if server_args.quantization == record.METHOD:
         from sglang.srt.models.registry import ModelRegistry
 
@@ -39,12 +39,12 @@ def _start(start: Any, own: Any, server_args: Any, *arguments: Any, **keywords: 
 
 
 def _pad_config(pad: Any, model_config: Any, *arguments: Any) -> Any:
-    """On a CPU, SGLang pads head counts and widths for its own kernels. Our weights keep the learner's shapes."""
+    """Skips the padding of head counts and widths for SGLang's CPU kernels, as we keep the learner's shapes."""
     return model_config if model_config.quantization == record.METHOD else pad(model_config, *arguments)
 
 
 def _build_model(build: Any, model_config: Any, *arguments: Any, **keywords: Any) -> Any:
-    """SGLang builds a model and loads its weights in one call, so the receiver goes in between."""
+    """Attaches the receiver to the new model, before SGLang loads its weights in the same call."""
     global _updates
     model = build(model_config, *arguments, **keywords)
     if model_config.quantization == record.METHOD:
@@ -94,7 +94,7 @@ def _update_from_disk(update: Any, *arguments: Any, **keywords: Any) -> tuple[bo
 def _answering(update: Any, *arguments: Any, **keywords: Any) -> tuple[bool, str]:
     try:
         return update(*arguments, **keywords)
-    except SyncError as error:  # which would end the scheduler
+    except SyncError as error:  # an uncaught error would end the scheduler
         return False, str(error)
 
 
@@ -112,7 +112,7 @@ def _end_update(end: Any, updater: Any, **keywords: Any) -> str | None:
 
 
 def _admit(admit: Any, own: Any, request: Any, *arguments: Any, **keywords: Any) -> None:
-    """No call marks the end of an update in SGLang 0.5, so the next request does."""
+    """Finishes a pending update, and aborts the request if that fails. SGLang 0.5 has no call that ends an update."""
     if problem := _problem():
         request.set_finish_with_abort(f"the last weight update failed: {problem}")
     admit(own, request, *arguments, **keywords)
@@ -123,6 +123,7 @@ def _get_weights(get: Any, worker: Any, request: Any) -> Any:
 
 
 def attach() -> None:
+    """Wraps SGLang's model loading, weight updates and admission of requests. Call it once per process."""
     wraps(Scheduler, "__init__")(_start)
     wraps(model_runner.ModelRunner, "load_model")(_load_model)
     wraps(model_runner, "adjust_config_with_unaligned_cpu_tp")(_pad_config)

@@ -1,4 +1,4 @@
-"""Every place where the adapter attaches to SGLang."""
+"""The patch points in SGLang: the names that the adapter wraps, subclasses or relies on."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ _BASES = (
 )
 # SGLang's own hooks are not used, as it carries on when one cannot be applied.
 _WRAPPED = (
-    # Only to raise the cause, if the plugin cannot attach.
+    # Wrapped only if the plugin cannot attach, to raise the cause.
     "sglang.srt.configs.model_config:ModelConfig._verify_quantization",
     "sglang.srt.managers.scheduler:Scheduler.__init__",
     "sglang.srt.managers.scheduler:Scheduler._add_request_to_queue",
@@ -44,10 +44,10 @@ _WRAPPED = (
 
 
 class Names(NamedTuple):
-    """What SGLang 1.0 has renamed."""
+    """The names that differ between SGLang 0.5 and 1.0."""
 
     resolve: str
-    """The method of `ServerArgs` that settles them."""
+    """The method of `ServerArgs` that resolves the arguments."""
     no_prefill_graphs: str
     updater: str
     """The class that loads updates."""
@@ -57,6 +57,7 @@ class Names(NamedTuple):
 
 
 def names() -> Names:
+    """Returns the names for the installed release."""
     updates = "update_weights_from_tensor", "update_weights_from_disk"
     if (installed_release("sglang") or "").startswith("0."):
         return Names("__post_init__", "disable_piecewise_cuda_graph", _RUNNER, updates, _RUNNER.partition(":")[0])
@@ -66,6 +67,7 @@ def names() -> Names:
 
 
 def every() -> tuple[str, ...]:
+    """Returns all patch points for the installed release, each as `module:attribute`."""
     own = names()
     renamed = (
         f"sglang.srt.server_args:ServerArgs.{own.resolve}",

@@ -25,7 +25,7 @@ from .runner import get_runner
 
 
 class Backend(AttentionBackend):
-    """It prepares nothing: the model finds its pages itself, inside the CUDA graph."""
+    """An attention backend that prepares no metadata, as the model finds its pages itself, inside the CUDA graph."""
 
     def _nothing(self, *arguments: Any, **keywords: Any) -> None:
         pass
@@ -57,6 +57,8 @@ def _sequences(batch: Any, slots_by_request: Tensor, page: int) -> Sequences:
 
 
 class StrictForCausalLM(StrictModel):
+    """The model class that SGLang loads under strict alignment."""
+
     def __init__(self, config: Any, quant_config: Any) -> None:
         super().__init__(config, record.read_record(getattr(config, record.KEY)), Ranks(get_tp_group()))
         self.logits_processor = _Logits(config.get_text_config(), skip_all_gather=True)
@@ -67,7 +69,7 @@ class StrictForCausalLM(StrictModel):
         self.stored_head_size = stored_head_size(self._head_size) if self._has_codes else self._head_size
 
     def shape_cache(self, runner: Any) -> None:
-        """SGLang sizes and allocates its pool by these, after it has loaded the model."""
+        """Sets the cache's dimensions in SGLang's config. Call it after loading, before SGLang allocates its pool."""
         config, block = runner.model_config, self._attention
         config.head_dim = config.v_head_dim = self.stored_head_size
         if isinstance(block, LatentAttention):
@@ -77,7 +79,7 @@ class StrictForCausalLM(StrictModel):
             use_pages(config.hf_config.get_text_config(), self.description.body, self._ranks.size)
 
     def _pages(self, buffers: tuple[Tensor, Tensor], page: int) -> KvCache:
-        """Each of SGLang's buffers is [slots, heads, stored head size]."""
+        """Views SGLang's key and value buffers, each [slots, heads, stored head size], as a paged cache."""
         if not self._has_codes:
             return KvCache(*(buffer.unflatten(0, (-1, page)) for buffer in buffers))
         (keys, key_scales), (values, value_scales) = (
@@ -88,6 +90,7 @@ class StrictForCausalLM(StrictModel):
 
     @torch.no_grad()
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
+        """Runs a flat batch of ids and positions, both [tokens], and returns SGLang's `LogitsProcessorOutput`."""
         runner = get_runner()
         sequences = _sequences(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
         slots = forward_batch.out_cache_loc

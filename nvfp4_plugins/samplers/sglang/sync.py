@@ -1,4 +1,4 @@
-"""Connects an SGLang model to the weight sync. SGLang's loaders drop what they do not know, and report nothing."""
+"""Connects an SGLang model to the weight sync. SGLang's loaders silently drop unknown names, so writes are tracked."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from ..weights import connect, dense_parameters
 
 
 class _Writes(TorchDispatchMode):
-    """Notes the memory that is written to. Loaders go through `.data`, which version counters miss."""
+    """Records which storages are written to. Loaders write through `.data`, which version counters miss."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ def _reporting(model: Any) -> Callable[[Tensors], set[str]]:
 
 
 def take_over_updates(model: Any) -> Updates:
-    """SGLang's first load and all its update endpoints end in the model's `load_weights`."""
+    """Replaces the model's `load_weights`, which SGLang's first load and all its update endpoints call."""
     updates = connect(model, Ranks(get_tp_group()), _reporting(model) if hasattr(model, "load_weights") else None)
     model.load_weights = updates.load
     return updates

@@ -24,6 +24,8 @@ _BATCH = 64
 
 
 class Sampler:
+    """A `FrozenSampler` on a transformers model, which needs no inference engine."""
+
     def __init__(
         self, path: str, spec: ExecutionSpec | None, longest: int, seed: int, arguments: Mapping[str, Any]
     ) -> None:

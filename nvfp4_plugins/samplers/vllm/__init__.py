@@ -6,7 +6,7 @@ from .. import CPU_SWITCH
 
 
 def register() -> None:
-    """Adds our quantization method. An engine that does not ask for it runs as before."""
+    """Registers our quantization method. An engine that does not ask for it runs as before."""
     from ...seams import missing_seams
     from .seams import REGISTRATION
 
@@ -18,4 +18,5 @@ def register() -> None:
 
 
 def cpu_platform() -> str | None:
+    """Returns the path of our CPU platform class if `CPU_SWITCH` is set, and otherwise None."""
     return "nvfp4_plugins.standins.vllm_platform.Platform" if os.environ.get(CPU_SWITCH) == "1" else None

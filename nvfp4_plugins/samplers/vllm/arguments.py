@@ -1,4 +1,4 @@
-"""What vLLM's engine arguments mean for us. A learner's driver reads this too, so it imports no vLLM."""
+"""Finds the features in vLLM's engine arguments. A trainer's driver uses this too, so it does not import vLLM."""
 
 import json
 from collections.abc import Mapping
@@ -41,6 +41,7 @@ def _speculation(given: Any, prefix: str) -> list[Feature]:
 
 
 def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> list[Feature]:
+    """Returns the features that vLLM's arguments and environment switch on. `prefix` is used in messages."""
     given = {name.replace("-", "_"): value for name, value in arguments.items()}
     compilation = given.get("compilation_config") or {}
     compilation = json.loads(compilation) if isinstance(compilation, str) else compilation

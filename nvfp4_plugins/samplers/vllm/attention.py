@@ -22,11 +22,15 @@ from ...sequences import KEY_TILE, Sequences
 
 
 class Batch(NamedTuple):
+    """The attention metadata of one step. `slots` [tokens] has each token's place in the cache."""
+
     sequences: Sequences
     slots: Tensor
 
 
 class Builder(AttentionMetadataBuilder):
+    """Builds a `Batch` from vLLM's common attention metadata, without copying its tensors."""
+
     # vLLM updates the tensors below in place, so a captured graph sees each step's values.
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
@@ -36,13 +40,15 @@ class Builder(AttentionMetadataBuilder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
         step, longest = common_attn_metadata, self.vllm_config.model_config.max_model_len
         if step.max_query_len > longest:
-            # vLLM captures a graph with made-up sequences as long as the whole batch, which overrun its block table.
+            # vLLM captures graphs with dummy sequences as long as the whole batch, which overrun its block table.
             step.seq_lens.clamp_(max=longest)
         sequences = Sequences(step.query_start_loc, step.seq_lens, step.block_table_tensor, step.max_query_len)
         return Batch(sequences, step.slot_mapping[: step.num_actual_tokens])
 
 
 class Implementation(AttentionImpl):
+    """Strict attention over a BF16 cache. Raises `SettingError` for ALiBi or a soft cap."""
+
     rotation: Any = None
     sinks: Tensor | None = None
     """The strict model sets these two before each call, as vLLM's attention layer passes no further arguments on."""
@@ -75,6 +81,7 @@ class Implementation(AttentionImpl):
         output: Tensor,
         **rest: Any,
     ) -> Tensor:
+        """Caches k and v, and writes the attention of q into `output`. All four are [tokens, heads, head size]."""
         if batch is None:  # vLLM is measuring memory
             return output.zero_()
         pages = self.pages(cache)
@@ -94,11 +101,14 @@ class Implementation(AttentionImpl):
         return output
 
     def pages(self, cache: Tensor) -> KvCache:
+        """Views one layer's cache tensor as a `KvCache`."""
         # From 0.29 the engine lays the cache out itself, as [pages, heads, page size, key and value].
         return KvCache(*cache.unbind(1) if cache.dim() == 5 else cache.transpose(1, 2).chunk(2, -1))
 
 
 class Int8Implementation(Implementation):
+    """Strict attention over an INT8 cache, whose codes and scales share the bytes of vLLM's BF16 pages."""
+
     def pages(self, cache: Tensor) -> KvCache:
         if cache.dim() == 5:
             stored = cache.transpose(2, 3).view(len(cache), 2, cache.shape[3], -1)
@@ -109,6 +119,8 @@ class Int8Implementation(Implementation):
 
 
 class LatentImplementation(Implementation):
+    """Strict multi-head latent attention (MLA) over a cache of latents."""
+
     def forward(
         self,
         layer: Any,
@@ -120,7 +132,7 @@ class LatentImplementation(Implementation):
         output: Tensor,
         **rest: Any,
     ) -> Tensor:
-        """`k` is the latent, and `v` the weight that expands it."""
+        """As the base class's, except that `k` is the latent and `v` is the weight that expands it."""
         if batch is None:
             return output.zero_()
         pages = cache.view(len(cache), -1, k.shape[1])
@@ -129,6 +141,8 @@ class LatentImplementation(Implementation):
 
 
 class Backend(AttentionBackend):
+    """The attention backend for a BF16 cache."""
+
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16]
 
     @staticmethod
@@ -155,14 +169,14 @@ class Backend(AttentionBackend):
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
-        """One head's keys of a block lie together."""
+        """Orders the cache's memory so that one head's keys in a block are contiguous."""
         if include_num_layers_dimension:
             raise NotImplementedError  # vLLM then keeps one cache per layer
         return 0, 1, 3, 2, 4
 
 
 class LatentBackend(Backend):
-    """To vLLM, a token's latent is one head's key and value, each of half its size."""
+    """The backend for latent attention. vLLM sees a token's latent as one head's key and value, each half its size."""
 
     @staticmethod
     def get_impl_cls() -> type[Implementation]:
@@ -170,13 +184,15 @@ class LatentBackend(Backend):
 
 
 class Int8Backend(Backend):
+    """The attention backend for an INT8 cache."""
+
     @staticmethod
     def get_impl_cls() -> type[Implementation]:
         return Int8Implementation
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
-        """vLLM sizes its pages by this, and so the number of tokens that its memory holds."""
+        """Shrinks vLLM's cache spec to the size of an INT8 page, from which vLLM computes how many tokens fit."""
         size = stored_head_size(spec.head_size)
         if hasattr(spec, "state_content_bytes"):
             return dataclasses.replace(spec, state_content_bytes=2 * size * spec.dtype.itemsize)
@@ -184,7 +200,7 @@ class Int8Backend(Backend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        """From 0.29. One head's part of a page must be contiguous."""
+        """Returns the layouts in which one head's part of a page is contiguous. vLLM asks from 0.29 on."""
         from vllm.v1.kv_cache_layout import KVCacheLayout
 
         return KVCacheLayout.LBHNC, KVCacheLayout.BLHNC

@@ -1,4 +1,4 @@
-"""Our quantization method as vLLM's config sees it, and the settings that it pins or refuses."""
+"""Registers our quantization method with vLLM, and sets or refuses the settings that it depends on."""
 
 import dataclasses
 import functools
@@ -22,6 +22,8 @@ logger = init_logger("vllm.nvfp4_plugins")
 
 
 class Nvfp4Config(QuantizationConfig):
+    """vLLM's config class for our method. It reads the spec from the model's transformers config."""
+
     spec: ExecutionSpec
     layers: int
 
@@ -50,11 +52,11 @@ class Nvfp4Config(QuantizationConfig):
         self.layers = hf_config.get_text_config().num_hidden_layers
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        # Only now, so that no other process imports the layers and the loaders early.
+        # These are imported late, so that only workers import vLLM's layers and loaders.
         from .method import choose_method
         from .sync import take_over_loading
 
-        # There is none when vLLM asks again after a weight update.
+        # There is no current config when vLLM calls this again after a weight update.
         if config := get_current_vllm_config_or_none():
             take_over_loading(config.load_config)
         return choose_method(layer, prefix, self.spec, self.layers)
@@ -62,6 +64,7 @@ class Nvfp4Config(QuantizationConfig):
 
 @functools.cache
 def register() -> None:
+    """Registers the method and the strict models, and wraps vLLM's config check and engine core."""
     register_quantization_config(record.METHOD)(Nvfp4Config)
     ModelRegistry.register_model(record.STRICT_ARCHITECTURE, f"{__package__}.strict_model:StrictForCausalLM")
     ModelRegistry.register_model(record.HYBRID_ARCHITECTURE, f"{__package__}.hybrid_model:StrictHybridForCausalLM")
@@ -73,12 +76,12 @@ def register() -> None:
         verify(config)
         # vLLM verifies copies of a finished config again. Those have their quant_config.
         if getattr(config.model_config, "quantization", None) == record.METHOD and config.quant_config is None:
-            if config.model_config.hf_config.model_type == "gpt_oss":  # vLLM has chosen one for its own model
+            if config.model_config.hf_config.model_type == "gpt_oss":  # vLLM's gpt-oss check overwrites this size
                 config.compilation_config.max_cudagraph_capture_size = largest_graph
             _configure(config)
 
     if choice := getattr(VllmConfig, "use_v2_model_runner", None):
-        # Where a release has both runners, strict takes the one that it has run with on a GPU.
+        # Where a release has both model runners, strict alignment takes V1, with which it has run on a GPU.
         VllmConfig.use_v2_model_runner = property(lambda config: not _is_strict(config) and choice.fget(config))
 
 
@@ -148,13 +151,13 @@ def _arguments(config: Any) -> dict[str, Any]:
 
 
 def _media_limits(model: Any) -> dict[str, int]:
-    """Those that the user gave."""
+    """Returns the limits on media per prompt that the user has set."""
     media = model.multimodal_config
     return {kind: media.get_limit_per_prompt(kind) for kind in media.limit_per_prompt} if media else {}
 
 
 def _chosen(value: Any) -> Any:
-    """Newer releases mark what the user left open."""
+    """Returns None for `RuntimeDefault()`, with which newer releases mark a setting that the user left unset."""
     return None if repr(value) == "RuntimeDefault()" else value
 
 
@@ -165,7 +168,7 @@ def _pin_strict(config: Any) -> None:
     model, name = config.model_config, record.STRICT_ARCHITECTURE
     if has_delta_nets(model.hf_config):
         require_seams("vllm", seams.RELEASES, seams.HYBRID)
-        # vLLM asks this class for the size of a state. It takes text only, so vLLM refuses a request with an image.
+        # vLLM asks this class for the size of a state. It is marked as text-only, so that vLLM refuses images.
         model._architecture = name = record.HYBRID_ARCHITECTURE
         model._model_info = dataclasses.replace(model._model_info, supports_multimodal=False)
         model.multimodal_config = None

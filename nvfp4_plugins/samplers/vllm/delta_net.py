@@ -1,4 +1,4 @@
-"""A strict delta net's cache as one of vLLM's state caches, which vLLM allocates, copies and frees."""
+"""Keeps a strict delta net's state in one of vLLM's Mamba state caches, which vLLM allocates, copies and frees."""
 
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from ...sequences import Sequences
 
 
 class Batch(NamedTuple):
+    """The metadata of one step for the delta net layers. `derived` caches `sequences_and_slots`."""
+
     starts: Tensor
     counts: Tensor
     table: Tensor
@@ -24,7 +26,10 @@ class Batch(NamedTuple):
     derived: dict[bool, tuple[Sequences, Tensor]]
 
     def sequences_and_slots(self) -> tuple[Sequences, Tensor]:
-        """Computed in the forward pass, once for all layers, so that a CUDA graph holds the computation."""
+        """Returns the sequences and each one's page, [sequences].
+
+        They are computed in the forward pass, once for all layers, so that a CUDA graph captures the computation.
+        """
         capturing = self.table.is_cuda and torch.cuda.is_current_stream_capturing()
         if capturing not in self.derived:
             # With prefix caching vLLM has copied the state to the block of the sequence's last token.
@@ -35,6 +40,8 @@ class Batch(NamedTuple):
 
 
 class Builder(AttentionMetadataBuilder):
+    """Builds a `Batch` from vLLM's common attention metadata, without copying its tensors."""
+
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
     def __init__(self, *arguments: Any) -> None:
@@ -46,6 +53,8 @@ class Builder(AttentionMetadataBuilder):
 
 
 class Backend(AttentionBackend):
+    """A state-space backend that only supplies the metadata builder."""
+
     @staticmethod
     def get_name() -> str:
         return "NVFP4_DELTA_NET"
@@ -60,7 +69,7 @@ class Backend(AttentionBackend):
 
 
 class CachedDeltaNet(nn.Module, MambaBase):
-    """To vLLM, a sequence's page is one BF16 state."""
+    """One delta net layer, which presents each sequence's page to vLLM as a single flat BF16 state."""
 
     def __init__(self, page_size: int, head_size: int, prefix: str) -> None:
         super().__init__()
@@ -82,6 +91,7 @@ class CachedDeltaNet(nn.Module, MambaBase):
         return Backend
 
     def forward(self, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights) -> Tensor:
+        """Runs `ops.delta_net` on this step's tokens, and updates the cached states in place."""
         batch = (get_forward_context().attn_metadata or {}).get(self.prefix)
         if batch is None:  # vLLM is measuring memory, so this runs as one sequence
             ends = torch.arange(2, dtype=torch.int32, device=x.device) * len(x)

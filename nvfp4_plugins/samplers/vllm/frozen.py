@@ -21,6 +21,8 @@ _DEFAULT_ENVIRONMENT = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1
 
 
 class Sampler:
+    """A `FrozenSampler` on vLLM, on one GPU or on the CPU."""
+
     def __init__(
         self, path: str, spec: ExecutionSpec | None, longest: int, seed: int, arguments: Mapping[str, Any]
     ) -> None:
@@ -34,7 +36,7 @@ class Sampler:
             "max_num_seqs": 256,
             "use_tqdm_on_load": False,
         }
-        # V2's graphs cannot be switched off for a while, which `watching` needs.
+        # `watching` must switch CUDA graphs off for a while, which the V2 model runner cannot do.
         pinned = {
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             **({"VLLM_USE_V2_MODEL_RUNNER": "0"} if has_v1_runner() else {}),
@@ -100,7 +102,7 @@ class Sampler:
 
 
 def _wrappers(index: int, module: Any, watcher: Watcher) -> dict[str, Any]:
-    """Stock kernels may overwrite their input, so the watcher gets a copy."""
+    """Returns wrappers that report the experts' calls, by method name. Stock kernels' inputs are copied first."""
     if not hasattr(module, "forward_modular"):
         forward = module.forward
 
@@ -118,7 +120,7 @@ def _wrappers(index: int, module: Any, watcher: Watcher) -> dict[str, Any]:
     def monolithic(x: Tensor, router_logits: Tensor, **rest: Any) -> Tensor:
         from vllm.model_executor.layers.fused_moe.cpu_fused_moe import select_experts
 
-        # Such a kernel routes inside, so vLLM's router in torch says what it chose.
+        # A monolithic kernel routes internally, so vLLM's PyTorch router recomputes what it chose.
         routing = ("top_k", "use_grouped_topk", "renormalize", "topk_group", "num_expert_group", "scoring_func")
         routing += ("custom_routing_function", "routed_scaling_factor", "e_score_correction_bias")  # type: ignore[assignment]
         weights, ids = select_experts(x, router_logits, **{name: getattr(module, name) for name in routing})

@@ -1,4 +1,4 @@
-"""The CUDA graphs of a strict engine: whole ones for decoding, and others for prefill and mixed batches.
+"""The CUDA graphs of a strict engine: full graphs for decoding, and separate ones for prefill and mixed batches.
 
 vLLM has no mode for that. Its `FULL` would run decoding through the mixed graphs, whose prefill kernel is then idle,
 and its piecewise graphs need torch.compile. So we take `FULL_DECODE_ONLY`, and add the mixed graphs to it.
@@ -12,11 +12,11 @@ from ...seams import wraps
 from .seams import has_v1_runner
 
 _LARGEST, _STEP = 2048, 128
-"""In tokens. From there on the GPU takes longer for a step than the CPU takes to launch it."""
+"""The largest graph and the coarse step, in tokens. A larger batch takes longer to run than to launch."""
 
 
 def configure(config: Any) -> None:
-    """Runs before vLLM fills in its own sizes. Sizes that the user chose stay."""
+    """Sets the graph mode and the capture sizes before vLLM fills in its own. Sizes that the user chose are kept."""
     compilation, scheduler = config.compilation_config, config.scheduler_config
     if compilation.cudagraph_mode == CUDAGraphMode.NONE:
         return
@@ -27,7 +27,10 @@ def configure(config: Any) -> None:
 
 
 def capture_sizes(sequences: int, tokens: int) -> list[int]:
-    """Fine steps as far as a batch of decoding sequences can reach, and coarse ones beyond. Padding reads no expert."""
+    """Returns the token counts to capture: fine steps up to the largest decode batch, and coarse ones beyond.
+
+    Coarse steps cost little, as padding tokens read no expert's weights.
+    """
     largest = min(tokens, _LARGEST)
     fine = [size for size in (1, 2, 4, *range(8, 256, 8), *range(256, 512, 16)) if size < sequences]
     return sorted(size for size in {*fine, sequences, *range(_STEP, largest, _STEP), largest} if size <= largest)

@@ -16,6 +16,8 @@ from .strict_model import StrictForCausalLM
 
 
 class StrictHybridForCausalLM(StrictForCausalLM):
+    """The model class that vLLM loads under strict alignment if the model has delta nets."""
+
     is_hybrid = supports_mrope = True
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
@@ -56,10 +58,10 @@ class StrictHybridForCausalLM(StrictForCausalLM):
 
     @classmethod
     def get_mamba_state_copy_func(cls) -> tuple[Any]:
-        """For prefix caching, which copies a whole page."""
+        """Returns the function with which prefix caching copies a state, here as one whole page."""
         return (get_temporal_copy_spec,)
 
     @classmethod
     def get_mamba_state_copy_funcs(cls, mamba_types: Any) -> dict[Any, tuple[Any]]:
-        """From 0.29."""
+        """Returns the same function for each Mamba type. vLLM calls this form from 0.29 on."""
         return dict.fromkeys(mamba_types, cls.get_mamba_state_copy_func())

@@ -14,6 +14,7 @@ from ..settings import accept_layer
 
 
 def choose_method(layer: nn.Module, prefix: str, spec: ExecutionSpec, layers: int) -> Any:
+    """Returns the quantization method for one of vLLM's layers. Raises `SettingError` for unsupported experts."""
     if not isinstance(layer, RoutedExperts):
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
     moe = layer.moe_config
@@ -28,6 +29,8 @@ def choose_method(layer: nn.Module, prefix: str, spec: ExecutionSpec, layers: in
 
 
 class Nvfp4MoEMethod(ExpertsMethod, FusedMoEMethodBase):
+    """Runs vLLM's `RoutedExperts` from an `ExpertStore`."""
+
     def __init__(self, moe: Any, index: int, spec: ExecutionSpec) -> None:
         FusedMoEMethodBase.__init__(self, moe)
         super().__init__(index, spec, Ranks(get_tp_group()))

@@ -22,7 +22,7 @@ _REFUSAL = "the last weight update failed: "
 
 
 class _Failed(NamedTuple):
-    """A worker's answer in place of its SyncError. vLLM treats a returned exception like a raised one."""
+    """A worker returns this in place of its SyncError, as vLLM treats a returned exception like a raised one."""
 
     message: str
 
@@ -48,7 +48,7 @@ def _call_workers(call: Any, core: Any, method: Any, *arguments: Any, **keywords
     if not _is_ours(core):
         return call(core, method, *arguments, **keywords)
     core.nvfp4_checked = False
-    # When one worker raises, vLLM leaves the others' answers unread, and takes them for those to its next call.
+    # If one worker raised, vLLM would leave the others' answers unread and mistake them for the next call's.
     answers = call(core, functools.partial(_returning_errors, method), *arguments, **keywords)
     for answer in answers:
         if isinstance(answer, _Failed):
@@ -57,7 +57,7 @@ def _call_workers(call: Any, core: Any, method: Any, *arguments: Any, **keywords
 
 
 def _step(step: Any, core: Any) -> Any:
-    """The workers are asked only after a call that may have changed their weights, and after an idle time."""
+    """Wraps the core's step. It checks the workers only after an RPC, which may change weights, or after idling."""
     if not _is_ours(core):
         return step(core)
     # A paused scheduler reports no requests, so those that wait for the end of an update are kept.
@@ -72,7 +72,7 @@ def _step(step: Any, core: Any) -> Any:
 
 
 def _end_requests(scheduler: Any, message: str) -> dict[int, Any]:
-    """Returns what to send to each client."""
+    """Ends all unfinished requests with an error. Returns the outputs to send, by client index."""
     requests = [request for request in scheduler.requests.values() if not request.is_finished()]
     scheduler.finish_requests([request.request_id for request in requests], RequestStatus.FINISHED_ERROR)
     outputs: dict[int, Any] = {}
@@ -86,7 +86,7 @@ def _end_requests(scheduler: Any, message: str) -> dict[int, Any]:
 
 
 def guard_engine_core() -> None:
-    """Call this once, before an engine core is made."""
+    """Makes the engine core end requests while the weights are invalid. Call it once, before a core is created."""
     wraps(EngineCore, "collective_rpc")(_call_workers)
     wraps(EngineCore, "step")(_step)
     wraps(EngineCore, "step_with_batch_queue")(_step)
@@ -111,7 +111,10 @@ async def _generate_async(generate: Any, *arguments: Any, **keywords: Any) -> As
 
 @functools.cache
 def raise_refusals() -> None:
-    """Call this in the client's process. Trainers would take a request that ended with an error for an empty answer."""
+    """Makes vLLM's clients raise `SyncError` for a refused request. Call it in the client's process.
+
+    Trainers would otherwise take a request that ended with an error for an empty answer.
+    """
     from vllm import LLM
     from vllm.v1.engine.async_llm import AsyncLLM
 

@@ -1,7 +1,7 @@
-"""vLLM's asynchronous engine for a trainer, which reads whole responses.
+"""Cuts the per-token work of vLLM's asynchronous engine for a trainer, which reads only whole responses.
 
 By default vLLM decodes each token to text, twice if it has a log-probability, builds an output for it, and wakes the
-request's task. All of that runs on one thread, which then sets the pace of a large batch.
+request's task. All of that runs on one thread, which then limits the throughput of a large batch.
 """
 
 import contextlib
@@ -12,12 +12,12 @@ from vllm.sampling_params import RequestOutputKind
 
 
 def without_text(settings: dict[str, Any]) -> dict[str, Any]:
-    """Arguments of `SamplingParams` for a caller that reads no text. Only stop strings then need it."""
+    """Returns arguments for `SamplingParams` with detokenization off, unless stop strings or the caller need it."""
     return {"detokenize": bool(settings.get("stop")), **settings}
 
 
 class WholeResponses:
-    """Stands for an `AsyncLLM`. Of a request's cumulative outputs it yields the first ones and the last.
+    """Wraps an `AsyncLLM`, and yields only the first few and the last of a request's cumulative outputs.
 
     verl takes the first as the sign that the engine has the request. With `FINAL_ONLY` its aborts would wait a minute.
     """

@@ -1,7 +1,7 @@
 """A shorter path through the sampler of vLLM's V1 runner, for the requests that trainers send.
 
-vLLM takes a dozen launches to draw a token and find its log-probability and rank, a fifth of the worker's CPU time in a
-decode step. Batches with greedy or seeded requests, or that ask for further log-probabilities, still take those.
+vLLM launches a dozen kernels to draw a token and find its log-probability and rank, a fifth of the worker's CPU time in
+a decode step. Batches with greedy or seeded requests, or that ask for top log-probabilities, still take that path.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ def _is_plain(batch: Any) -> bool:
 
 
 def draw_in_one_launch(sampler: Any) -> None:
-    """Changes this `Sampler`, if it reports the log-probabilities of the distribution that it samples from."""
+    """Makes this `Sampler` draw with one kernel, if its mode is `processed_logprobs`."""
     if sampler.logprobs_mode != "processed_logprobs":
         return
 

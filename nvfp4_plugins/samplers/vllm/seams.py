@@ -1,4 +1,4 @@
-"""Every place where the adapter attaches to vLLM."""
+"""The patch points in vLLM: the names that the adapter wraps, replaces or relies on."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,7 +74,7 @@ _V2_RUNNER = (
 
 
 def has_v1_runner() -> bool:
-    """Without importing vLLM."""
+    """Returns whether the installed vLLM has the V1 model runner, without importing it. It is True without vLLM."""
     spec = find_spec("vllm")
     return (
         not (spec and spec.origin) or Path(spec.origin).with_name("v1").joinpath("worker/gpu_model_runner.py").exists()
@@ -82,8 +82,10 @@ def has_v1_runner() -> bool:
 
 
 def strict() -> tuple[str, ...]:
+    """Returns the patch points that strict alignment needs with the installed release's model runner."""
     return _STRICT + (_V1_RUNNER if has_v1_runner() else _V2_RUNNER)
 
 
 def every() -> tuple[str, ...]:
+    """Returns all patch points for the installed release, each as `module:attribute`."""
     return REGISTRATION + METHOD + HYBRID + strict()

@@ -1,7 +1,7 @@
 """Verifies n-gram drafts in vLLM's V1 runner with the strict sampler's own draw.
 
-A token is drawn at every position, as without speculation, and a request keeps its tokens up to the first that is not
-the draft's. For a draft that is no distribution this equals rejection sampling, and no probability has to be adjusted.
+A token is drawn at every position, as without speculation, and a request keeps its tokens up to the first that differs
+from the draft. For a deterministic draft this equals rejection sampling, and no probability has to be adjusted.
 """
 
 import functools
@@ -19,7 +19,7 @@ _REJECTED = -1
 
 
 def _processed(verifier: Any, drafts: Any, logits: Tensor, batch: Any, owners: Tensor) -> Tensor:
-    """FP32 logits after the penalties, the temperature and the truncation. vLLM refuses min-p with speculation."""
+    """Returns FP32 logits after the penalties, temperature and truncation. vLLM refuses min-p with speculation."""
     sampler, targets, bonuses = verifier.sampler, drafts.target_logits_indices, drafts.bonus_logits_indices
     logits = logits.to(torch.float32, copy=True)
     logits[targets] = verifier.apply_logits_processors(logits[targets], batch, drafts)
@@ -44,7 +44,7 @@ def _draw(logits: Tensor, batch: Any, owners: Tensor, counts: Tensor) -> tuple[T
 
 
 def _verify(verifier: Any, drafts: Any, draft_probs: None, raw: Tensor, batch: Any) -> SamplerOutput:
-    """Each request has a row of logits for each of its drafted tokens, and one more."""
+    """Replaces `RejectionSampler.forward`. `raw` has a row of logits per drafted token, and one more per request."""
     counts = torch.tensor(drafts.num_draft_tokens) + 1
     owners = torch.repeat_interleave(counts).to(raw.device, non_blocking=True)
     rows = (counts.cumsum(0) - counts)[:, None] + torch.arange(drafts.max_spec_len + 1)
@@ -71,5 +71,5 @@ def _verify(verifier: Any, drafts: Any, draft_probs: None, raw: Tensor, batch: A
 
 
 def verify_by_drawing(verifier: Any) -> None:
-    """Changes this `RejectionSampler`."""
+    """Makes this `RejectionSampler` verify drafts by drawing a token at every position."""
     verifier.forward = functools.partial(_verify, verifier)

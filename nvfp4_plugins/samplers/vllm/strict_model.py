@@ -17,7 +17,7 @@ from .attention import Backend, Int8Backend, LatentBackend
 
 class _Int8Attention(Attention):
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
-        """From 0.29 vLLM asks the backend itself."""
+        """Applies the INT8 page size on releases before 0.29. Later ones ask the backend themselves."""
         spec = super().get_kv_cache_spec(vllm_config)
         return spec if hasattr(AttentionBackend, "customize_spec") else Int8Backend.customize_spec(spec)
 
@@ -29,7 +29,7 @@ class _LatentAttention(Attention):
         self._value_size = block.value_size
 
     def forward(self, q: Tensor, latent: Tensor, up: Tensor) -> Tensor:
-        """vLLM's own would view these as heads of the cache's size."""
+        """Calls the backend directly, as vLLM's own forward would reshape these into heads of the cache's size."""
         out = q.new_empty(*q.shape[:2], self._value_size)
         unified_attention_with_output(q, latent, up, out, self.layer_name)
         return out
@@ -43,12 +43,14 @@ def _attention_layer(block: blocks.Attention | blocks.LatentAttention, ranks: in
     module, backend = (_Int8Attention, Int8Backend) if int8 else (Attention, Backend)
     heads, kv_heads = block.heads // ranks, max(1, block.kv_heads // ranks)
     layer = module(heads, block.head_size, block.scale, kv_heads, attn_backend=backend, **settings)
-    # vLLM frees the pages before this window. Unlike its argument, this also overrules a window for all layers.
+    # vLLM frees the pages before this window. Unlike the constructor's argument, it also overrides a global window.
     layer.sliding_window = layer.impl.window = block.window
     return layer
 
 
 class StrictForCausalLM(StrictModel):
+    """The model class that vLLM loads under strict alignment."""
+
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         ranks, spec = Ranks(get_tp_group()), vllm_config.quant_config.spec
         super().__init__(vllm_config.model_config.hf_config, spec, ranks)
@@ -63,6 +65,7 @@ class StrictForCausalLM(StrictModel):
         intermediate_tensors: Any = None,
         inputs_embeds: Tensor | None = None,
     ) -> Tensor:
+        """Maps a flat batch's ids and positions, both [tokens], to its last hidden states, [tokens, width]."""
         embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         # There is no metadata while vLLM measures memory.
         batch = (get_forward_context().attn_metadata or {}).get(self.attention[0].layer_name)

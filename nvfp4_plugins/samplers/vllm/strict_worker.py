@@ -40,7 +40,7 @@ def _change_v1(sampler: Any) -> None:
 
 
 def _divide(logits: Tensor, requests: Tensor, temperatures: Tensor) -> None:
-    """vLLM's own kernel divides approximately."""
+    """Divides the logits by the temperatures in place. vLLM's own kernel uses an approximate division."""
     own = temperatures[requests, None]
     logits.div_(torch.where(own == 0, 1, own))
 
@@ -55,6 +55,8 @@ def _change_v2() -> None:
 
 
 class StrictWorker(Worker):
+    """Patches the sampler of the V1 or V2 model runner, once the model is loaded."""
+
     def load_model(self, **options: Any) -> None:
         take_over_loading(self.load_config)
         super().load_model(**options)

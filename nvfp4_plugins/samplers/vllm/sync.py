@@ -18,7 +18,7 @@ from ..weights import connect
 
 
 def updates_of(model: Any) -> Updates:
-    """The model's one entry for weights. The first call puts it in the place of `load_weights`."""
+    """Returns the model's `Updates`. The first call creates it, and routes the model's `load_weights` through it."""
     if not hasattr(model, "nvfp4_updates"):
         model.nvfp4_updates = connect(model, Ranks(get_tp_group()), getattr(model, "load_weights", None))
         model.load_weights = model.nvfp4_updates.load
@@ -26,22 +26,22 @@ def updates_of(model: Any) -> Updates:
 
 
 def receiver_of(worker: Any) -> Receiver | None:
-    """The worker's one receiver, or None if it does not run our method."""
+    """Returns the worker's receiver, or None if the worker does not run our method."""
     return updates_of(worker.get_model()).receiver if worker.model_config.quantization == record.METHOD else None
 
 
 def start_reload(model: Any) -> None:
-    """The patch calls this in place of vLLM's reload, which rebuilds each layer and lets an incomplete one pass."""
+    """Starts an update. Our vLLM patch calls this in place of the layerwise reload, which accepts missing weights."""
     updates_of(model).restart()
 
 
 def finish_reload(model: Any) -> None:
-    """The patch calls this in place of the end of vLLM's reload."""
+    """Ends an update for our vLLM patch. Raises `SyncError` unless every rank's weights are complete."""
     updates_of(model).finish()
 
 
 def take_over_loading(load_config: Any) -> None:
-    """Call this in a worker, before its loader reads the weights."""
+    """Routes vLLM's loader and reloads through the receiver. Call it in a worker, before the weights are read."""
     loader_class: type = type(get_model_loader(load_config))
     _wrap_loader(loader_class)
     _wrap_reloads()
@@ -64,11 +64,11 @@ def _wrap_loader(loader_class: type) -> None:
 
 @functools.cache
 def _wrap_reloads() -> None:
-    """Refuses the reloads that would go around the receiver, before they change anything."""
+    """Refuses the reloads that would bypass the receiver, before they change anything."""
 
     @wraps(layerwise, "get_layerwise_info")
     def layerwise_info(get: Any, layer: Any) -> Any:
-        # vLLM's reload asks this of the whole model first, and then moves its layers to the meta device.
+        # vLLM's reload calls this on the whole model first, before it moves the layers to the meta device.
         if hasattr(layer, "nvfp4_updates"):
             raise SyncError("vLLM's layer-by-layer reload cannot load packed experts: run `nvfp4 patch apply`")
         return get(layer)
