@@ -15,6 +15,7 @@ SEQUENCES, TOKENS, MAX_BATCH = 64, 512, 1 << 18
 
 
 def register(commands: Any) -> None:
+    """Adds `export` and `dequantize` to the subparsers of the `nvfp4` command."""
     export = commands.add_parser("export", help="write a checkpoint with packed experts", allow_abbrev=False)
     export.set_defaults(run=_run)
     add = export.add_argument
@@ -36,7 +37,7 @@ def register(commands: Any) -> None:
 
 
 def _choose_spec(config: Any, options: list[str]) -> ExecutionSpec:
-    """Says where the spec comes from."""
+    """Applies `--nvfp4` to the checkpoint's spec, and prints the result and whether it is the trained one."""
     from ..models.alignment import resolve_alignment
 
     recorded = record.recorded_spec(config)
@@ -44,7 +45,7 @@ def _choose_spec(config: Any, options: list[str]) -> ExecutionSpec:
     if not spec.quantized:
         raise SettingError("weight_scale=none leaves nothing to pack: serve the checkpoint itself")
     if spec.alignment == "strict" or spec.kv_cache == "int8":
-        resolve_alignment(spec, config)  # no engine would serve what this refuses
+        resolve_alignment(spec, config)  # raises if no engine could serve this spec
     if recorded is None:
         origin = f"{'from --nvfp4' if options else 'the default'}, as the checkpoint records no NVFP4 training"
     else:

@@ -1,4 +1,4 @@
-"""The output folder: built beside its place, shard by shard, and moved there in one step."""
+"""Writes an output folder atomically: it is built under a temporary name, shard by shard, and then renamed."""
 
 import contextlib
 import fcntl
@@ -24,7 +24,9 @@ _UNFINISHED = ".nvfp4-unfinished-"
 
 
 def check_destination(out: Path, checkpoint: str | Path) -> Path:
-    """Returns `out` without its links."""
+    """Returns `out` with links resolved. Raises SettingError unless it is a new or empty folder outside
+    `checkpoint`.
+    """
     out, checkpoint = (Path(os.path.realpath(os.path.expanduser(path))) for path in (out, checkpoint))
     if out.is_relative_to(checkpoint):
         raise SettingError(f"{out} is the checkpoint or lies inside it: name a folder outside")
@@ -54,7 +56,7 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 def _lock(descriptor: int) -> bool:
-    """False if a running export holds the lock, or the file system has no locks."""
+    """Tries to lock a folder. Returns False if a running export holds the lock, or the file system has no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
@@ -63,7 +65,7 @@ def _lock(descriptor: int) -> bool:
 
 
 def _remove_remains(out: Path) -> None:
-    """Those of exports to `out` that were killed."""
+    """Deletes the temporary folders of killed exports to `out`. A running export's is locked, and stays."""
     for folder in out.parent.glob(glob.escape(out.name + _UNFINISHED) + "[0-9a-f]" * 8):
         with contextlib.suppress(OSError), _opened(folder) as descriptor:
             if _lock(descriptor):
@@ -78,7 +80,7 @@ def _flush(*paths: Path) -> None:
 
 @contextlib.contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """A folder that becomes `out` if the block succeeds, and is removed otherwise."""
+    """Context manager: yields a temporary folder that becomes `out` if the block succeeds, and is removed otherwise."""
     folder = out.parent / f"{out.name}{_UNFINISHED}{secrets.token_hex(4)}"
     try:
         with _writing(out):
@@ -88,15 +90,15 @@ def staged(out: Path) -> Iterator[Path]:
                 _lock(descriptor)
                 yield folder
                 _flush(*folder.rglob("*"), folder)
-                folder.rename(out)  # which fails if `out` has been filled meanwhile
-        with contextlib.suppress(OSError):  # the export is whole, even if its parent cannot be read
+                folder.rename(out)  # fails if something has filled `out` in the meantime
+        with contextlib.suppress(OSError):  # the export is complete, even if its parent cannot be read
             _flush(out.parent)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
-    """Holds one shard in memory. Returns the index that transformers would write."""
+    """Writes safetensors shards, holding one at a time in memory. Returns their index in transformers' format."""
     shard: dict[str, Tensor] = {}
     files: dict[str, str] = {}
     sizes = [0]
@@ -123,12 +125,15 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def copy_companions(folder: Path, source: Path, files: Iterable[Path]) -> dict[str, Any]:
-    """Returns the entries for `config.json`. Write it last, so that nothing takes a killed run's files for a model."""
+    """Copies the tokenizer and other small files, and returns the entries of `config.json` with a BF16 dtype.
+
+    The caller should write `config.json` last, so that the files of a killed run do not look like a model.
+    """
     for path in files:
         target = folder / path.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
-    # The checkpoint's own text, as this transformers may write keys that an engine's does not know.
+    # Start from the checkpoint's own JSON: our transformers might write keys that the engine's does not know.
     config = json.loads((source / "config.json").read_bytes())
     for part in (config, config.get("text_config") or {}):
         part.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in part})
@@ -137,7 +142,7 @@ def copy_companions(folder: Path, source: Path, files: Iterable[Path]) -> dict[s
 
 
 def write_companions(folder: Path, weights: Weights, **entries: Any) -> None:
-    """Call it last, as it writes `config.json`."""
+    """Copies the small files, and writes `config.json` with `entries` added. Call it after writing everything else."""
     config = copy_companions(folder, weights.source.folder, weights.files)
     for part in (config, config.get("text_config") or {}):
         part.update({key: value for key, value in weights.config_changes.items() if key in part})

@@ -23,8 +23,10 @@ _RELEASE_EVERY = 64
 
 
 class Masters:
+    """A quantized checkpoint, opened for decoding to BF16 one tensor at a time."""
+
     def __init__(self, checkpoint: str) -> None:
-        """Raises unless the decoded tensors fill the config's model. It reads no weight yet."""
+        """Raises SettingError unless the decoded tensors would fill the config's model. No weight is read yet."""
         self.folder, model = locate(checkpoint)
         if not (self.folder / "config.json").is_file():
             raise SettingError(f"{self.folder} has no config.json: give a Hugging Face folder")
@@ -32,7 +34,7 @@ class Masters:
             load_config(str(self.folder))
             raise SettingError(f"{checkpoint} has no quantization_config, so there is nothing to decode: use it as is")
         check_library(published.form)
-        skeleton = load_skeleton(published.config)  # before a download of the weights
+        skeleton = load_skeleton(published.config)  # fails before any weights are downloaded
         decoded, kept = decode(published, read_weights(model, published.config))
         self._tensors = decoded | kept
         Located(skeleton, self._tensors)
@@ -49,7 +51,7 @@ class Masters:
                 release_memory()
 
     def write(self, folder: Path) -> list[str]:
-        """Returns what to tell the user."""
+        """Writes the BF16 checkpoint into `folder`, and returns notes for the user."""
         write_json(folder / "model.safetensors.index.json", write_shards(folder, "model", self._read()))
         config = copy_companions(folder, self.folder, self._files)
         before = config["model_type"]

@@ -22,28 +22,30 @@ from . import streamed
 from .weights import Weights
 
 Ranges = dict[tuple[int, str], float]
-"""By layer and projection, the largest input that is not clipped. Experts share it, as few tokens reach a rare one."""
+"""The largest unclipped input, by layer and projection. All experts share it, as few tokens reach a rare one."""
 _HEADROOM = 2
-"""For inputs larger than the prompts'. A power of two changes no code, except where a block scale is subnormal."""
+"""Leaves room for inputs larger than the prompts'. A power of two changes no code unless a block scale is subnormal."""
 _SMALLEST_RANGE = 2.0**-24
 _LOGIT_ROWS = 128
 
 
 def input_scale(largest: float) -> Tensor:
+    """Returns ModelOpt's `input_scale`, an FP32 scalar, for activations whose magnitude is at most `largest`."""
     return quantize_statically(torch.zeros(1, BLOCK), largest).outer_scale[0]
 
 
 def quantize_statically(x: Tensor, largest: float) -> QuantizedTensor:
-    """Under the outer scale of a row whose amax is `largest`. Larger values saturate."""
+    """Quantizes x [rows, K] with the fixed outer scale of a row whose amax is `largest`. Larger values saturate."""
     padded = torch.nn.functional.pad(x.clamp(-largest, largest), (0, BLOCK), value=largest)
     codes, block_scales, outer_scale = quantize(padded)
     return QuantizedTensor(codes[:, : -BLOCK // 2], block_scales[:, :-1], outer_scale)
 
 
 def _own_positions(prompts: list[list[int]], tokens: int) -> list[list[int]]:
-    """Of each prompt cut to `tokens`: its last position, and those outside the start and end that all prompts share.
+    """Lists the positions to measure in each prompt cut to `tokens`: the last, and those outside the chat template.
 
-    A policy never samples its chat template, and its predictions there can be erratic.
+    The template is taken to be the prefix and suffix that all prompts share. A policy never samples those tokens, and
+    its predictions there can be erratic.
     """
 
     def shared(step: int) -> int:
@@ -56,7 +58,10 @@ def _own_positions(prompts: list[list[int]], tokens: int) -> list[list[int]]:
 
 
 class Measurement:
-    """Both passes run transformers' own dense layers, so only the format shows."""
+    """Compares a ModelOpt export with the trained policy. Call `run_trained` first, and then `run_stock`.
+
+    Both passes use transformers' own dense layers, so only the experts' format differs.
+    """
 
     def __init__(self, weights: Weights, path: Path | None, sequences: int, tokens: int) -> None:
         config, tokenizer = weights.source.config.get_text_config(), load_tokenizer(str(weights.source.folder))
@@ -81,7 +86,7 @@ class Measurement:
         return store.packed()
 
     def run_trained(self) -> Ranges:
-        """Runs the trained policy on all prompts."""
+        """Runs the trained policy on all prompts, and returns the activation ranges of the calibration half."""
         sequences = self._calibration + self._measured
 
         def experts(layer: int, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -112,7 +117,7 @@ class Measurement:
         return reference.linear(quantize_statically(x, largest), matrix).bfloat16()
 
     def run_stock(self, read: Callable[[int], dict[str, list[QuantizedTensor]]]) -> dict[str, Any]:
-        """Runs the matrices that `read` gives for a layer, and compares the result with the trained policy's."""
+        """Runs the exported matrices that `read` returns for each layer, and summarizes the log-probability change."""
 
         def experts(layer: int, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
             if not self._weights.spec_of(layer).quantized:
@@ -142,7 +147,7 @@ class Measurement:
 
 @torch.no_grad()
 def _compare(trained: Tensor, stock: Tensor, logprobs: Callable[[Tensor], Tensor]) -> tuple[np.ndarray, np.ndarray]:
-    """At each position: the change for one token drawn from the trained policy, and the KL over all tokens."""
+    """Returns, per position, the log-probability change of a token drawn from the trained policy, and the KL."""
     generator, changes, divergences = torch.Generator(trained.device).manual_seed(0), [], []
     for pair in zip(trained.split(_LOGIT_ROWS), stock.split(_LOGIT_ROWS)):
         before, after = map(logprobs, pair)

@@ -24,9 +24,9 @@ REPORT, REPORT_VERSION = "nvfp4_export.json", 1
 
 
 def one_outer_scale(matrix: QuantizedTensor) -> QuantizedTensor:
-    """Keeps the trained codes, and moves each row's share of the largest outer scale into its block scales.
+    """Gives a matrix a single outer scale, by keeping the codes and folding each row's scale into its block scales.
 
-    That rounds a block scale once more, by at most 1/16. Quantizing the masters anew would draw every code afresh.
+    That rounds each block scale once more, by at most 1/16. Requantizing the master weights would change the codes.
     """
     largest = matrix.outer_scale.max().expand_as(matrix.outer_scale)
     scales = matrix.block_scales.float() * (matrix.outer_scale / largest)[:, None]
@@ -34,7 +34,7 @@ def one_outer_scale(matrix: QuantizedTensor) -> QuantizedTensor:
 
 
 def losses(spec: ExecutionSpec) -> list[str]:
-    """What the format cannot express of a spec."""
+    """Lists, as sentences for the user, the parts of a spec that ModelOpt's format cannot express."""
     found = {
         "Requantized: each row's outer scale is folded into its block scales.": spec.weight_scale == "row",
         "Activations get static scales, calibrated on the prompts.": spec.activation_scale != "none",
@@ -47,7 +47,7 @@ def losses(spec: ExecutionSpec) -> list[str]:
 
 
 def _modules(weights: Weights, layer: int) -> tuple[str, dict[str, list[str]]]:
-    """What engines call a layer's experts, and the linears that make up each projection of one expert."""
+    """Returns the name under which engines load a layer's experts, and the linears that make up each projection."""
     from transformers.core_model_loading import revert_weight_conversion
 
     module, experts = weights.layers[layer]
@@ -93,7 +93,7 @@ def _read_back(weights: Weights, written: dict[str, Entry], layer: int) -> dict[
 
 
 def _excluded(weights: Weights) -> list[str]:
-    """Wildcards for the largest modules without quantized experts. Engines take every other linear for NVFP4."""
+    """Returns wildcards for all modules without quantized experts, since engines treat every other linear as NVFP4."""
     quantized = [_modules(weights, layer)[0] + "." for layer in weights.layers if weights.spec_of(layer).quantized]
     patterns = {"lm_head*"}
     for name in weights.names.values():
@@ -105,7 +105,7 @@ def _excluded(weights: Weights) -> list[str]:
 
 
 def _configs(weights: Weights) -> tuple[dict[str, Any], dict[str, Any]]:
-    """`hf_quant_config.json`, and the same as `quantization_config`. Which one an engine reads varies."""
+    """Returns `hf_quant_config.json` and the equivalent `quantization_config`. Engines differ in which they read."""
     producer, excluded = {"name": "nvfp4-plugins", "version": __version__}, _excluded(weights)
     w4a4 = weights.spec.activation_scale != "none"
     common = {"quant_algo": "NVFP4" if w4a4 else "W4A16_NVFP4", "group_size": BLOCK}
@@ -117,7 +117,10 @@ def _configs(weights: Weights) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def write(weights: Weights, folder: Path, prompts: Path | None, sequences: int, tokens: int) -> list[str]:
-    """Returns what to tell the user."""
+    """Writes a ModelOpt checkpoint and its report into `folder`, and returns notes for the user.
+
+    If the format cannot express the spec, the change is measured on the prompts. Raises SettingError for gpt-oss.
+    """
     if any(is_gpt_oss(module) for _, module in weights.layers.values()):
         raise SettingError("--format modelopt does not cover gpt-oss's experts: use --format plugin")
     own, inline = _configs(weights)

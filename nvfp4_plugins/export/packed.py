@@ -26,8 +26,8 @@ def _tensors(weights: Weights) -> Iterator[tuple[str, Tensor]]:
 
 
 def write(weights: Weights, folder: Path) -> list[str]:
-    """Returns what to tell the user."""
-    # transformers skips a method that it does not know, and would fill the experts at random. It reads no such files.
+    """Writes the packed checkpoint into `folder`, and returns notes for the user."""
+    # Use file names that transformers does not load: it would ignore our quant_method and leave the experts random.
     write_shards(folder, "nvfp4", _tensors(weights))
     entries = {record.KEY: record.make_record(weights.spec), "quantization_config": record.make_mark(weights.spec)}
     write_companions(folder, weights, **entries)
@@ -35,7 +35,7 @@ def write(weights: Weights, folder: Path) -> list[str]:
 
 
 def _promises(spec: ExecutionSpec, config: Any) -> list[str]:
-    """What engines make of the export under their default settings."""
+    """Tells the user how closely engines with default settings will reproduce the learner from this export."""
     if spec.alignment == "quantizer":
         return [
             "It holds the trained weights. Under alignment=quantizer, engines need nvfp4-plugins, FlashInfer and a "

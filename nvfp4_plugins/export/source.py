@@ -14,22 +14,24 @@ from ..errors import SettingError
 from ..models.loading import first_line, load_config
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.gguf", "*.h5", "*.msgpack", "*.onnx")
-"""Files of weights, and of a trainer's state."""
+"""Files that hold weights or a trainer's state, and are therefore not copied."""
 _ABOUT_WEIGHTS = ("*.index.json", "hf_quant_config.json", "nvfp4_export.json")
 _TEMPLATES = "additional_chat_templates"
 
 
 class Source(NamedTuple):
+    """A checkpoint's config and its tensors, which have not been read yet."""
+
     folder: Path
-    """Holds the config and the tokenizer."""
+    """The folder that holds the config and the tokenizer."""
     config: Any
     tensors: dict[str, Entry]
     own_names: bool = False
-    """Whether the tensors are the model's state dict, and not what `save_pretrained` makes of it."""
+    """Whether the tensors have the names and layout of the model's state dict, rather than `save_pretrained`'s."""
 
 
 def locate(name: str) -> tuple[Path, str | Path]:
-    """The folder of a checkpoint's small files, and where its weights are: there too, or under a hub name."""
+    """Returns the local folder of a checkpoint's small files, and the folder or hub name of its weights."""
     folder = Path(os.path.expanduser(name))
     if not os.path.exists(folder):
         return _from_hub(name), name
@@ -39,7 +41,10 @@ def locate(name: str) -> tuple[Path, str | Path]:
 
 
 def open_source(name: str) -> Source:
-    """Finds missing and truncated files, and reads no weight yet."""
+    """Opens a Hugging Face folder, a hub name or a verl checkpoint, without reading any weight.
+
+    Raises SettingError for missing or truncated files, and for checkpoints that must be merged first.
+    """
     folder, model = locate(name)
     if model != folder:
         config = _config(folder)
@@ -62,7 +67,10 @@ def open_source(name: str) -> Source:
 
 
 def companions(folder: Path, nested: bool = False) -> tuple[list[Path], list[str]]:
-    """The files to copy, and the names of the subfolders, whose files count if `nested`. Raises for a broken link."""
+    """Returns the files to copy, and the names of the subfolders. With `nested`, their files are included.
+
+    Raises SettingError for a broken link or an unreadable file.
+    """
     files, folders = [], []
     inner = [path for path in folder.glob("[!.]*/**/*") if "/." not in str(path.relative_to(folder))] if nested else []
     for path in sorted({*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*"), *inner}):
@@ -78,7 +86,7 @@ def companions(folder: Path, nested: bool = False) -> tuple[list[Path], list[str
 
 
 def _from_hub(name: str) -> Path:
-    """Downloads the files to copy. A cache that transformers filled has no model card, and must still work offline."""
+    """Downloads the small files. It skips the model card, so that a cache that transformers filled works offline."""
     from huggingface_hub import snapshot_download
 
     try:

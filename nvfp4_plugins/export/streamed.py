@@ -1,4 +1,4 @@
-"""One forward pass of a model that is never in memory as a whole."""
+"""Runs one forward pass while loading a single layer at a time, so that the whole model is never in memory."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ from ..models.loading import default_device
 from .weights import Weights, release_memory
 
 Experts = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""(layer, hidden, top_k_index, top_k_weights) to the layer's output. Padding has the expert id -1."""
+"""Computes an expert layer from (layer, hidden, top_k_index, top_k_weights). Padding has the expert id -1."""
 
 
 class _Delegate(nn.Module):
@@ -28,7 +28,7 @@ class _Delegate(nn.Module):
 
 
 def _hollow(weights: Weights) -> Any:
-    """The model without parameters, but with the buffers that no checkpoint holds, such as RoPE's."""
+    """Builds the model with parameters on the meta device, but with real values in buffers such as RoPE's."""
     model = skeleton(weights.source.config).eval().requires_grad_(False)
     model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
     for module in model.modules():
@@ -42,7 +42,7 @@ def _hollow(weights: Weights) -> Any:
 def forward(
     weights: Weights, sequences: list[list[int]], experts: Experts, label: str
 ) -> tuple[list[Tensor], Callable[[Tensor], Tensor]]:
-    """Each sequence's last hidden states, and the function that turns such states into log-probabilities."""
+    """Returns each sequence's last hidden states [tokens, width], and a function from those to log-probabilities."""
     model, device = _hollow(weights), default_device()
     ids = nn.utils.rnn.pad_sequence([torch.tensor(sequence) for sequence in sequences], batch_first=True)
     real = (torch.arange(ids.shape[1]) < torch.tensor([*map(len, sequences)])[:, None]).to(device)

@@ -26,11 +26,13 @@ Matrix = QuantizedTensor | Tensor
 
 
 class Weights:
+    """A checkpoint to export under a spec. It reads, checks and quantizes one tensor at a time."""
+
     def __init__(self, source: Source, spec: ExecutionSpec) -> None:
-        """Raises unless the checkpoint holds exactly its model's tensors, in their shapes."""
+        """Raises SettingError unless the checkpoint holds its model's tensors in their shapes, and no unknown ones."""
         self.source, self.spec = source, spec
         self.config_changes: dict[str, Any] = {}
-        """The entries of the checkpoint's config that are not true of the export."""
+        """New values for the config entries that no longer hold for the export."""
         self.model = load_skeleton(source.config)
         find_experts(self.model, spec)
         self._located = Located(self.model, source.tensors, own_names=source.own_names)
@@ -43,7 +45,7 @@ class Weights:
             self.source, self.model = source._replace(config=config), load_skeleton(config)
         self.layers = find_experts(self.model, spec)
         self.names = checkpoint_names(self.model, spec)
-        """By a dense tensor's name in the model, the name that engines load it by."""
+        """Maps each dense tensor's name in the model to the name that engines load it by."""
         self._buffers = {name for name, _ in self.model.named_buffers()}
         self.files, folders = companions(source.folder)
         """The tokenizer, and the other files that are copied as they are."""
@@ -51,7 +53,7 @@ class Weights:
             print(f"nvfp4: leaving out the checkpoint's subfolders: {', '.join(folders)}")
 
     def _leave_out(self, names: list[str]) -> None:
-        """Raises unless the config shows that the policy is the same without each of these tensors."""
+        """Drops tensors that the model does not load. Raises SettingError unless the config shows them to be unused."""
         unused = Unused(self.model)
         # Some configs count one draft layer by default, so look for the projection that only such a layer has.
         doubtful = set(unused.draft_layers) - {layer_index(name) for name in names if name.endswith(".eh_proj.weight")}
@@ -67,7 +69,7 @@ class Weights:
         self.config_changes |= {key: 0 for key in DRAFT_LAYERS if getattr(text, key, None)}
 
     def _has_own_head(self) -> bool:
-        """transformers does not tie a stored head that differs from the embedding, whatever the config says."""
+        """Whether a tied head is stored with other values than the embedding. transformers then leaves it untied."""
         whole = self._located.whole
         return any(
             head in whole and not torch.equal(_bf16(whole[head], head), _bf16(whole[embedding], embedding))
@@ -78,20 +80,22 @@ class Weights:
         return self.spec.for_layer(layer, layer_count(self.source.config))
 
     def each_layer(self, label: str) -> Iterator[int]:
+        """Yields the MoE layers' indices with a progress bar, and releases memory after each."""
         for layer in tqdm(self.layers, label, unit="layer", leave=False, disable=None):
             yield layer
             release_memory()
 
     def dense(self, name: str) -> Tensor:
-        """BF16 for a parameter, and its own type for a buffer."""
+        """Reads a non-expert tensor: a parameter as BF16, a buffer in its own dtype. It must be finite."""
         entry = self._located.whole[name]
         return _finite(entry.read().contiguous(), name) if name in self._buffers else _bf16(entry, name)
 
     def dense_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields each non-expert tensor under the name that engines load it by."""
         return ((saved, self.dense(name)) for name, saved in self.names.items())
 
     def masters(self, layer: int, projection: str) -> Iterator[Tensor]:
-        """Each expert's matrix in BF16, in memory of its own."""
+        """Yields each expert's master weight as BF16 [N, K]. None is a view, so each can be freed on its own."""
         name = f"{self.layers[layer][0]}.{projection}"
         if name in self._located.whole:
             fused = _floats(self._located.whole[name], name)
@@ -102,7 +106,7 @@ class Weights:
         return (torch.cat([_bf16(self.source.tensors[part], part) for part in parts]) for parts in pieces)
 
     def matrices(self, layer: int) -> Iterator[tuple[int, str, Matrix]]:
-        """(expert, projection, the matrix that the trained policy computes with), on the CPU."""
+        """Yields (expert, projection, matrix) on the CPU, with each matrix quantized as it was in training."""
         spec = self.spec_of(layer)
         for projection in PROJECTIONS:
             for expert, matrix in enumerate(self.masters(layer, projection)):
@@ -114,7 +118,7 @@ class Weights:
 
 
 def release_memory() -> None:
-    """glibc keeps the holes that freed tensors leave between small objects, and so would grow with every layer."""
+    """Returns freed heap memory to the system. glibc would keep it, and the process would grow with every layer."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
