@@ -15,14 +15,16 @@ from . import selfcheck, settings
 from .seams import FLASHINFER
 
 TOLERANCE = 0.06
-"""Another rounding in SwiGLU makes 3 to 5%, and another rule in FC2's quantizer 7 to 9%."""
+"""The allowed relative L2 error. Rounding SwiGLU differently gives 3 to 5%, and a wrong FC2 quantizer 7 to 9%."""
 
 Parts = Mapping[tuple[str, str], Tensor]
 """A layer's tensors by projection and part, in the shapes of `PackedWeight` and the order of `lay_out`."""
 
 
 def start(spec: ExecutionSpec, hidden: int, inner: int, device: torch.device) -> None:
-    """Sets this process up, however it was launched."""
+    """Checks that FlashInfer can run this model here, and sets its environment variables. Raises SettingError
+    if not.
+    """
     settings.check_variables(variables := settings.sampler_variables(spec), os.environ)
     settings.check_widths(hidden, inner)
     settings.check_library(FLASHINFER, device)
@@ -41,7 +43,7 @@ def lay_out(projection: str, part: str, experts: Tensor, target: Tensor, first: 
 
 
 def _order(projection: str, part: str, row_tiles: int, columns: int, device: torch.device) -> Tensor:
-    """Where each row's run of 64 values comes from. It is made anew each time, as sleep would discard a cache."""
+    """Returns the source index of each run of 64 values. It is not cached, as the engine's sleep would discard it."""
     order = torch.arange(row_tiles * columns * TILE_ROWS, device=device).view(row_tiles, columns, TILE_ROWS)
     order = order.transpose(1, 2).flatten(0, 1)
     if projection == "gate_up_proj":
@@ -56,6 +58,7 @@ def _order(projection: str, part: str, row_tiles: int, columns: int, device: tor
 
 
 def quantize_tokens(hidden: Tensor, spec: ExecutionSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantizes hidden [T, H] with FlashInfer, to codes [T, H/2], block scales [T, H/16] and per-token outer scales."""
     import flashinfer
 
     codes, scales, outer = flashinfer.nvfp4_quantize(
@@ -70,7 +73,7 @@ def quantize_tokens(hidden: Tensor, spec: ExecutionSpec) -> tuple[Tensor, Tensor
 def experts(
     hidden: Tensor, index: Tensor, weights: Tensor, parts: Parts, held: range, total: int, spec: ExecutionSpec
 ) -> Tensor:
-    """What the `held` experts, out of `total`, add to the layer's output."""
+    """Returns the contribution [T, H] of this rank's `held` experts, out of `total`, to the layer's output."""
     from flashinfer.fused_moe import trtllm_fp4_block_scale_routed_moe
 
     def operand(projection: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -115,19 +118,19 @@ def experts(
 
 @functools.cache
 def verify(spec: ExecutionSpec, hidden: int, inner: int, top_k: int, device: torch.device) -> None:
-    """Raises unless FlashInfer's quantizer has our bytes, and its layer our values at the model's widths."""
+    """Raises SettingError unless FlashInfer's quantizer matches our bytes, and its MoE our output at these sizes."""
     noise = selfcheck.Noise(device)
     selfcheck.check_quantizer("FlashInfer's quantizer", lambda x: quantize_tokens(x, spec)[:2], "row", spec, noise)
 
     ours = pack_experts(*noise.weights(hidden, inner), spec)
-    # Its kernels are binaries, and seem not to round FC1 before SwiGLU.
+    # FlashInfer's kernels ship as binaries, and seem not to round FC1 before SwiGLU, so either rounding passes.
     layers = ours, dataclasses.replace(ours, spec=spec.replace(swiglu_cast="after"))
     parts = {}
     for projection in ("gate_up_proj", "down_proj"):
         for part, tensor in named_parts(getattr(ours, projection)).items():
             parts[projection, part] = torch.empty_like(tensor)
             lay_out(projection, part, tensor, parts[projection, part], 0)
-    # As on one rank among several.
+    # Hold only some of the experts, as one rank among several does.
     held, total = range(selfcheck.EXPERTS, 2 * selfcheck.EXPERTS), 2 * selfcheck.EXPERTS * top_k
     for tokens in (16, 600):  # its tiles grow with the batch
         x, scores = noise.rows(tokens, hidden), noise.normal(tokens, total)

@@ -1,16 +1,18 @@
-"""Every place where we attach to the two libraries."""
+"""The oldest supported releases of Transformer Engine and FlashInfer, and the attributes that we use in each."""
 
 from typing import NamedTuple
 
 
 class Library(NamedTuple):
+    """A vendor library. `seams` are the patch points that it must have, as `module:attribute`."""
+
     name: str
     distribution: str
     oldest: str
     seams: tuple[str, ...]
 
 
-# 2.17 brought 4over6.
+# Release 2.17 added four-over-six.
 TRANSFORMER_ENGINE = Library(
     "Transformer Engine",
     "transformer-engine",

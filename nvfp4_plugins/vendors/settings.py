@@ -1,4 +1,7 @@
-"""One spec as the two libraries' settings, and what they cannot run. A driver reads this, so it imports neither."""
+"""Translates a spec into Transformer Engine's and FlashInfer's settings, and rejects what they cannot run.
+
+The trainer's driver process uses this module, so it imports neither library.
+"""
 
 from collections.abc import Iterable, Mapping
 from importlib import metadata
@@ -35,7 +38,7 @@ _RECIPE_VARIABLES = {
 
 
 def recipe_arguments(spec: ExecutionSpec) -> dict[str, Any]:
-    """For Transformer Engine's `NVFP4BlockScaling`."""
+    """Returns the arguments of Transformer Engine's `NVFP4BlockScaling` recipe for a spec."""
     return {
         "row_scaled_activation": True,
         "disable_2d_quantization": True,
@@ -49,14 +52,14 @@ def recipe_arguments(spec: ExecutionSpec) -> dict[str, Any]:
 
 
 def learner_variables(spec: ExecutionSpec) -> dict[str, str]:
-    """What Transformer Engine's variables must be if they are set at all."""
+    """Returns the values that Transformer Engine's environment variables must have, if they are set at all."""
     fields = {_RECIPE_VARIABLES[field]: value for field, value in recipe_arguments(spec).items()}
     exact = {"NVTE_USE_FAST_MATH": "0", "NVTE_NVFP4_4OVER6_ERR_USE_FAST_MATH": "0"}
     return {name: str(int(value)) if isinstance(value, bool) else value for name, value in fields.items()} | exact
 
 
 def sampler_variables(spec: ExecutionSpec) -> dict[str, str]:
-    """FlashInfer reads these at every call. Only its newest releases take some of them as arguments."""
+    """Returns FlashInfer's environment variables for a spec. Only its newest releases take some as arguments."""
     return {
         "FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH": "1",
         "TRTLLM_DISABLE_FP4_QUANT_FAST_MATH": "1",
@@ -68,6 +71,7 @@ def sampler_variables(spec: ExecutionSpec) -> dict[str, str]:
 
 
 def check_spec(spec: ExecutionSpec) -> None:
+    """Raises SettingError for a spec field that the two libraries cannot both run."""
     for name, (value, reason) in _EXPRESSIBLE.items():
         if getattr(spec, name) != value:
             raise SettingError(
@@ -77,13 +81,14 @@ def check_spec(spec: ExecutionSpec) -> None:
 
 
 def check_widths(hidden: int, inner: int) -> None:
-    """With other hidden sizes FlashInfer's older releases return wrong values and no error."""
+    """Raises SettingError for unsupported sizes. Older FlashInfer would silently return wrong values for some."""
     for name, width, step in (("hidden size", hidden, 256), ("experts' intermediate size", inner, 64)):
         if width % step:
             raise SettingError(f"the {name} is {width}, and FlashInfer needs a multiple of {step}: {OWN_KERNELS}")
 
 
 def check_variables(wanted: Mapping[str, str], environment: Mapping[str, Any]) -> None:
+    """Raises SettingError if a variable is set to anything but its wanted value. An unset one passes."""
     for name, value in wanted.items():
         if str(environment.get(name, value)).lower() != value.lower():
             raise SettingError(
@@ -93,7 +98,7 @@ def check_variables(wanted: Mapping[str, str], environment: Mapping[str, Any]) -
 
 
 def check_card(device: torch.device) -> None:
-    """FlashInfer's per-token MoE comes as binaries for this one family."""
+    """Raises SettingError unless the GPU is sm_10x, the only family with binaries of FlashInfer's per-token MoE."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     if capability is None or capability[0] != 10:
         found = "sm_{}{}".format(*capability) if capability else f"the {device.type.upper()}"
@@ -103,6 +108,7 @@ def check_card(device: torch.device) -> None:
 
 
 def check_release(library: Library) -> None:
+    """Raises SettingError unless the library is installed in its oldest supported release or a later one."""
     try:
         found = metadata.version(library.distribution)
     except metadata.PackageNotFoundError:
@@ -115,14 +121,14 @@ def check_release(library: Library) -> None:
 
 
 def check_library(library: Library, device: torch.device) -> None:
-    """In a worker, where the library can be imported."""
+    """Checks the GPU, the release and the patch points. It imports the library, so it runs in a worker."""
     check_card(device)
     check_release(library)
     require_seams(library.distribution, [f"{library.oldest} or later"], library.seams)
 
 
 def check_job(spec: ExecutionSpec, widths: Iterable[tuple[int, int]], environment: Mapping[str, Any]) -> None:
-    """In the driver, which may see no card. Each worker checks its own node again."""
+    """Runs the checks that the driver can make, even without a GPU. Each worker checks its own node again."""
     check_variables(learner_variables(spec) | sampler_variables(spec), environment)
     for hidden, inner in widths:
         check_widths(hidden, inner)

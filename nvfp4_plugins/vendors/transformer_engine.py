@@ -16,13 +16,14 @@ from .seams import TRANSFORMER_ENGINE
 ROWS = 128
 """Each expert's rows are padded to a multiple of this, as Transformer Engine asks for NVFP4."""
 TOLERANCE = 0.03
-"""The arithmetic is ours but for the order of sums. The other backward mode makes about 10%."""
+"""The allowed relative L2 error. Only the order of sums should differ; the wrong backward mode gives about 10%."""
 
 Linear = Callable[[Tensor, list[int]], Tensor]
-"""Takes rows in the order of their experts, and the number that each expert has."""
+"""A grouped linear layer. It takes rows sorted by expert, and each expert's number of rows."""
 
 
 def start(spec: ExecutionSpec, hidden: int, inner: int, device: torch.device) -> None:
+    """Raises SettingError unless Transformer Engine is usable in this process and passes `verify`."""
     settings.check_variables(settings.learner_variables(spec), os.environ)
     settings.check_library(TRANSFORMER_ENGINE, device)
     verify(spec, hidden, inner, device)
@@ -30,14 +31,17 @@ def start(spec: ExecutionSpec, hidden: int, inner: int, device: torch.device) ->
 
 @functools.cache
 def recipe(spec: ExecutionSpec) -> Any:
-    """Megatron's `recipe_attrs` would come too late for the fields that the constructor derives others from."""
+    """Builds the NVFP4 recipe. Megatron's `recipe_attrs` would set fields after others were derived from them."""
     from transformer_engine.common.recipe import NVFP4BlockScaling
 
     return NVFP4BlockScaling(**settings.recipe_arguments(spec))
 
 
 def expert_rows(fc1: Linear, fc2: Linear, rows: Tensor, counts: list[int], spec: ExecutionSpec) -> Tensor:
-    """FC2's output for each row, without the router weight. The recipe holds here alone, so the rest stays BF16."""
+    """Returns FC2's output [rows, H] for rows sorted by expert, without the routing weights.
+
+    The NVFP4 recipe is active only inside this call, so the rest of the model stays in BF16.
+    """
     from transformer_engine.pytorch import autocast
 
     gaps = torch.tensor([-count % ROWS for count in counts], device="cpu")
@@ -51,7 +55,7 @@ def expert_rows(fc1: Linear, fc2: Linear, rows: Tensor, counts: list[int], spec:
 
 
 def quantizers(spec: ExecutionSpec) -> list[Any]:
-    """Those that a linear makes from the recipe, for its input and its weight."""
+    """Returns the input quantizer and the weight quantizer that a linear layer builds from the recipe."""
     from transformer_engine.pytorch.quantization import RecipeState
 
     return RecipeState.create(recipe(spec), mode="forward", num_quantizers=3).make_quantizers()[:2]
@@ -64,6 +68,7 @@ def _bytes(quantizer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def grouped_linear(weight: Tensor) -> Any:
+    """Builds a Transformer Engine `GroupedLinear` with a copy of `weight`, [E, N, K]."""
     from transformer_engine.pytorch import GroupedLinear
 
     count, n, k = weight.shape
@@ -78,9 +83,9 @@ def grouped_linear(weight: Tensor) -> Any:
 @functools.cache
 @torch.enable_grad()
 def verify(spec: ExecutionSpec, hidden: int, inner: int, device: torch.device) -> None:
-    """Raises unless the quantizers have our bytes, and the layer our values and gradients at the model's widths.
+    """Raises SettingError unless the quantizers match our bytes, and the layer our output and gradients.
 
-    The sampler gets weights from our quantizer, so this is what makes them the learner's.
+    The sampler's weights come from our quantizer, so this check ensures that they are the ones the learner uses.
     """
     noise, name = selfcheck.Noise(device), "Transformer Engine's"
     for_input, for_weight = (functools.partial(_bytes, quantizer) for quantizer in quantizers(spec))
