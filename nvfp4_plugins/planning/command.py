@@ -68,7 +68,7 @@ def register(commands: Any) -> None:
 
 
 def _read_options(pairs: list[str], base: ExecutionSpec | None) -> tuple[ExecutionSpec, str]:
-    """The spec and the ratio, from the values of `--nvfp4`."""
+    """Returns the spec and the `ratio` option from the values of `--nvfp4`."""
     ratio = parse_options("--nvfp4", pairs).get("ratio", "auto")
     if ratio not in ("auto", "own"):
         raise SettingError(f"a plan takes ratio=auto or ratio=own, not {ratio!r}")
@@ -123,7 +123,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     jobs = [Job(shape, cluster, work, setting, **limits) for setting in search.settings(shape, cluster, work, knobs)]
     rows = [search.evaluate(job, measurements) for job in jobs]
     plan = report.Plan(arguments.model, rows, measurements, *search.recommend(rows, arguments.max_mismatch))
-    # BF16 may fit where our sampler does not, and the plan then still says what ours needs.
+    # Suggest remedies if no NVFP4 setting fits, even when BF16 does.
     wanted = [row for row in rows if row.job.setting.candidate]
     wanted = [row for row in wanted if row.job.setting.spec] or wanted
     if wanted and not any(row.outcome for row in wanted):

@@ -1,4 +1,4 @@
-"""Seconds of each kind of work, from the model's shape and the GPU's peak rates.
+"""Estimates the time of each kind of work, from the model's shape and the GPU's peak rates.
 
 The constants are fitted to the tables in docs/performance.md, which tests/core/test_plan_costs.py repeats.
 """
@@ -23,15 +23,15 @@ _SLOWER_READ = {"bf16": 0.97, "fp8": 1.15, "mxfp8": 1.43, "nvfp4": 1.43}
 _SLOWER_CACHE = {"bf16": 1.05, "int8": 1.05}
 _SLOWER_MULTIPLY = 1.41
 _SLOWER_STRICT_ATTENTION, _SLOWER_FLASH_ATTENTION = 1.43, 1.35
-# Attention's backward pass over its forward pass.
+# The time of attention's backward pass, as a multiple of its forward pass.
 _ATTENTION_BACKWARD = 2.5
-# Trained routers repeat themselves: n tokens reach as many experts as n^0.83 uniformly routed ones.
+# Trained routers are skewed: n tokens reach only as many experts as n^0.83 uniformly routed ones would.
 _SKEW = 0.83
 # The fixed time of a layer's small kernels, and of those that quantize stock FP8's activations.
 _EXPERT_LAUNCHES, _OTHER_LAUNCHES, _FP8_LAUNCHES = 19e-6, 28e-6, 25e-6
 # Bytes moved outside the matmuls, per value of the activations that each part works on.
 _ROUTED_BYTES, _LAYER_BYTES, _SAMPLED_LOGIT_BYTES, _TRAINED_LOGIT_BYTES = 11, 11, 45, 10
-# The same, for what the learner adds: in any layer, in layers that are not strict, and in transformers' own experts.
+# The extra bytes that the learner moves: in any layer, in layers that are not strict, and in transformers' own experts.
 _TRAINED_BYTES, _UNFUSED_BYTES, _STOCK_ROUTED_BYTES = 55, 370, 175
 # Bytes moved per parameter: to quantize it, by FSDP in a pass (on every rank, and on its owner), and by AdamW.
 _QUANTIZE_BYTES, _GATHERED_BYTES, _OWNED_BYTES, _OPTIMIZER_BYTES = 2.8, 24, 30, 92
@@ -51,7 +51,7 @@ class Costs:
         self._share, self._plain = job.quantized_share, "fp8" if job.setting.baseline else "bf16"
 
     def _multiply(self, read: Numbers, multiplied: Numbers, precision: str, forward: bool = True) -> Numbers:
-        """`read` counts the weights that are loaded, and `multiplied` their products with tokens."""
+        """Times a matmul that loads `read` weights and does `multiplied` multiply-adds."""
         spec, rate = self._setting.spec, self._gpu.flops
         if forward and self._gpu.narrow_cores and (spec.may_run_natively if spec else precision == "fp8"):
             rate *= {"bf16": 1, "fp8": 2, "mxfp8": 2, "nvfp4": 4}[precision]
@@ -59,7 +59,7 @@ class Costs:
         return np.hypot(reading, _SLOWER_MULTIPLY * 2 * multiplied / rate)
 
     def expert_layer(self, tokens: Numbers, active: Numbers, precision: str, ranks: int = 1, **how: bool) -> Numbers:
-        """One layer's routed experts, of which `active` receive tokens."""
+        """Times one layer's routed experts, of which `active` receive tokens."""
         shape, rows = self._shape, tokens * self._shape.top_k
         multiply = self._multiply(active * shape.expert, rows * shape.expert, precision, **how)
         return _EXPERT_LAUNCHES + (multiply + rows * shape.hidden * _ROUTED_BYTES / self._gpu.bandwidth) / ranks
@@ -77,7 +77,7 @@ class Costs:
         moved = tokens * (shape.hidden + shape.attention_width / ranks) * _LAYER_BYTES
         seconds += shape.layers * (_OTHER_LAUNCHES + _FP8_LAUNCHES * setting.baseline + moved / self._gpu.bandwidth)
         if ranks > 1:
-            # The plugin exchanges each expert's output unsummed, and strict gathers after each linear.
+            # The plugin all-reduces each expert's output separately, and strict all-gathers after each linear.
             rows, collectives = 1 + (shape.top_k if setting.spec else 1), 4 if setting.strict else 2
             sent = 4 * (1 - 1 / ranks) * tokens * rows * shape.hidden
             link = self._gpu.link if ranks <= NODE else min(self._gpu.link, NETWORK)
@@ -118,13 +118,13 @@ class Costs:
         return 3 * multiply + logits if backward else multiply + logits / 4
 
     def _body(self, tokens: float, pairs: float, backward: bool) -> float:
-        """The backward pass recomputes each layer."""
+        """Times the decoder layers in one pass. The backward pass includes recomputing each layer."""
         shape, spec, layout = self._shape, self._setting.spec, self._job.layout
         routed = tokens * shape.top_k * len(shape.expert_layers)
         weights = shape.expert * shape.experts * len(shape.expert_layers) * self._share / layout.expert
         widths = tokens * shape.layers * (shape.hidden + shape.attention_width)
         moved = widths * _TRAINED_BYTES
-        if layout.megatron:  # its own kernels are taken to be as well fused as ours, which stack the experts first
+        if layout.megatron:  # assumes that Megatron's kernels are as well fused as ours, which stack the experts first
             moved += 8 * shape.expert * shape.experts * len(shape.expert_layers) / layout.expert * bool(spec)
         else:
             moved += widths * _UNFUSED_BYTES * (not self._setting.strict)
@@ -152,7 +152,7 @@ class Costs:
         return (passes + job.layout.pipeline - 1) * each + cpu
 
     def _sharded_pass(self, tokens: float, pairs: float, backward: bool) -> float:
-        """Under FSDP. The GPU's work, the weights' collectives and the CPU's launches overlap."""
+        """Times one pass under FSDP, where the GPU's work, the weights' collectives and the CPU's launches overlap."""
         shape, gpus, part = self._shape, self._job.learner_gpus, 1 if backward else 1 / 4
         casts = part * shape.parameters * (_GATHERED_BYTES + _OWNED_BYTES / gpus) / self._gpu.bandwidth
         link = self._gpu.link if gpus <= NODE else min(self._gpu.link, NETWORK)
@@ -161,14 +161,14 @@ class Costs:
         return max(self.learner_pass(tokens, pairs, backward) + casts, collectives, launches)
 
     def _stage_pass(self, tokens: float, pairs: float, backward: bool) -> float:
-        """Under Megatron, in the slowest pipeline stage."""
+        """Times one pass through Megatron's slowest pipeline stage."""
         launches = self._job.cpu.layer * (1 if backward else 1 / 4)
         layer, head = self._body(tokens, pairs, backward) / self._shape.layers, self._head(tokens, backward)
         gpu = max(stage.layers * layer + head * (stage.under_way == 1) for stage in stages(self._job))
         return max(gpu, launches * (max(stage.layers for stage in stages(self._job)) + _PASS_LAYERS))
 
     def _optimizer(self) -> tuple[float, float, float]:
-        """The seconds of its step, and one GPU's bytes of weights and of optimizer state."""
+        """Returns the optimizer step's seconds, and one GPU's bytes of weights and of optimizer state."""
         job = self._job
         if not job.layout.megatron:
             owned = self._shape.parameters / job.learner_gpus
@@ -178,7 +178,7 @@ class Costs:
         return reduction(job, stage) + stage.owned * each, 2 * stage.held, 12 * stage.owned * (not on_cpu)
 
     def update(self, lengths: np.ndarray, pass_tokens: int, offload: bool) -> float:
-        """One optimizer step on sequences of these whole lengths, with their share of the forward passes."""
+        """Times one optimizer step on sequences of these total lengths, including any extra scoring passes."""
         job, setting = self._job, self._setting
         if setting.baseline:
             return self._with(precision="bf16").update(lengths, pass_tokens, offload)
@@ -190,9 +190,10 @@ class Costs:
             # Each update but the first takes two passes with unquantized experts.
             plain = self._with(precision="bf16", spec=setting.spec.unquantized())
             seconds += 2 * (1 - 1 / setting.updates) * plain._passes(lengths, pass_tokens, False)
-        if setting.sampler_gpus:  # it scores with the step's first weights, which it keeps in CPU memory
+        # a separate learner scores with the step's first weights, which it keeps in CPU memory
+        if setting.sampler_gpus:
             seconds += weights / PCIE * (3 - 2 / setting.updates)
-        if offload:  # in and out again, for each call of the learner
+        if offload:  # the state moves to the GPU and back for each call of the learner
             seconds += 2 * (weights + state) / PCIE / (1 if setting.sampler_gpus else setting.updates)
         return seconds
 

@@ -33,7 +33,7 @@ def _tiers(job: Job) -> Iterator[list[Job]]:
 
 @functools.lru_cache(64)
 def _ranked(job: Job) -> tuple[list[Layout], Layout]:
-    """The layouts whose learner fits, the fastest first. Also the least demanding one, whether it fits or not."""
+    """Returns the layouts whose learner fits, fastest first, and the least demanding layout even if none fits."""
     work, tried = job.work, [job]
     lengths = work.prompt + draw_lengths(work, 1)[: work.batch // job.setting.updates].ravel()
 
@@ -57,8 +57,8 @@ def _fits(job: Job) -> bool:
 
 
 def lay_out(job: Job) -> Job:
-    """The job with the fastest layout that fits. If there is none, with the one that comes closest."""
-    # Settings that differ only in what is left out here share one search.
+    """Returns the job with the fastest layout that fits, or else with the layout that comes closest."""
+    # Reset the fields that do not affect the layout, so that such settings share one cached search.
     precision = "nvfp4" if job.setting.spec else "bf16"
     plain = dataclasses.replace(job.setting, precision=precision, off_policy=0, ratio="own")
     ranked, lightest = _ranked(dataclasses.replace(job, setting=plain))
@@ -68,7 +68,7 @@ def lay_out(job: Job) -> Job:
 
 
 def _on(job: Job, cluster: Cluster) -> Job | None:
-    """The job on that cluster if it fits there, with a larger batch if it must."""
+    """Returns the job moved to `cluster`, with a larger batch if it needs one, or None if it does not fit."""
     unit = job.work.batch_unit(cluster.gpus, job.setting.updates)
     for batch in dict.fromkeys((job.work.batch, -(-job.work.batch // unit) * unit)):
         moved = dataclasses.replace(job, cluster=cluster, work=dataclasses.replace(job.work, batch=batch))
@@ -78,8 +78,8 @@ def _on(job: Job, cluster: Cluster) -> Job | None:
 
 
 def _fewest(job: Job, cluster: Cluster) -> Job | None:
-    """On that cluster, or on the smallest larger one of the usual sizes."""
-    # A sampler's room does not grow with the cluster, so this ends the hopeless searches at once.
+    """Returns the job on `cluster`, or else on the smallest larger one of the usual sizes that fits, or None."""
+    # A sampler's memory does not grow with the cluster, so give up at once if it cannot hold one sequence.
     largest = dataclasses.replace(job, cluster=cluster._replace(gpus=MAX_GPUS), layout=Layout())
     if all(each.cache_tokens < job.work.longest + each.sequence_tokens for each in placements(largest)):
         return None
@@ -88,7 +88,7 @@ def _fewest(job: Job, cluster: Cluster) -> Job | None:
 
 
 def remedies(jobs: Sequence[Job]) -> list[str]:
-    """For jobs of which none fits: changes to the command's arguments, each of which makes the smallest of them fit."""
+    """Lists changes to the command's arguments, each of which would make the smallest of these jobs fit."""
     given = min(jobs, key=lambda job: (job.weight_bytes, job.setting.sampler_gpus))
     job = dataclasses.replace(given, setting=dataclasses.replace(given.setting, sampler_gpus=0), layout=Layout())
     cluster, spec = job.cluster, job.setting.spec

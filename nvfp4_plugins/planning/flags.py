@@ -89,9 +89,9 @@ def verl_flags(job: Job, placement: Placement) -> list[str]:
 
 
 def _spec_options(job: Job, spec: ExecutionSpec) -> list[str]:
-    """Training starts from the spec that the model records, so a field is given if it differs from that or the default.
+    """Lists the spec's fields that differ from the default or from the spec that the model records.
 
-    The flags then also hold for a copy of the model without the record.
+    Training starts from the recorded spec, and the flags should also work for a copy of the model that has none.
     """
     bases = [base for base in (ExecutionSpec(), record.recorded_spec(job.shape.config)) if base]
     return changed_fields(spec, *bases)

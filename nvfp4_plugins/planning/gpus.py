@@ -27,7 +27,7 @@ class Gpu(NamedTuple):
     link: float
     """Bytes per second of a collective inside a node."""
     narrow_cores: bool
-    """Whether tensor cores take NVFP4 and MXFP8, at 4 and 2 times the rate."""
+    """Whether the tensor cores support MXFP8 and NVFP4, at 2 and 4 times the BF16 rate."""
 
 
 def _gpu(name: str, gib: float, tb_per_s: float, tflops: float, link_gb_per_s: float, narrow_cores: bool) -> Gpu:

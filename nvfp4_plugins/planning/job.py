@@ -37,7 +37,7 @@ class Workload:
         return self.batch * self.samples
 
     def batch_unit(self, replicas: int, updates: int) -> int:
-        """What the batch must be a multiple of: each data parallel rank gets as many of an update's sequences."""
+        """Returns the number that the batch must be a multiple of, so that each update splits evenly over the ranks."""
         return updates * replicas // math.gcd(replicas, self.samples)
 
     @property
@@ -51,7 +51,7 @@ class Setting:
 
     precision: str = "bf16"
     spec: ExecutionSpec | None = None
-    """None is verl without the plugin. For MXFP8 it gives the backward mode and the BF16 layers."""
+    """None means verl without the plugin. For MXFP8 the spec gives the backward mode and the BF16 layers."""
     quantize_shared: bool = False
     off_policy: int = 0
     """The most steps by which a token's weights may lag. 0 is synchronous."""
@@ -68,7 +68,7 @@ class Setting:
 
     @property
     def ahead(self) -> int:
-        """Batches that are sampled ahead. Half the limit, which leaves the other half to the longest responses."""
+        """The number of batches sampled ahead: half of `off_policy`, which leaves the rest for long responses."""
         return -(-self.off_policy // 2)
 
     @property
@@ -82,18 +82,18 @@ class Setting:
 
     @property
     def can_smooth(self) -> bool:
-        """Whether `ratio=auto` takes PPO's ratio from passes of its own, which the separate trainer does not have."""
+        """Whether `ratio=auto` runs extra forward passes to smooth PPO's ratio. The separate trainer never does."""
         w4a4 = self.precision == "nvfp4" and self.spec is not None and self.spec.activation_scale != "none"
         return w4a4 and self.updates > 1 and not self.sampler_gpus
 
     @property
     def runnable(self) -> bool:
-        """Neither verl nor the plugin has MXFP8, or quantizes shared experts."""
+        """Whether the setting can be run. Neither verl nor the plugin supports MXFP8 or quantized shared experts."""
         return self.precision != "mxfp8" and not self.quantize_shared
 
     @property
     def baseline(self) -> bool:
-        """Stock FP8 rollouts are shown for comparison. No report measures their mismatch."""
+        """Whether this is stock FP8, which is shown only for comparison because no report measures its mismatch."""
         return self.precision == "fp8"
 
     @property
@@ -113,11 +113,11 @@ class CpuTimes:
     layer: float = 11.19e-3
     """To launch one layer's forward and backward pass."""
     sequence: float = 2.804e-3
-    """Per sequence that the learner takes."""
+    """Per sequence that the learner processes."""
     step: float = 0.2115
-    """Per step, for the rest."""
+    """Per step, for all remaining overhead."""
     poll: float = 2.0
-    """How often verl looks for finished rollouts."""
+    """The interval at which verl polls for finished rollouts."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Job:
     cpu: CpuTimes = dataclasses.field(default_factory=CpuTimes)
     layout: Layout = dataclasses.field(default_factory=Layout)
     learners: tuple[str, ...] = LEARNERS
-    """Those that a layout may be chosen from."""
+    """The learners from which a layout may be chosen."""
     headroom: float | None = None
 
     @property

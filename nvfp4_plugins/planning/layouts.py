@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     cpu_optimizer: bool = False
     """Whether Megatron keeps Adam's state in CPU memory, and steps there."""
     most_tokens: int = PASS_TOKENS[0]
-    """A limit on one GPU's tokens in a pass, unless one sequence needs more. Less shortens a pipeline's bubble."""
+    """Limits one GPU's tokens per pass, unless a sequence needs more. A lower limit shortens the pipeline bubble."""
 
     @property
     def megatron(self) -> bool:
@@ -63,13 +63,13 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 def fsdp_layouts(shape: "Shape", gpus: int) -> Iterator[Layout]:
-    """By rising Ulysses size. Delta nets have no Ulysses."""
+    """Yields the FSDP2 layouts by increasing Ulysses size. Models with delta nets cannot use Ulysses."""
     sizes = _divisors(gpus, 1 if shape.delta_nets else _MAX_CONTEXT)
     return (Layout(context=size) for size in sizes if size == 1 or shape.splits_over(size))
 
 
 def megatron_layouts(shape: "Shape", gpus: int, cpu_optimizer: bool) -> Iterator[Layout]:
-    """Those that keep alignment strict. There are none for a model that is not strict under Megatron."""
+    """Yields the Megatron layouts that keep alignment strict. A model that cannot be strict there has none."""
     if not shape.suits_megatron:
         return
     for pipeline in _divisors(gpus, _MAX_STAGES):

@@ -13,7 +13,7 @@ MAX_SEQUENCES = 256
 """verl's default for one sampler."""
 _CONTEXTS, _SAMPLER_WORKSPACE, _SYNC_BUCKET = 3 * GIB, 4 * GIB, 2 * GIB
 _BUSIEST_RANK = 2
-"""The rows that one expert rank may receive, as a multiple of the mean. An assumption."""
+"""The assumed number of rows that the busiest expert-parallel rank receives, as a multiple of the mean."""
 
 
 class Placement(NamedTuple):
@@ -32,7 +32,7 @@ class Placement(NamedTuple):
     cache_tokens: int
     """How many tokens one sampler's KV cache holds."""
     sequence_tokens: int = 0
-    """The room that a sequence takes there whatever its length, in tokens."""
+    """The cache space that a sequence takes regardless of its length, in tokens."""
     sync_bytes: float = 0
     """The peak during a weight sync, when both sides' weights are on the GPU."""
 
@@ -86,7 +86,7 @@ def _stage_state(job: Job, stage: Stage) -> float:
 
 def _stage_bytes(job: Job, stage: Stage, tokens: float) -> float:
     shape, layout = job.shape, job.layout
-    # A weight has its gradient in BF16. Strict also gathers the shards, joins them, and exchanges that gradient.
+    # Each weight also has a BF16 gradient. Strict adds the gathered shards, their concatenation and its gradient.
     copies = 8 if job.setting.strict and layout.tensor > 1 else 2 / layout.tensor
     # Our experts are stacked, packed and dequantized for each pass.
     experts = (7 if job.setting.spec else 2) * shape.expert * shape.experts / layout.expert
@@ -108,7 +108,7 @@ def host_bytes(job: Job, offload: bool) -> float:
     """The CPU memory that the learner takes for each GPU."""
     if not job.layout.megatron:
         return _resident_bytes(job) * offload
-    optimizer = 16 if job.layout.cpu_optimizer else 12 * offload  # the former with a copy of the gradients
+    optimizer = 16 if job.layout.cpu_optimizer else 12 * offload  # a CPU optimizer also copies the gradients
     return max(2 * stage.held * offload + optimizer * stage.owned for stage in stages(job))
 
 
@@ -122,7 +122,7 @@ def sync_bytes(job: Job, offload: bool = True) -> float:
 
 
 def learner_place(job: Job) -> tuple[int, float]:
-    """The most tokens of a pass that fit one GPU, or the fewest possible, and the peak memory with them."""
+    """Returns the most tokens per pass that fit one GPU, or else the fewest possible, and the peak memory."""
     least = -(-job.work.longest // job.layout.sequence_ranks)
     for tokens in dict.fromkeys(max(size, least) for size in PASS_TOKENS if size <= job.layout.most_tokens):
         if (peak := learner_bytes(job, tokens)) <= job.usable_memory:
@@ -173,7 +173,7 @@ def _placement(job: Job, ranks: int) -> Placement:
 
 
 def learner_misfit(job: Job, peak: float) -> str | None:
-    """What rules the job's layout out: "learner", "host" or "batch". None if it fits."""
+    """Returns what rules out the layout: "learner" (GPU memory), "host" (CPU memory) or "batch". None if it fits."""
     if peak > job.usable_memory:
         return "learner"
     if job.layout.cpu_optimizer and host_bytes(job, True) > HOST_MEMORY:

@@ -26,9 +26,9 @@ class Measurement(NamedTuple):
     model: str
     step_size: float
     gap: float
-    """Between learner and sampler, on equal weights."""
+    """The gap between learner and sampler on equal weights."""
     noise: float
-    """Between the learner before one update and after it."""
+    """The gap between the learner before one update and after it."""
     bf16_noise: float
 
     def covers(self, setting: Setting) -> bool:
@@ -36,10 +36,10 @@ class Measurement(NamedTuple):
         return setting.candidate and _same_forward(self.spec, setting.spec)
 
     def expected(self, lag: np.ndarray) -> float:
-        """`lag` is the share of the tokens that are trained on 0, 1, 2... updates after their weights.
+        """Returns the expected gap. `lag[i]` is the share of tokens that are trained on i updates after sampling.
 
-        The first update draws the rounding afresh, and more cannot draw it any fresher. Each further one is taken
-        to add an independent step of the size that BF16 shows.
+        The first update already re-randomizes the 4-bit rounding, so that noise does not grow. Each further update is
+        assumed to add an independent step of the size measured in BF16.
         """
         later = np.sqrt(max(self.gap, self.noise) ** 2 + np.arange(len(lag) - 1) * self.bf16_noise**2)
         return float(lag[0] * self.gap + lag[1:] @ later)

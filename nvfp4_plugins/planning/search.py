@@ -38,7 +38,7 @@ class Row(NamedTuple):
     job: Job
     placement: Placement
     outcome: Outcome | None
-    """None if it is ruled out."""
+    """None if the setting does not fit."""
     mismatch: float | None = None
 
     @property
@@ -47,7 +47,7 @@ class Row(NamedTuple):
 
 
 def usual_splits(cluster: Cluster, work: Workload, updates: int) -> list[int]:
-    """No split, and about a quarter, half and three quarters of the GPUs for the samplers."""
+    """Returns default sampler GPU counts: 0 (colocated), and about a quarter, half and three quarters of the GPUs."""
     splits = [n for n in cluster.splits() if work.batch % work.batch_unit(cluster.gpus - n, updates) == 0]
     return [0, *(min(splits, key=lambda n: abs(4 * n - part * cluster.gpus)) for part in (1, 2, 3) if splits)]
 
@@ -136,7 +136,7 @@ def recommend(rows: Sequence[Row], budget: float | None) -> tuple[Row | None, st
             return None, "stock FP8 is only a baseline: add nvfp4 or bf16 to --precision"
         return None, "verl and the plugin can run none of these settings"
     if budget is None:
-        # Nothing says how much staleness is acceptable, so none is added.
+        # Without a budget there is no telling how much staleness is acceptable, so take the least.
         least = min(row.job.setting.off_policy for row in usable)
         usable = [row for row in usable if row.job.setting.off_policy == least]
         reason = "the fastest setting with the fewest off-policy steps, as there is no --max-mismatch"

@@ -17,7 +17,7 @@ from ..spec import ExecutionSpec
 
 
 class Shape:
-    """Weights are counted in parameters, from the model on the meta device."""
+    """A model's sizes, read from its skeleton on the meta device. Weights are counted in parameters, not bytes."""
 
     def __init__(self, config: Any) -> None:
         self.config, self._model = config, load_skeleton(config)
@@ -45,7 +45,7 @@ class Shape:
         routed = self.expert * self.experts * len(found)
         self.dense = self.parameters - routed - self.shared - self.embeddings
         self.dense_by_layer = [-self.expert * self.experts * (index in found) for index in range(self.layers)]
-        """Each layer's weights but its routed experts."""
+        """Each layer's parameters without its routed experts."""
         for name, size in sizes.items():
             if (match := re.search(r"model\.layers\.(\d+)\.", name)) and int(match[1]) < self.layers:
                 self.dense_by_layer[int(match[1])] += size
@@ -59,7 +59,7 @@ class Shape:
         self.delta_nets = kinds.count("linear_attention") if hasattr(text, "linear_num_value_heads") else 0
         recurrent = sum(kind in ("linear_attention", "mamba", "conv") for kind in kinds)
         self.attention_layers = max(1, self.layers - recurrent - self.window_layers)
-        """Those that attend to the whole sequence."""
+        """The number of layers that attend to the whole sequence."""
         self.heads: int = text.num_attention_heads
         self._stored_heads: int = text.num_key_value_heads
         if latent := getattr(text, "kv_lora_rank", None):
@@ -87,7 +87,7 @@ class Shape:
         return self._stored_heads % ranks == self.vocabulary % ranks == self.inner % ranks == 0
 
     def cache_bytes(self, ranks: int, kv_cache: str = "bf16") -> int:
-        """The KV cache of one token on one rank. Where KV heads are too few, several ranks hold each."""
+        """Returns one token's KV cache on one rank. With fewer KV heads than ranks, the heads are replicated."""
         width = 2 * stored_head_size(self._kv_width // 2) if kv_cache == "int8" else self._kv_width
         return 2 * self.attention_layers * max(1, self._kv_heads // ranks) * width
 

@@ -1,4 +1,4 @@
-"""Plays verl's three trainers step by step, on responses of random lengths.
+"""Simulates verl's three trainer modes step by step, on responses of random lengths.
 
 Every running sequence gains one token per decoding iteration, and the samplers admit sequences in order. So the
 iterations at which a sequence starts and ends are known as soon as it is submitted, and only their times are left.
@@ -16,7 +16,7 @@ from .memory import MAX_SEQUENCES, Placement
 
 _GRID = 512
 _PLUGINS_POLL = 0.1
-"""Seconds between the synchronous trainer's looks for finished rollouts, under the plugin."""
+"""The interval in seconds at which the synchronous trainer polls for finished rollouts under the plugin."""
 
 
 class Outcome(NamedTuple):
@@ -29,11 +29,11 @@ class Outcome(NamedTuple):
     tokens: float
     """Response tokens per step."""
     slots_used: float
-    """While the samplers work, the share of their room for sequences that is filled."""
+    """The share of the samplers' sequence slots that are filled while they generate."""
     staleness: np.ndarray
     """The share of the trained tokens whose weights are 0, 1, 2... steps old."""
     lag: np.ndarray
-    """The same in optimizer steps, up to the forward pass that trains on the token."""
+    """The same distribution counted in optimizer steps, up to the forward pass that trains on the token."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -137,12 +137,12 @@ def simulate(job: Job, placement: Placement) -> Outcome:
     versions: list[float] = []  # the iteration at which each step's weights reached the samplers
 
     def take(count: int, step: int) -> tuple[np.ndarray, float]:
-        """verl's `wait` strategy: the oldest finished prompts, once no running one has reached the limit."""
+        """Follows verl's `wait` strategy: takes the oldest finished prompts, after waiting for overdue ones."""
         candidates = np.flatnonzero(waiting[: len(samplers.ends)])
         ends = samplers.ends[candidates].max(1)
         overdue = ends[step - submitted[candidates] >= setting.off_policy]
         seconds = samplers.run_until(max(np.partition(ends, count - 1)[count - 1], overdue.max(initial=0)))
-        if seconds:  # the samplers go on until the trainer next looks
+        if seconds:  # the samplers keep running until the trainer's next poll
             samplers.run_for(poll / 2)
             seconds += poll / 2
         taken = candidates[ends <= samplers.iteration][:count]

@@ -10,15 +10,15 @@ from .shape import Shape
 
 
 class Stage(NamedTuple):
-    """Weights are counted in parameters."""
+    """What one GPU of a pipeline stage holds. Weights are counted in parameters."""
 
     layers: int
     under_way: int
-    """The micro-batches whose activations it holds at once. The last stage has 1."""
+    """The number of micro-batches in flight, whose activations it holds at once. The last stage has 1."""
     dense: float
     experts: float
     owned: float
-    """Its share of the distributed optimizer."""
+    """The parameters whose optimizer state it owns under the distributed optimizer."""
 
     @property
     def held(self) -> float:
@@ -26,7 +26,7 @@ class Stage(NamedTuple):
 
 
 def stages(job: Job) -> list[Stage]:
-    """Of stages that hold the same, only the first, which has the most micro-batches under way."""
+    """Returns the distinct pipeline stages. Of equal ones it keeps the first, which has the most in flight."""
     layout = job.layout
     return _stages(job.shape, job.learner_gpus, layout.tensor, layout.pipeline, layout.expert)
 

@@ -17,10 +17,11 @@ def _all_to_all(job: Job, sent: float, ranks: int) -> float:
 
 
 def exchanges(job: Job, tokens: float) -> float:
-    """In one forward pass through all layers, with `tokens` on each GPU. The GPU waits for each."""
+    """Times the collectives of one forward pass with `tokens` on each GPU. None of them overlaps with compute."""
     shape, layout, strict = job.shape, job.layout, job.setting.strict
     routed = 2 * len(shape.expert_layers) * _all_to_all(job, 2 * tokens * shape.top_k * shape.hidden, layout.expert)
-    # Strict trades tokens for heads over the tensor ranks too, and gathers weights where Megatron gathers activations.
+    # Strict attention's all-to-all from sequence shards to head shards spans the tensor-parallel ranks too, and strict
+    # all-gathers weights where Megatron all-gathers activations.
     ranks = layout.sequence_ranks if strict else layout.context
     heads = 4 * tokens * shape.attention_width * shape.layers + tokens * ranks * shape.cache_bytes(ranks)
     gathered = 2 * (shape.dense + shape.shared) if strict else 4 * tokens * layout.tensor * shape.hidden * shape.layers
@@ -29,7 +30,7 @@ def exchanges(job: Job, tokens: float) -> float:
 
 
 def reduction(job: Job, stage: Stage) -> float:
-    """Megatron's sum of FP32 gradients and its gather of BF16 weights, once per update."""
+    """Times Megatron's reduction of FP32 gradients and its all-gather of BF16 weights, which run once per update."""
     gpus = job.learner_gpus // job.layout.pipeline
     sent = stage.dense * (1 - job.layout.tensor / gpus) + stage.experts * (1 - job.layout.expert / gpus)
     return 6 * sent / (job.cluster.gpu.link if gpus <= NODE else _OWN_NETWORK)
