@@ -26,10 +26,12 @@ def waves(positions: Tensor, frequencies: Tensor, scale: float) -> Waves:
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:
+    """Returns x * factor, without launching a kernel if the factor is 1."""
     return x if factor == 1 else x * factor
 
 
 def divided(x: Tensor, divisor: float) -> Tensor:
+    """Returns x / divisor, without launching a kernel if the divisor is 1."""
     return x if divisor == 1 else x / divisor
 
 

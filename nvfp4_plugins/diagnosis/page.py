@@ -30,6 +30,7 @@ _LINES = {
 
 
 def html_table(table: Table) -> str:
+    """Renders a table with its title and caption, escaping all text."""
     rows = "".join(
         "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
         for tag, row in zip(["th", *["td"] * len(table.rows)], table.rows)

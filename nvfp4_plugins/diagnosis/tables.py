@@ -17,6 +17,8 @@ _LAYER_COLUMNS = {
 
 
 class Table(NamedTuple):
+    """A titled table of formatted cells."""
+
     title: str
     caption: str
     rows: list[list[str]]
@@ -125,6 +127,7 @@ def text_table(table: Table) -> list[str]:
 
 
 def as_text(report: Report) -> str:
+    """Formats a diagnosis as the command prints it: the headline, the tables and the verdict."""
     lines = headline(report)
     for table in tables(report):
         lines += text_table(table)

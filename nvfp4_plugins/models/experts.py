@@ -17,6 +17,7 @@ _GPT_OSS = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts"
 
 
 def is_gpt_oss(module: Any) -> bool:
+    """Whether a module is gpt-oss's experts, even after FSDP2 has sharded it."""
     kind = type(module)
     if kind.__name__.startswith("FSDP"):  # FSDP2 gives a module that it shards a subclass
         kind = kind.__bases__[-1]
@@ -47,6 +48,7 @@ def matrices(module: Any, projection: str) -> Tensor:
 
 
 def clamp(module: Any) -> Clamp | None:
+    """Returns the constants of gpt-oss's clamped SwiGLU, or None for the other families."""
     return Clamp(module.alpha, module.limit) if is_gpt_oss(module) else None
 
 

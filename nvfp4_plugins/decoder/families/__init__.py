@@ -40,10 +40,12 @@ FAMILIES: dict[str, Callable[[Any], Description]] = {
 
 
 def has_delta_nets(config: Any) -> bool:
+    """Whether the config's `layer_types` include linear attention."""
     return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
 
 
 def has_latent_attention(config: Any) -> bool:
+    """Whether the config has a `kv_lora_rank`, as DeepSeek-V3's family does."""
     return bool(getattr(config.get_text_config(), "kv_lora_rank", None))
 
 

@@ -40,6 +40,7 @@ _CLASS_ENDINGS: dict[type[Block], tuple[str, ...]] = {
 
 
 def head_size(config: Any) -> int:
+    """Returns `head_dim`, or the hidden size per attention head if the config has none."""
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 

@@ -7,6 +7,8 @@ Check = Callable[[], Iterable["Result"]]
 
 
 class Result(NamedTuple):
+    """The outcome of one check. Only `FAILED` makes the command exit with an error."""
+
     status: Literal["ok", "note", "absent", "FAILED"]
     subject: str
     detail: str
