@@ -29,14 +29,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="nvfp4", description="Tools for RL with NVFP4 experts.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("doctor", help="check this installation, its hosts and its kernels").set_defaults(run=_doctor)
+    commands.add_parser("doctor", help="check the trainers, engines and kernels here").set_defaults(run=_doctor)
 
-    patch = commands.add_parser("patch", help="show, apply or revert our patches to the installed hosts")
+    patch = commands.add_parser("patch", help="show, apply or revert our patches to trainers and engines")
     patch.set_defaults(run=_patch)
     patch.add_argument("action", choices=("status", "apply", "revert"))
     patch.add_argument("hosts", nargs="*", metavar="HOST", help=f"{', '.join(patching.HOSTS)} (default: all installed)")
 
-    run = commands.add_parser("run", help="run a host's trainer with the plugin, without patching it")
+    run = commands.add_parser("run", help="run a trainer with the plugin, without patching it")
     run.set_defaults(run=_run)
     run.add_argument("host", choices=("openrlhf",))
     run.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="train_ppo_ray's arguments, and --nvfp4")
@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--sampler", required=True, choices=("vllm", "sglang", "transformers"))
     add("--prompts", type=local_path, metavar="FILE", help=PROMPTS_HELP)
     for flag, text in {
-        "--nvfp4": f"the spec of both sides, or {BF16} for the hosts' own code (default: the checkpoint's, or default)",
+        "--nvfp4": f"the spec of both sides, or {BF16} for stock code (default: the checkpoint's, or default)",
         "--learner-nvfp4": f"changes the learner's spec, or {BF16}",
         "--sampler-nvfp4": f"changes the sampler's spec, or {BF16}",
         "--engine": "an argument for vllm.LLM, sglang.Engine or from_pretrained; the value is YAML",
@@ -107,7 +107,7 @@ def _side_spec(recorded: ExecutionSpec | None, both: list[str], own: list[str]) 
     """Resolves the learner's or the sampler's spec from the shared options and its own. None means stock BF16."""
     for given in (own, both):
         if BF16 in given and len(given) > 1:
-            raise SettingError(f"{BF16} is the hosts' own code and takes no KEY=VALUE beside it")
+            raise SettingError(f"{BF16} runs stock code and takes no KEY=VALUE beside it")
     if (own or both) == [BF16]:
         return None
     return read_spec([pair for pair in both + own if pair != BF16], recorded)

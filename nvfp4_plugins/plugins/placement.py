@@ -32,7 +32,7 @@ def place_sampler(launch: Launch, weight_bytes: int, kv_cache: str) -> tuple[boo
     if memory is not None and weight_bytes > memory * ranks:
         raise SettingError(
             f"the packed model takes {_gib(weight_bytes)} and the sampler may use {_gib(memory)} "
-            f"of one card: raise its share of the memory, or its tensor parallel size of {ranks}"
+            f"of one GPU: raise its share of the memory, or its tensor parallel size of {ranks}"
         )
     if launch.sampler_ranks_chosen or ranks == 1:
         return not launch.sampler_ranks_chosen, None

@@ -139,4 +139,4 @@ def verify(spec: ExecutionSpec, hidden: int, inner: int, top_k: int, device: tor
         got = experts(x, index, weights, parts, held, total, spec)
         allowed = (layer(x, index - held.start, weights) for layer in layers)
         selfcheck.check_close("FlashInfer's MoE", got, allowed, TOLERANCE)
-    print("nvfp4: FlashInfer's quantizer and MoE passed their checks on this card", flush=True)
+    print("nvfp4: FlashInfer's quantizer and MoE passed their checks on this GPU", flush=True)

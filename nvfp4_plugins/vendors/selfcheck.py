@@ -66,4 +66,4 @@ def check_close(name: str, got: Tensor, allowed: Iterable[Tensor], tolerance: fl
 
 
 def _failure(name: str, finding: str) -> SettingError:
-    return SettingError(f"{name} failed its check on this card: {finding}. Try another release, or {OWN_KERNELS}")
+    return SettingError(f"{name} failed its check on this GPU: {finding}. Try another release, or {OWN_KERNELS}")

@@ -103,7 +103,7 @@ def check_card(device: torch.device) -> None:
     if capability is None or capability[0] != 10:
         found = "sm_{}{}".format(*capability) if capability else f"the {device.type.upper()}"
         raise SettingError(
-            f"alignment=quantizer needs a data-center Blackwell card (sm_100 or sm_103), not {found}: {OWN_KERNELS}"
+            f"alignment=quantizer needs a data-center Blackwell GPU (sm_100 or sm_103), not {found}: {OWN_KERNELS}"
         )
 
 

@@ -64,7 +64,7 @@ def hosts() -> Iterator[Result]:
         elif found in seams.RELEASES:
             yield Result("ok", host, found)
         else:
-            yield Result("note", host, f"{found} is untested (we test {listed}): it runs if it has every seam")
+            yield Result("note", host, f"{found} is untested (we test {listed}): it runs if it has every patch point")
 
 
 def pins() -> Iterator[Result]:

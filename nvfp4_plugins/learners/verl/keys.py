@@ -32,6 +32,12 @@ def engine_arguments(config: Any) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in given.items() if value is not None}
 
 
+def engine_ranks(config: Any) -> int | None:
+    """Returns the tensor parallel size in the sampler's `engine_kwargs`, which wins over verl's own key, or None."""
+    arguments = engine_arguments(config)
+    return arguments.get("tensor_parallel_size") or arguments.get("tp_size")
+
+
 def override_key(config: Any) -> str:
     """Returns the key of the changes that verl makes to the learner's transformers config."""
     key = f"{MODEL}.override_config"

@@ -10,7 +10,7 @@ from ...truncation import Truncation
 from .checkpoints import resumed_config
 from .features import read_features
 from .images import image_features
-from .keys import ACTOR, ENVIRONMENT, MODEL, ROLLOUT, SAMPLER_TP, engine_arguments, plain, was_given
+from .keys import ACTOR, ENVIRONMENT, MODEL, ROLLOUT, SAMPLER_TP, engine_arguments, engine_ranks, plain, was_given
 from .megatron_obstacles import megatron_obstacles
 from .model import Model
 
@@ -56,8 +56,8 @@ def read_truncation(config: Any) -> Truncation:
 
 def _sampler_ranks(config: Any, overrides: Sequence[str]) -> tuple[int, bool]:
     """Returns the sampler's tensor parallel size, and whether the user chose it."""
-    rollout, arguments = config.actor_rollout_ref.rollout, engine_arguments(config)
-    if ranks := arguments.get("tensor_parallel_size") or arguments.get("tp_size"):
+    rollout = config.actor_rollout_ref.rollout
+    if ranks := engine_ranks(config):
         return ranks, True
     ranks = rollout.tensor_model_parallel_size
     if ranks != DEFAULT_SAMPLER_TP or was_given(SAMPLER_TP, overrides) or rollout.expert_parallel_size > 1:

@@ -29,7 +29,7 @@ class Sampler:
     ) -> None:
         """`arguments` go to `sglang.Engine`."""
         if arguments.get("tp_size", 1) != 1:
-            raise SettingError("the diagnosis needs the whole sampler on one card: drop tp_size")
+            raise SettingError("the diagnosis needs the whole sampler on one GPU: drop tp_size")
         settings: dict[str, Any] = {"dtype": "bfloat16", "random_seed": seed, "skip_tokenizer_init": True}
         settings |= {"host": "127.0.0.1", "max_running_requests": 256, seams.names().no_prefill_graphs: True}
         if not torch.cuda.is_available():

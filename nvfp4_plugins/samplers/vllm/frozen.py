@@ -52,7 +52,7 @@ class Sampler:
             settings |= {"quantization": record.METHOD, "hf_overrides": {record.KEY: record.make_record(spec)}}
             settings |= {"enforce_eager": True} if spec.reference_only else {}
         if arguments.get("tensor_parallel_size", 1) != 1:
-            raise SettingError("the diagnosis needs the whole sampler on one card: drop tensor_parallel_size")
+            raise SettingError("the diagnosis needs the whole sampler on one GPU: drop tensor_parallel_size")
 
         from vllm import LLM
 
