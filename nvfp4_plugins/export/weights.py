@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from .. import log
 from ..checkpoints.files import Entry
 from ..checkpoints.tensors import Located
 from ..errors import SettingError
@@ -38,7 +39,7 @@ class Weights:
         self._located = Located(self.model, source.tensors, own_names=source.own_names)
         self._leave_out(sorted(self._located.unused))
         if self._has_own_head():
-            print("nvfp4: the LM head differs from the embedding, so the export keeps it and its config says untied")
+            log.say("the LM head differs from the embedding, so the export keeps it and its config says untied")
             self.config_changes["tie_word_embeddings"] = False
             config = copy.deepcopy(source.config)
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
@@ -50,7 +51,7 @@ class Weights:
         self.files, folders = companions(source.folder)
         """The tokenizer, and the other files that are copied as they are."""
         if folders:
-            print(f"nvfp4: leaving out the checkpoint's subfolders: {', '.join(folders)}")
+            log.say(f"leaving out the checkpoint's subfolders: {', '.join(folders)}")
 
     def _leave_out(self, names: list[str]) -> None:
         """Drops tensors that the model does not load. Raises SettingError unless the config shows them to be unused."""
@@ -64,7 +65,7 @@ class Weights:
                 kind = type(self.model).__name__
                 raise SettingError(f"the {kind} of config.json has no tensor {name}: give a policy's checkpoint")
         if names:
-            print(f"nvfp4: leaving out {len(names)} tensors that the policy does not use, such as {names[0]}")
+            log.say(f"leaving out {len(names)} tensors that the policy does not use, such as {names[0]}")
         text = self.source.config.get_text_config()
         self.config_changes |= {key: 0 for key in DRAFT_LAYERS if getattr(text, key, None)}
 

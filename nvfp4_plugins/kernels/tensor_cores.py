@@ -1,11 +1,11 @@
 """Chooses between the FP4 and the 16-bit tensor cores. A card gets the FP4 ones only after it has checked them."""
 
 import functools
-import sys
 
 import torch
 from torch import Tensor
 
+from .. import log
 from ..errors import SettingError
 from ..reference import experts as reference
 from ..reference import quantize as reference_quantize
@@ -38,7 +38,8 @@ def _choose(device: torch.device) -> bool:
     elif reason := _try_card(device):
         reason = f"as the FP4 kernel FAILED its self-check: {reason}"
     path = f"16-bit tensor cores, {reason}" if reason else "FP4 tensor cores, which passed their self-check"
-    print(f"nvfp4: sm_{card} multiplies the experts on {path}", file=sys.stderr, flush=True)
+    report = log.warn if reason and card in TARGETS else log.say
+    report(f"sm_{card} multiplies the experts on {path}", stderr=True)
     return not reason
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from .. import record
+from .. import log, record
 from ..decoder import obstacles
 from ..decoder.families import describe
 from ..errors import SettingError
@@ -22,7 +22,6 @@ from .layout import expert_modules, find_experts, layer_count
 
 IMPLEMENTATION = "nvfp4"
 Model = TypeVar("Model", bound=nn.Module)
-logger = logging.getLogger(__name__)
 
 
 def _experts_forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -50,7 +49,8 @@ def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
     if spec.alignment == "strict":
         description = describe(config)
         spec, line = resolve_alignment(asked, config, obstacles.in_model(description, model))
-    logger.log(logging.WARNING if (asked.alignment, spec.alignment) == ("auto", "experts") else logging.INFO, line)
+    fell_back = (asked.alignment, spec.alignment) == ("auto", "experts")
+    log.logger.log(logging.WARNING if fell_back else logging.DEBUG, line)
 
     restore(model)
     for index, (_, module) in layers.items():

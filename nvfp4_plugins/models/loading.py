@@ -1,6 +1,5 @@
 """Loads a checkpoint's parts with transformers, for the commands."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 import torch
 import transformers
 
+from .. import log
 from ..errors import SettingError
 from ..ops.experts import is_finite
 from .layout import auto_class, check_unquantized, skeleton
 from .remote_code import tokenizer_needs_remote_code
 
-logger = logging.getLogger(__name__)
 # What transformers reads of a checkpoint's folder.
 _MODEL_FILES = (
     *("*config.json", "*.index.json", "*.safetensors", "*.bin", "*.py", "*.jinja", "*/*.jinja", "chat_template.json"),
@@ -82,7 +81,7 @@ def load_tokenizer(path: str) -> Any | None:
         return None
     try:
         if tokenizer_needs_remote_code(path):
-            logger.warning("nvfp4: the tokenizer of %s needs remote code, so prompts must be token ids", path)
+            log.warn(f"the tokenizer of {path} needs remote code, so prompts must be token ids")
             return None
         return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # `tokenizers` raises plain Exception

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from .. import log
 from ..format import BLOCK, TILE_ROWS, TILE_VALUES, named_parts
 from ..ops.experts import pack_experts
 from ..spec import ExecutionSpec
@@ -139,4 +140,4 @@ def verify(spec: ExecutionSpec, hidden: int, inner: int, top_k: int, device: tor
         got = experts(x, index, weights, parts, held, total, spec)
         allowed = (layer(x, index - held.start, weights) for layer in layers)
         selfcheck.check_close("FlashInfer's MoE", got, allowed, TOLERANCE)
-    print("nvfp4: FlashInfer's quantizer and MoE passed their checks on this GPU", flush=True)
+    log.say("FlashInfer's quantizer and MoE passed their checks on this GPU")

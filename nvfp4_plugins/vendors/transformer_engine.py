@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import log
 from ..ops.experts import experts
 from ..spec import ExecutionSpec
 from . import selfcheck, settings
@@ -106,4 +107,4 @@ def verify(spec: ExecutionSpec, hidden: int, inner: int, device: torch.device) -
     gradients = of_rows, torch.stack(of_matrices[: len(counts)]), torch.stack(of_matrices[len(counts) :])
     for of, theirs, ours in zip(("input", "FC1", "FC2"), gradients, wanted):
         selfcheck.check_close(f"{name} {of} gradient", theirs, [ours], TOLERANCE)
-    print(f"nvfp4: {name} quantizers and expert layer passed their checks on this GPU", flush=True)
+    log.say(f"{name} quantizers and expert layer passed their checks on this GPU")

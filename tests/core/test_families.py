@@ -151,11 +151,12 @@ def _subclass_the_norm(model):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_not_described_rules_strict_out_by_name(change, reason, caplog):
+def test_what_is_not_described_rules_strict_out_by_name(change, reason, capsys):
     change(model := tiny_model())
     with pytest.raises(SettingError, match=reason):
         convert(model, ExecutionSpec(alignment="strict"))
-    assert convert(model).config.nvfp4["spec"]["alignment"] == "experts" and "strict is ruled out" in caplog.text
+    assert convert(model).config.nvfp4["spec"]["alignment"] == "experts"
+    assert "strict is ruled out" in capsys.readouterr().err
 
 
 def test_a_config_field_that_no_description_reads_must_have_its_default():

@@ -51,6 +51,6 @@ def test_remote_code_stays_where_transformers_would_compute_something_else():
     assert "auto_map" in entries
 
 
-def test_commands_take_no_tokenizer_that_needs_remote_code(tmp_path, caplog):
+def test_commands_take_no_tokenizer_that_needs_remote_code(tmp_path, capsys):
     moonshot.write_tokenizer(write_config(tmp_path, "Moonlight"))
-    assert load_tokenizer(str(tmp_path)) is None and "needs remote code" in caplog.text
+    assert load_tokenizer(str(tmp_path)) is None and "needs remote code" in capsys.readouterr().err

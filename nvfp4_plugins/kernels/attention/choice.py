@@ -5,7 +5,6 @@ after they have matched the portable ones.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
@@ -13,6 +12,7 @@ from types import ModuleType
 import torch
 import triton
 
+from ... import log
 from ...operands import KvCache
 from ...sequences import Sequences
 from .. import launch
@@ -46,11 +46,9 @@ def load_checked(
         fault = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
     if fault is None:
         return kernels
-    print(
-        f"nvfp4: {what} runs on the portable kernels, which give the same bits but are slower, as Hopper's "
-        f"FAILED their self-check under Triton {triton.__version__}: {fault}",
-        file=sys.stderr,
-        flush=True,
+    log.warn(
+        f"{what} runs on the portable kernels, which give the same bits but are slower, as Hopper's "
+        f"FAILED their self-check under Triton {triton.__version__}: {fault}"
     )
     return None
 
