@@ -1,10 +1,11 @@
 """Ends a launch that cannot run, from a trainer's driver."""
 
-import sys
 from typing import NoReturn
+
+from .. import log
 
 
 def refuse_launch(error: Exception) -> NoReturn:
-    """Prints one line and exits with status 2, as argparse does for bad input."""
-    print(f"nvfp4: error: {error}", file=sys.stderr, flush=True)
+    """Logs one line and exits with status 2, as argparse does for bad input."""
+    log.error(str(error))
     raise SystemExit(2) from None

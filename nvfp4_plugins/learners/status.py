@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from .. import log
 from ..errors import SyncError
 from ..plugins.hookspecs import Step
 
@@ -56,7 +57,7 @@ class Status:
         if self.exports == exports:
             raise SyncError(f"a sync was skipped: the learner sent no weights after step {step}")
         if not exports and (checksum := self.export_statistics.get("checksum")) is not None:
-            print(f"nvfp4: first sync: {self.sync_bytes / 2**20:,.1f} MiB, checksum {checksum}", flush=True)
+            log.say(f"first sync: {self.sync_bytes / 2**20:,.1f} MiB, checksum {checksum}")
         cost = self.ratio_cost
         passes = cost.scored / max(cost.trained, 1)
         return Step(self.sync_bytes, seconds, self.export_statistics, self.clipped_shares, passes, cost.seconds)

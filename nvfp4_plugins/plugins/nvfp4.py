@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import record, versions
+from .. import log, record, versions
 from ..errors import SettingError
 from ..models.convert import convert
 from ..models.layout import layer_count
@@ -20,7 +20,7 @@ from ..vendors import transformer_engine
 from .gap import GapHistory, find_fault, gap_metrics, likely_cause, staleness_metrics
 from .hookspecs import Correction, Experts, OnLinears, Rollout, Step, Strict, hookimpl
 from .launch import Feature, Launch, refuse
-from .policy import choose_policy, say
+from .policy import choose_policy
 from .ratio import Smoothing, choose_ratio, unquantized_rows
 from .truncation import TRUNCATION_OPTIONS, choose_truncation
 
@@ -37,7 +37,7 @@ def _learner_spec(role: str, settings: Mapping[str, Any]) -> ExecutionSpec | Non
     if role == "reference" and settings["reference"] == "bf16":
         return None
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-    say(f"{role} rank {rank} runs spec {_spec(settings).fingerprint}")
+    log.say(f"{role} rank {rank} runs spec {_spec(settings).fingerprint}")
     return _spec(settings)
 
 
@@ -62,7 +62,7 @@ class Nvfp4:
         spec, facts = choose_policy(launch, options)
         settings["ratio"] = choose_ratio(settings["ratio"], launch, spec)
         if spec.reference_only:
-            say(f"{', '.join(spec.reference_only)} has no kernels and runs the slow PyTorch reference")
+            log.say(f"{', '.join(spec.reference_only)} has no kernels and runs the slow PyTorch reference")
         settings["truncation"], one_sided = choose_truncation(launch, spec, options)
         if (drafts := launch.having("ngram_speculation")) and float(options.get("min_p", 0)):
             raise SettingError(f"vLLM cannot combine min_p with {drafts[0].setting}: remove one of them")
@@ -132,11 +132,11 @@ class Nvfp4:
         if settings["guarded"] and (fault := find_fault(rollout, _spec(settings), settings["known_cause"] or cause)):
             if settings["on_gap"] == "stop":
                 raise fault
-            say(str(fault))
+            log.warn(str(fault), stderr=False)
         if metrics["compared_tokens"] and (
             jump := self._history.report(rollout.step, metrics["logprob_gap_mean"], cause)
         ):
-            say(jump)
+            log.warn(jump, stderr=False)
         return {f"nvfp4/{name}": value for name, value in metrics.items()}
 
     @hookimpl
@@ -176,25 +176,28 @@ def _choose_guard(launch: Launch, spec: ExecutionSpec, on_gap: str | None, one_s
     known_cause, guarded = " or ".join(causes), not causes or on_gap == "stop"
     for feature in modified:
         excuse = "" if guarded else ". A gap then does not stop the run"
-        say(
+        log.warn(
             f"{feature} can make the sampler's distribution differ from the learner's, which biases the "
-            f"importance ratio{excuse}"
+            f"importance ratio{excuse}",
+            stderr=False,
         )
     for feature in stale:
-        say(f"{feature.setting} trains on rollouts of older weights, whose gap is reported by age and is no fault")
+        log.say(f"{feature.setting} trains on rollouts of older weights, whose gap is reported by age and is no fault")
 
     outcome = "is reported" if on_gap == "warn" else "stops the run"
     if causes and guarded:
-        say(f"on_gap=stop is set, so any gap stops the run, although {known_cause} is expected to open one")
+        log.say(f"on_gap=stop is set, so any gap stops the run, although {known_cause} is expected to open one")
     elif loops and guarded:
-        say(
+        log.say(
             f"{loops[0].setting} brings an agent loop, which must train on the context that it sampled from. "
             f"A gap {outcome}" + ("" if on_gap else "; for a loop that edits its context, pass --nvfp4 on_gap=warn")
         )
     elif stale and guarded:
-        say(f"tokens with the learner's weights, or else a probe after each sync, have a gap of 0. Any other {outcome}")
+        log.say(
+            f"tokens with the learner's weights, or else a probe after each sync, have a gap of 0. Any other {outcome}"
+        )
     elif guarded:
-        say(f"the gap is exactly 0 with these settings, and any other value {outcome}")
+        log.say(f"the gap is exactly 0 with these settings, and any other value {outcome}")
     return {
         "exact": not (causes or loops or stale),
         "guarded": guarded,

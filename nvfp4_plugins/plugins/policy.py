@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import record
+from .. import log, record
 from ..errors import SettingError
 from ..models.layout import check_unquantized, find_experts, layer_count, sampler_bytes, skeleton
 from ..ranks import check_heads
@@ -15,11 +15,6 @@ from .alignment import align
 from .launch import Launch
 from .placement import place_sampler
 from .resume import resume_conflict
-
-
-def say(line: str) -> None:
-    """Prints a line for the user, with the package's prefix."""
-    print(f"nvfp4: {line}", flush=True)
 
 
 def choose_policy(launch: Launch, options: Mapping[str, str]) -> tuple[ExecutionSpec, dict[str, Any]]:
@@ -51,12 +46,12 @@ def choose_policy(launch: Launch, options: Mapping[str, str]) -> tuple[Execution
     origin = _check_origin(launch, recorded, spec, may_change)
 
     layers = [spec.for_layer(index, layer_count(launch.model_config)) for index in modules]
-    say(
+    log.say(
         f"spec {spec.fingerprint}: {sum(layer.quantized for layer in layers)} of {len(layers)} expert layers "
         f"in NVFP4, {size / 2**20:,.1f} MiB of weights in the sampler"
     )
     for line in filter(None, (spec.describe(), origin, *alignment, placement)):
-        say(line)
+        log.say(line)
     return spec, settings
 
 

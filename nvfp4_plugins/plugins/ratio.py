@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import log
 from ..errors import SettingError
 from ..models.convert import experts_with
 from ..spec import ExecutionSpec
 from .launch import Launch
-from .policy import say
 
 _WITHOUT_PASS = "verl's bypass_mode and its separate_async trainer have none"
 
@@ -27,7 +27,7 @@ def choose_ratio(asked: str, launch: Launch, spec: ExecutionSpec) -> str:
     several = launch.updates_per_rollout > 1 or bool(launch.having("custom_loop"))
     noisy = several and spec.activation_scale != "none"
     if asked == "smooth" or (asked == "auto" and noisy and launch.has_ratio_pass):
-        say(
+        log.say(
             "ratio smooth: after a rollout's first update, PPO's ratio comes from forward passes with unquantized "
             "experts, so that 4-bit rounding noise is not clipped. nvfp4/ratio_pass_seconds is the price"
         )
@@ -38,7 +38,7 @@ def choose_ratio(asked: str, launch: Launch, spec: ExecutionSpec) -> str:
             if launch.has_ratio_pass
             else f"ratio=smooth needs a forward pass before the updates, and {_WITHOUT_PASS}"
         )
-        say(
+        log.say(
             f"ratio own, with {launch.updates_per_rollout} updates per rollout: each one draws the 4-bit rounding "
             "afresh, so the later ones clip more tokens than in BF16, whatever the gap. "
             f"Watch nvfp4/clipped_later_updates. {remedy}"

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import record
+from .. import log, record
 from ..errors import SettingError
 from ..spec import ExecutionSpec
 
@@ -45,11 +45,11 @@ def check_resume_without_flag(config_file: Path) -> None:
             raise SettingError(
                 f"{found}. This launch would resume it in BF16: add --plugin nvfp4, or set {RESUME_IN_BF16}=1"
             )
-        print(f"nvfp4: {found}. Resuming it in BF16, as {RESUME_IN_BF16}=1", flush=True)
+        log.warn(f"{found}. Resuming it in BF16, as {RESUME_IN_BF16}=1", stderr=False)
 
 
 def announce_start_without_flag(config_file: Path) -> bool:
     """Warns if the starting model records a spec but will train in BF16. Returns whether it records one."""
     if policy := recorded_policy(config_file):
-        print(f"nvfp4: {config_file} records {policy}. Without --plugin nvfp4 it trains in BF16", flush=True)
+        log.warn(f"{config_file} records {policy}. Without --plugin nvfp4 it trains in BF16", stderr=False)
     return bool(policy)

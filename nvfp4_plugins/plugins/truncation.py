@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from .. import log
 from ..errors import SettingError
 from ..spec import ExecutionSpec
 from ..truncation import Truncation
 from .launch import Feature, Launch
-from .policy import say
 
 TRUNCATION_OPTIONS = ("top_k", "min_p")
 """These are plugin options because OpenRLHF has an argument for neither, and verl has none for `min_p`."""
@@ -44,7 +44,7 @@ def choose_truncation(
     elif truncation.top_k == 1:
         obstacle = "top_k=1 is greedy decoding, which has no policy gradient"
     if obstacle is None:
-        say(f"truncation {truncation}: the learner rebuilds the kept tokens, and trains the truncated policy")
+        log.say(f"truncation {truncation}: the learner rebuilds the kept tokens, and trains the truncated policy")
         return truncation, []
     for name in TRUNCATION_OPTIONS:
         if name in options:

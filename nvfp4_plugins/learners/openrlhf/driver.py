@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ... import log
 from ...models.remote_code import prefer_transformers
 from ...plugins.manager import Plugins, Requests
 from ...seams import require_seams
@@ -25,7 +26,7 @@ def configure(settings: dict[str, Any], requests: Requests, given: Sequence[str]
     require_seams("openrlhf", seams.RELEASES, seams.every())
     for key, value in _correction_changes(settings, plugins, given).items():
         if settings[key] != value:
-            print(f"nvfp4: set --{key}={value} (was {settings[key]})", flush=True)
+            log.say(f"set --{key}={value} (was {settings[key]})")
             settings[key] = value
     settings["plugins"] = Job(plugins.settings)
 
@@ -44,7 +45,7 @@ def _correction_changes(settings: dict[str, Any], plugins: Plugins, given: Seque
         return {}
     if chosen("level") or chosen("gating"):
         own = {name: settings[f"{CORRECTION}_{name}"] for name in ("level", "mode", "gating", "threshold")}
-        print(f"nvfp4: keeping your --{CORRECTION}_*: {own}", flush=True)
+        log.say(f"keeping your --{CORRECTION}_*: {own}")
         return {}
     # OpenRLHF's defaults would mask the tokens outside a range. A single threshold is an upper bound.
     level = {"token": "token", "sequence": "seq"}[correction.level]

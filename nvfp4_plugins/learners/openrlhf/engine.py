@@ -8,6 +8,7 @@ import ray
 from openrlhf.trainer.ray import vllm_engine
 from openrlhf.utils.agent import SingleTurnAgentExecutor
 
+from ... import log
 from ...plugins.manager import Plugins
 from ...truncation import Truncation
 from .. import requests
@@ -37,8 +38,8 @@ def replace_engine(plugins: Plugins) -> None:
         changes["worker_extension_cls"] = f"{__package__}.extension.WorkerExtension"
     if compares:
         changes |= {"logprobs_mode": "processed_logprobs", "max_logprobs": 1}
-        print("nvfp4: set min_tokens=0 (was 1), which hid the end token from the sampler alone", flush=True)
-    print(f"nvfp4: set vLLM's {', '.join(changes)}", flush=True)
+        log.say("set min_tokens=0 (was 1), which hid the end token from the sampler alone")
+    log.say(f"set vLLM's {', '.join(changes)}")
     truncation = plugins.single("truncation") or Truncation()
 
     class RolloutRayActor(vllm_engine.RolloutRayActor.__ray_actor_class__):

@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from ... import record
+from ... import log, record
 from ...errors import SettingError
 from ...models.remote_code import prefer_transformers
 from ...plugins.manager import Plugins, Requests
@@ -54,7 +54,7 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
     for key, value in changes.items():
         if plain(config, key) != value:
             shown = "{...}" if str(value).startswith("{") else value
-            print(f"nvfp4: set {key}={shown} (was {plain(config, key)})", flush=True)
+            log.say(f"set {key}={shown} (was {plain(config, key)})")
             OmegaConf.update(config, key, value, merge=False, force_add=True)
     _reach_workers(config, job)
 
@@ -75,7 +75,7 @@ def _sampler_changes(config: Any, model: Model, plugins: Plugins) -> dict[str, A
         if name == "hf_overrides":
             key, value = model.sampler_key, {**model.sampler_overrides, **value}
             if model.sampler_overrides:
-                print(f"nvfp4: the sampler's config gets {model.sampler_overrides}", flush=True)
+                log.say(f"the sampler's config gets {model.sampler_overrides}")
             value = json.dumps(value) if sglang else value
         changes[key] = value
     if sglang and not plain(config, f"{engine}.attention_backend"):

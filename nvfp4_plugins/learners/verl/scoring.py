@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from ... import log
 from ...plugins.launch import Launch
 from ...plugins.manager import Plugins
 from .job import Job
@@ -24,10 +25,10 @@ def plan_job(config: Any, launch: Launch, plugins: Plugins, overrides: Sequence[
     share = min(1, plain(config, f"{ACTOR}.ppo_mini_batch_size") / config.data.train_batch_size)
     covers = f"each rollout's first update compares a random {share:.0%} of the trajectories with the sampler"
     if job.scoring == "skipped":
-        print(f"nvfp4: skipping the scoring pass after the first step, as {covers}", flush=True)
+        log.say(f"skipping the scoring pass after the first step, as {covers}")
         changes[f"{ACTOR}.calculate_entropy"] = True
     elif job.scoring == "bypassed":
-        print(f"nvfp4: with bypass_mode, {covers}", flush=True)
+        log.say(f"with bypass_mode, {covers}")
     return job, changes
 
 
@@ -43,7 +44,7 @@ def _correction_changes(config: Any, plugins: Plugins, overrides: Sequence[str])
         if plain(config, key) == _DEFAULT_THRESHOLD and not was_given(key, overrides):
             changes[key] = correction.threshold
     elif correction:
-        print(f"nvfp4: keeping your {CORRECTION}: {chosen}", flush=True)
+        log.say(f"keeping your {CORRECTION}: {chosen}")
     return changes
 
 

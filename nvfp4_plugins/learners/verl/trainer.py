@@ -10,6 +10,7 @@ from verl.trainer.main_ppo import TaskRunnerV1
 from verl.trainer.ppo.v1.trainer_base import TRAINER_REGISTRY, PPOTrainer
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
+from ... import log
 from ...errors import GapError
 from ...plugins.hookspecs import Step
 from ...seams import wraps
@@ -94,7 +95,7 @@ class Trainer(PPOTrainer):
             self._custom_loop = True
             if current_job().scoring != "own" and any(self._plugins.call("stops_on_any_gap")):
                 found_here = f"step {self.global_steps} has a multi-turn or custom agent loop"
-                print(f"nvfp4: {found_here}, so every token is compared from here on", flush=True)
+                log.say(f"{found_here}, so every token is compared from here on")
 
     def _must_compare_all(self) -> bool:
         """Returns whether a scoring pass must compare every token. If not, the first update compares its own rows."""

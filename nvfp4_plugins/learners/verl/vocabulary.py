@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 
+from ... import log
 from .job import current_job
 
 _HIDDEN = -(2.0**14)
@@ -30,7 +31,8 @@ def ids_to_keep(model_config: Any, role: str) -> int | None:
         return limit
     if role == "actor" and limit < model_config.hf_config.get_text_config().vocab_size:
         cost = "verl's fused kernels cannot hide the ids that the tokenizer lacks, as the sampler does"
-        print(f"nvfp4: {cost}. To take that out of the gap, set actor_rollout_ref.model.use_fused_kernels=False")
+        remedy = "To take that out of the gap, set actor_rollout_ref.model.use_fused_kernels=False"
+        log.warn(f"{cost}. {remedy}", stderr=False)
     return None
 
 
