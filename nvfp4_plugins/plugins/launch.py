@@ -1,11 +1,10 @@
-"""Describes a launch independently of its framework, and refuses features that quantized experts cannot support."""
+"""Describes a launch independently of its framework, for the `configure` hook."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ..errors import SettingError
 from ..truncation import Truncation
 
 Kind = Literal[
@@ -18,6 +17,7 @@ Kind = Literal[
     "other_learner",
     "other_sampler",
     "other_model",
+    "other_reference",
     "no_logprobs",
     "hidden_method",
     "other_transport",
@@ -25,6 +25,7 @@ Kind = Literal[
     "speculative_decoding",
     "ngram_speculation",
     "blocks_strict",
+    "blocks_strict_reference",
     "blocks_delta_net",
     "8bit_cache",
     "blocks_8bit_cache",
@@ -49,30 +50,7 @@ class Feature(NamedTuple):
         return f"{self.setting} ({self.remedy})"
 
 
-_REFUSED: dict[Kind, str] = {
-    "lora": "LoRA is not supported, as the sampler would not quantize what the learner does",
-    "not_bf16": "both sides must compute in BF16",
-    "other_quantization": "another quantization cannot be combined with NVFP4",
-    "other_expert_kernels": "other kernels would replace the NVFP4 experts",
-    "other_experts": "the learner's experts would compute something other than the sampler's",
-    "split_experts": "an outer scale spans a whole row, so each expert must be whole on one rank",
-    "other_learner": "this way of running the learner is not supported",
-    "hidden_method": "the sampler would not find our quantization method",
-    "other_sampler": "this sampler is not supported",
-    "other_model": "the sampler would run another model than the learner",
-    "no_logprobs": "the sampler would return logits, and the correction needs its log-probabilities",
-    "other_transport": "this transport does not carry packed weights",
-    "sampler_parallel": "inside a sampler only plain tensor and expert parallelism are supported",
-    "speculative_decoding": "speculative decoding is supported only with the n-gram drafts of vLLM's V1 runner",
-}
 _UNTRUNCATED = Truncation()
-
-
-def refuse(features: Iterable[Feature]) -> None:
-    """Raises `SettingError` for the first feature that cannot be combined with quantized experts."""
-    for feature in features:
-        if feature.kind in _REFUSED:
-            raise SettingError(f"{feature.setting}: {_REFUSED[feature.kind]}; {feature.remedy}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,9 +19,10 @@ from ..truncation import Truncation
 from ..vendors import transformer_engine
 from .gap import GapHistory, find_fault, gap_metrics, likely_cause, staleness_metrics
 from .hookspecs import Correction, Experts, OnLinears, Rollout, Step, Strict, hookimpl
-from .launch import Feature, Launch, refuse
+from .launch import Feature, Launch
 from .policy import choose_policy
 from .ratio import Smoothing, choose_ratio, unquantized_rows
+from .refusals import refuse
 from .truncation import TRUNCATION_OPTIONS, choose_truncation
 
 _CHOICES = {"reference": ("actor", "bf16"), "on_gap": ("stop", "warn"), "ratio": ("auto", "own", "smooth")}
@@ -60,6 +61,7 @@ class Nvfp4:
                 raise SettingError(f"{key}={value!r} is not one of {', '.join(_CHOICES[key])}")
         refuse(launch.features)
         spec, facts = choose_policy(launch, options)
+        _check_reference(launch, spec, settings["reference"])
         settings["ratio"] = choose_ratio(settings["ratio"], launch, spec)
         if spec.reference_only:
             log.say(f"{', '.join(spec.reference_only)} has no kernels and runs the slow PyTorch reference")
@@ -162,6 +164,17 @@ class Nvfp4:
         if step.ratio_passes:
             metrics |= {"ratio_passes": step.ratio_passes, "ratio_pass_seconds": step.ratio_pass_seconds}
         return {f"nvfp4/{name}": value for name, value in metrics.items()}
+
+
+def _check_reference(launch: Launch, spec: ExecutionSpec, reference: str) -> None:
+    """Names the settings that give the reference model another architecture. Raises if strict would ignore one."""
+    if spec.alignment == "strict" and reference == "actor" and (ignored := launch.having("blocks_strict_reference")):
+        raise SettingError(
+            f"{ignored[0].setting}: a strict reference model would ignore it; {ignored[0].remedy}, "
+            "or pass --nvfp4 reference=bf16"
+        )
+    for feature in launch.having("other_reference"):
+        log.warn(f"{feature} makes the reference model differ from the actor, so their KL starts above 0", stderr=False)
 
 
 def _choose_guard(launch: Launch, spec: ExecutionSpec, on_gap: str | None, one_sided: list[Feature]) -> dict[str, Any]:

@@ -132,6 +132,20 @@ def test_the_reference_policy_is_checked_if_there_is_one(launch):
         launch(f"{REF}.expert_tensor_parallel_size=2", f"{ACTOR}.use_kl_loss=True")
 
 
+def test_a_change_to_the_reference_model_alone_is_named(launch, capsys):
+    with_kl, warning = f"{ACTOR}.use_kl_loss=True", "makes the reference model differ"
+    own = f"{REF}.override_transformer_config={{rotary_base:5000}}"
+    assert alignment(launch(own)) == "strict"
+    launch(with_kl, f"+{OVERRIDE}.rotary_base=5000")  # the reference model follows the actor
+    assert warning not in capsys.readouterr().out
+    with pytest.raises(SettingError, match=rf"^{REF}.*rotary_base=5000: .* ignore it; .*reference=bf16"):
+        launch(with_kl, own)
+    assert alignment(launch(with_kl, own, "--nvfp4=reference=bf16")) == "strict"
+    assert re.search(rf"{REF}.*rotary_base=5000 .* {warning}", capsys.readouterr().out)
+    launch(with_kl, "actor_rollout_ref.ref.strategy=fsdp2", f"+{MODEL}.override_config.rms_norm_eps=0.001")
+    assert re.search(rf"rms_norm_eps=0.001, which only FSDP .* {warning}", capsys.readouterr().out)
+
+
 def test_a_plugin_that_would_have_no_effect_is_refused(launch, monkeypatch):
     monkeypatch.delattr(Nvfp4, "replace_experts")
     with pytest.raises(SettingError, match="--plugin nvfp4 changes transformers models only"):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...errors import SettingError
 from ...plugins.hookspecs import Experts, OnLinears
-from ...plugins.launch import refuse
+from ...plugins.refusals import refuse
 from .settings import config_features
 
 LINEARS = {"gate_up_proj": "linear_fc1", "down_proj": "linear_fc2"}

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...decoder.blocks import Body, DeltaNet
-from ...plugins.launch import Feature, Kind
+from ...plugins.launch import Feature
+from ...samplers.settings import Rule, find_features
 
 STRICT_FAMILIES = (
     "qwen3_moe",
@@ -19,52 +20,51 @@ STRICT_FAMILIES = (
 )
 """The families for which the strict decoder is tested on the model that Megatron-Bridge builds."""
 
-# Each rule has a field, the value that leaves its feature off, and the feature's kind. None also means off.
-_RULES: list[tuple[str, Any, Kind]] = [
-    ("fp16", False, "not_bf16"),
-    ("fp8", None, "other_quantization"),
-    ("fp4", None, "other_quantization"),
-    ("quant_recipe", None, "other_quantization"),
-    ("use_kitchen", False, "other_quantization"),
-    ("moe_dispatch_fwd_dtype", "bf16", "other_quantization"),
-    ("expert_tensor_parallel_size", 1, "split_experts"),
-    ("expert_gtp_weight_remat_size", 1, "split_experts"),
-    ("expert_tensor_parallel_num_weight_shards", 1, "split_experts"),
-    ("add_bias_linear", False, "other_experts"),
-    ("gated_linear_unit", True, "other_experts"),
-    ("glu_linear_offset", 0, "other_experts"),
-    ("activation_func_clamp_value", None, "other_experts"),
-    ("activation_func_tanh_clamp_scale", None, "other_experts"),
-    ("moe_apply_probs_on_input", False, "other_experts"),
-    ("moe_latent_size", None, "other_experts"),
-    ("moe_mlp_glu_interleave_size", None, "other_experts"),
-    ("moe_expert_capacity_factor", None, "other_experts"),
-    ("moe_expert_rank_capacity_factor", None, "other_experts"),
-    ("moe_megakernel_backend", None, "other_expert_kernels"),
-    ("moe_ncclep_zero_copy", False, "other_expert_kernels"),
-    ("moe_single_grouped_weight", False, "other_expert_kernels"),
-    ("moe_virtual_expert_load_balance", False, "other_expert_kernels"),
+_RULES: list[Rule] = [
+    ("not_bf16", "fp16", (False,), "set it to False"),
+    ("other_quantization", "fp8", (), "remove it"),
+    ("other_quantization", "fp4", (), "remove it"),
+    ("other_quantization", "quant_recipe", (), "remove it"),
+    ("other_quantization", "use_kitchen", (False,), "set it to False"),
+    ("other_quantization", "moe_dispatch_fwd_dtype", ("bf16",), "set it to bf16"),
+    ("split_experts", "expert_tensor_parallel_size", (1,), "set it to 1"),
+    ("split_experts", "expert_gtp_weight_remat_size", (1,), "set it to 1"),
+    ("split_experts", "expert_tensor_parallel_num_weight_shards", (1,), "set it to 1"),
+    ("other_experts", "add_bias_linear", (False,), "set it to False"),
+    ("other_experts", "gated_linear_unit", (True,), "set it to True"),
+    ("other_experts", "glu_linear_offset", (0,), "set it to 0"),
+    ("other_experts", "activation_func_clamp_value", (), "remove it"),
+    ("other_experts", "activation_func_tanh_clamp_scale", (), "remove it"),
+    ("other_experts", "moe_apply_probs_on_input", (False,), "set it to False"),
+    ("other_experts", "moe_latent_size", (), "remove it"),
+    ("other_experts", "moe_mlp_glu_interleave_size", (), "remove it"),
+    ("other_experts", "moe_expert_capacity_factor", (), "remove it"),
+    ("other_experts", "moe_expert_rank_capacity_factor", (), "remove it"),
+    ("other_expert_kernels", "moe_megakernel_backend", (), "remove it"),
+    ("other_expert_kernels", "moe_ncclep_zero_copy", (False,), "set it to False"),
+    ("other_expert_kernels", "moe_single_grouped_weight", (False,), "set it to False"),
+    ("other_expert_kernels", "moe_virtual_expert_load_balance", (False,), "set it to False"),
     # These rely on work that only Transformer Engine's own forward and backward passes schedule.
-    ("delay_wgrad_compute", False, "other_learner"),
-    ("overlap_dispatch_backward_with_experts_wgrad", False, "other_learner"),
-    ("overlap_moe_expert_parallel_comm", False, "other_learner"),
-    ("moe_paged_stash", False, "other_learner"),
-    ("cuda_graph_impl", "none", "other_learner"),
+    ("other_learner", "delay_wgrad_compute", (False,), "set it to False"),
+    ("other_learner", "overlap_dispatch_backward_with_experts_wgrad", (False,), "set it to False"),
+    ("other_learner", "overlap_moe_expert_parallel_comm", (False,), "set it to False"),
+    ("other_learner", "moe_paged_stash", (False,), "set it to False"),
+    ("other_learner", "cuda_graph_impl", ("none",), "set it to none"),
 ]
 # Only Megatron's own forward pass implements these, so any other value rules out strict alignment.
-_STRICT_RULES: list[tuple[str, Any]] = [
-    ("mla_down_proj_fusion", False),
-    ("mtp_num_layers", 0),
-    ("hidden_dropout", 0),
-    ("attention_dropout", 0),
-    ("fp32_residual_connection", False),
-    ("use_mup", False),
-    ("qk_clip", False),
-    ("cpu_offloading", False),
-    ("fine_grained_activation_offloading", False),
-    ("defer_embedding_wgrad_compute", False),
-    ("gtp_weight_remat_size", 1),
-    ("hybrid_context_parallel", False),
+_STRICT_RULES: list[Rule] = [
+    ("blocks_strict", "mla_down_proj_fusion", (False,), "set it to False"),
+    ("blocks_strict", "mtp_num_layers", (0,), "set it to 0"),
+    ("blocks_strict", "hidden_dropout", (0,), "set it to 0"),
+    ("blocks_strict", "attention_dropout", (0,), "set it to 0"),
+    ("blocks_strict", "fp32_residual_connection", (False,), "set it to False"),
+    ("blocks_strict", "use_mup", (False,), "set it to False"),
+    ("blocks_strict", "qk_clip", (False,), "set it to False"),
+    ("blocks_strict", "cpu_offloading", (False,), "set it to False"),
+    ("blocks_strict", "fine_grained_activation_offloading", (False,), "set it to False"),
+    ("blocks_strict", "defer_embedding_wgrad_compute", (False,), "set it to False"),
+    ("blocks_strict", "gtp_weight_remat_size", (1,), "set it to 1"),
+    ("blocks_strict", "hybrid_context_parallel", (False,), "set it to False"),
 ]
 _OFFLOADED = ("expert_fc1", "moe_act", "fused_group_mlp")
 # Prefixes of the fields that change what the model computes. The sampler takes those from `config.json`.
@@ -79,10 +79,7 @@ _ARCHITECTURE = (
 
 def config_features(fields: Mapping[str, Any], prefix: str = "") -> Iterator[Feature]:
     """Yields the features that our experts cannot support. `fields` may be a whole config or a user's overrides."""
-    for name, harmless, kind in _RULES:
-        if fields.get(name) not in (None, harmless):
-            remedy = "remove it" if harmless is None else f"set it to {harmless}"
-            yield Feature(kind, f"{prefix}{name}={fields[name]}", remedy)
+    yield from find_features(_RULES, fields, prefix)
     function = fields.get("activation_func")
     if (activation := getattr(function, "__name__", function)) not in (None, "silu"):
         yield Feature("other_experts", f"{prefix}activation_func={activation}", "set it to silu")
@@ -100,11 +97,18 @@ def override_features(overrides: Mapping[str, Any], prefix: str) -> Iterator[Fea
             yield Feature("blocks_strict", f"{prefix}{name}={value}", "set it in the model's config.json")
 
 
+def reference_features(overrides: Mapping[str, Any], actors: Mapping[str, Any], prefix: str) -> Iterator[Feature]:
+    """Yields `config_features` of the reference model's overrides, and those that make it differ from the actor."""
+    yield from config_features(overrides, prefix)
+    for name, value in overrides.items():
+        if name.startswith(_ARCHITECTURE) and (name not in actors or actors[name] != value):
+            yield Feature("other_reference", f"{prefix}{name}={value}", "remove it")
+            yield Feature("blocks_strict_reference", f"{prefix}{name}={value}", "remove it")
+
+
 def strict_obstacles(fields: Mapping[str, Any], body: Body, prefix: str = "") -> Iterator[Feature]:
     """Yields the settings that rule out strict alignment for this `body`. `fields` are as for `config_features`."""
-    for name, harmless in _STRICT_RULES:
-        if fields.get(name) not in (None, harmless):
-            yield Feature("blocks_strict", f"{prefix}{name}={fields[name]}", f"set it to {harmless}")
+    yield from find_features(_STRICT_RULES, fields, prefix)
     balancing = fields.get("moe_router_load_balancing_type") or "none"
     # An auxiliary loss changes only the gradient. The other kinds of load balancing change the routes.
     kinds = [balancing] if isinstance(balancing, str) else balancing

@@ -21,7 +21,7 @@ from ...models.recompute import KeptAttention
 from ...models.scoring import score_hidden
 from ...models.strict import check_text_only
 from ...plugins.hookspecs import Strict
-from ...plugins.launch import refuse
+from ...plugins.refusals import refuse
 from .experts import LINEARS, expert_weights, moe_layers
 from .layer import Pass, owners, parameters, rms_norm, run_layer
 from .settings import config_features, strict_obstacles

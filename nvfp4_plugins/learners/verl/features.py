@@ -1,13 +1,14 @@
 """The settings in verl's config that matter to quantized experts, or to the gap between learner and sampler."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from verl.trainer.ppo.utils import need_reference_policy
 
 from ...plugins.launch import Feature, Kind
 from ...samplers import engine_features
-from ..megatron.settings import config_features, override_features
+from ...samplers.settings import Rule, find_features
+from ..megatron.settings import config_features, override_features, reference_features
 from .keys import ACTOR, MODEL, REF, ROLLOUT, engine_arguments, engine_key, plain
 
 _SAMPLERS = ("vllm", "sglang")
@@ -15,54 +16,56 @@ _BF16 = ("bf16", "bfloat16")
 _FSDP = (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config")
 _REPLAY = f"{ACTOR}.megatron.router_replay.mode"
 
-# Each rule has a key, the values that leave its feature off, and the feature's kind. The first value is the remedy.
 # `rollout.do_sample` and `rollout.repetition_penalty` are missing because verl's V1 trainers do not apply them.
-_RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
-    (f"{MODEL}.lora_rank", (0,), "lora"),
-    (f"{MODEL}.lora.rank", (0,), "lora"),
-    (f"{MODEL}.lora_adapter_path", (None,), "lora"),
-    (f"{ROLLOUT}.dtype", ("bfloat16",), "not_bf16"),
-    *((f"{fsdp}.dtype", _BF16, "not_bf16") for fsdp in _FSDP),
-    *((f"{fsdp}.mixed_precision.param_dtype", _BF16, "not_bf16") for fsdp in _FSDP),
-    *((f"{fsdp}.model_dtype", ("fp32", "float32", *_BF16), "not_bf16") for fsdp in _FSDP),
-    (f"{ROLLOUT}.quantization", (None,), "other_quantization"),
-    *((f"{ROLLOUT}.engine_kwargs.{name}.quantization", (None,), "other_quantization") for name in _SAMPLERS),
+_RULES: list[Rule] = [
+    ("lora", f"{MODEL}.lora_rank", (0,), "set it to 0"),
+    ("lora", f"{MODEL}.lora.rank", (0,), "set it to 0"),
+    ("lora", f"{MODEL}.lora_adapter_path", (), "remove it"),
+    ("not_bf16", f"{ROLLOUT}.dtype", ("bfloat16",), "set it to bfloat16"),
+    *(("not_bf16", f"{fsdp}.dtype", _BF16, "set it to bf16") for fsdp in _FSDP),
+    *(("not_bf16", f"{fsdp}.mixed_precision.param_dtype", _BF16, "set it to bf16") for fsdp in _FSDP),
+    *(("not_bf16", f"{fsdp}.model_dtype", ("fp32", "float32", *_BF16), "set it to fp32") for fsdp in _FSDP),
+    ("other_quantization", f"{ROLLOUT}.quantization", (), "remove it"),
+    *(("other_quantization", f"{ROLLOUT}.engine_kwargs.{name}.quantization", (), "remove it") for name in _SAMPLERS),
     *(
-        (f"{owner}.qat.enable", (False,), "other_quantization")
+        ("other_quantization", f"{owner}.qat.enable", (False,), "set it to False")
         for owner in (f"{ACTOR}.fsdp_config", f"{ACTOR}.megatron", ACTOR, ROLLOUT)
     ),
-    (f"{MODEL}.use_liger", (False,), "other_expert_kernels"),
-    (f"{ROLLOUT}.name", _SAMPLERS, "other_sampler"),
-    (f"{ROLLOUT}.disaggregation.enabled", (False,), "other_sampler"),
-    (f"{ROLLOUT}.checkpoint_engine.backend", ("naive", "nccl", "nixl"), "other_transport"),
-    (f"{ROLLOUT}.pipeline_model_parallel_size", (1,), "sampler_parallel"),
-    (f"{ROLLOUT}.data_parallel_size", (1,), "sampler_parallel"),
-    (f"{ACTOR}.calculate_sum_pi_squared", (False,), "blocks_strict"),
-    (f"{ACTOR}.use_prefix_grouper", (False,), "blocks_strict"),
-    (f"{MODEL}.tiled_mlp.enabled", (False,), "blocks_strict"),
-    (f"{ROLLOUT}.enable_rollout_routing_replay", (False,), "blocks_strict"),
-    *((f"{owner}.ulysses_sequence_parallel_size", (1,), "blocks_delta_net") for owner in (ACTOR, REF, *_FSDP)),
-    ("distillation.enabled", (False,), "blocks_strict"),
-    ("trainer.v1.trainer_mode", ("sync",), "stale_rollouts"),
+    ("other_expert_kernels", f"{MODEL}.use_liger", (False,), "set it to False"),
+    ("other_sampler", f"{ROLLOUT}.name", _SAMPLERS, "set it to vllm"),
+    ("other_sampler", f"{ROLLOUT}.disaggregation.enabled", (False,), "set it to False"),
+    ("other_transport", f"{ROLLOUT}.checkpoint_engine.backend", ("naive", "nccl", "nixl"), "set it to naive"),
+    ("sampler_parallel", f"{ROLLOUT}.pipeline_model_parallel_size", (1,), "set it to 1"),
+    ("sampler_parallel", f"{ROLLOUT}.data_parallel_size", (1,), "set it to 1"),
+    ("blocks_strict", f"{ACTOR}.calculate_sum_pi_squared", (False,), "set it to False"),
+    ("blocks_strict", f"{ACTOR}.use_prefix_grouper", (False,), "set it to False"),
+    ("blocks_strict", f"{MODEL}.tiled_mlp.enabled", (False,), "set it to False"),
+    ("blocks_strict", f"{ROLLOUT}.enable_rollout_routing_replay", (False,), "set it to False"),
+    *(
+        ("blocks_delta_net", f"{owner}.ulysses_sequence_parallel_size", (1,), "set it to 1")
+        for owner in (ACTOR, REF, *_FSDP)
+    ),
+    ("blocks_strict", "distillation.enabled", (False,), "set it to False"),
+    ("stale_rollouts", "trainer.v1.trainer_mode", ("sync",), "set it to sync"),
     # The later parts of a batch are then scored after the first part's updates.
-    ("trainer.v1.sync.parameter_sync_step", (1,), "stale_rollouts"),
+    ("stale_rollouts", "trainer.v1.sync.parameter_sync_step", (1,), "set it to 1"),
     # A custom replay buffer can keep rollouts for later steps. verl's own discards what it oversampled.
-    ("trainer.v1.sampler.custom_sampler.path", (None,), "stale_rollouts"),
-    ("skip.rollout_tq.enable", (False,), "stale_rollouts"),
-    (f"{ROLLOUT}.top_p", (1,), "truncation"),
-    (f"{ROLLOUT}.top_k", (-1, 0), "truncation"),
+    ("stale_rollouts", "trainer.v1.sampler.custom_sampler.path", (), "remove it"),
+    ("stale_rollouts", "skip.rollout_tq.enable", (False,), "set it to False"),
+    ("truncation", f"{ROLLOUT}.top_p", (1,), "set it to 1"),
+    ("truncation", f"{ROLLOUT}.top_k", (-1, 0), "set it to -1"),
     # A custom loop can pass penalties per request, or edit the context.
-    (f"{ROLLOUT}.agent.agent_loop_config_path", (None,), "custom_loop"),
-    (f"{ROLLOUT}.agent.agent_loop_manager_class", (None,), "custom_loop"),
-    (f"{ROLLOUT}.agent.default_agent_loop", ("single_turn_agent",), "custom_loop"),
-    (f"{ROLLOUT}.multi_turn.enable", (False,), "custom_loop"),
+    ("custom_loop", f"{ROLLOUT}.agent.agent_loop_config_path", (), "remove it"),
+    ("custom_loop", f"{ROLLOUT}.agent.agent_loop_manager_class", (), "remove it"),
+    ("custom_loop", f"{ROLLOUT}.agent.default_agent_loop", ("single_turn_agent",), "set it to single_turn_agent"),
+    ("custom_loop", f"{ROLLOUT}.multi_turn.enable", (False,), "set it to False"),
 ]
-# These rules have the same form, with keys under each role's `megatron`.
-_MEGATRON_RULES: list[tuple[str, tuple[Any, ...], Kind]] = [
-    ("dtype", _BF16, "not_bf16"),
-    ("vanilla_mbridge", (False,), "other_learner"),
-    ("use_megatron_fsdp", (False,), "other_learner"),
-    ("dynamic_context_parallel", (False,), "other_learner"),
+# These keys are under each role's `megatron`.
+_MEGATRON_RULES: list[Rule] = [
+    ("not_bf16", "dtype", _BF16, "set it to bf16"),
+    ("other_learner", "vanilla_mbridge", (False,), "set it to False"),
+    ("other_learner", "use_megatron_fsdp", (False,), "set it to False"),
+    ("other_learner", "dynamic_context_parallel", (False,), "set it to False"),
 ]
 # Engine arguments that make the sampler read or build another model than the one in `model.path`.
 _OTHER_MODEL = {
@@ -82,17 +85,14 @@ def read_features(config: Any, environment: Mapping[str, str]) -> Iterator[Featu
     yield from _switched_on(config, _RULES)
     if plain(config, f"{ROLLOUT}.agent.agent_loop_manager_class"):
         # Only a manager that is not verl's default one replays these dumps.
-        yield from _switched_on(config, [("skip.rollout.enable", (False,), "stale_rollouts")])
+        yield from _switched_on(config, [("stale_rollouts", "skip.rollout.enable", (False,), "set it to False")])
     if plain(config, f"{ROLLOUT}.name") in _SAMPLERS:
         yield from _sampler_features(config, environment)
     yield from _megatron_features(config)
 
 
-def _switched_on(config: Any, rules: Iterable[tuple[str, tuple[Any, ...], Kind]]) -> Iterator[Feature]:
-    for key, harmless, kind in rules:
-        value = plain(config, key)
-        if value is not None and value not in harmless:
-            yield Feature(kind, f"{key}={value}", "remove it" if harmless[0] is None else f"set it to {harmless[0]}")
+def _switched_on(config: Any, rules: Sequence[Rule], prefix: str = "") -> list[Feature]:
+    return find_features(rules, {key: plain(config, prefix + key) for _, key, _, _ in rules}, prefix)
 
 
 def _sampler_features(config: Any, environment: Mapping[str, str]) -> Iterator[Feature]:
@@ -125,16 +125,22 @@ def _sampler_features(config: Any, environment: Mapping[str, str]) -> Iterator[F
 
 
 def _megatron_features(config: Any) -> Iterator[Feature]:
+    actors: Mapping[str, Any] = {}
     for role in megatron_roles(config):
         engine = f"{role}.megatron"
-        yield from _switched_on(config, ((f"{engine}.{key}", off, kind) for key, off, kind in _MEGATRON_RULES))
+        yield from _switched_on(config, _MEGATRON_RULES, f"{engine}.")
         # If it is unset, the experts' tensor parallel size follows that of the other layers.
         size = plain(config, f"{engine}.expert_tensor_parallel_size") or plain(
             config, f"{engine}.tensor_model_parallel_size"
         )
         yield from config_features({"expert_tensor_parallel_size": size}, f"{engine}.")
         key = f"{engine}.override_transformer_config"
-        yield from (override_features if role == ACTOR else config_features)(plain(config, key) or {}, f"{key}.")
+        overrides = plain(config, key) or {}
+        if role == ACTOR:
+            actors = overrides
+            yield from override_features(overrides, f"{key}.")
+        else:
+            yield from reference_features(overrides, actors, f"{key}.")
     key = f"{ROLLOUT}.enable_rollout_routing_replay"
     if ACTOR in megatron_roles(config) and plain(config, key) and plain(config, _REPLAY) != "R3":
         remedy = f"Megatron would ignore the routes, so set {_REPLAY}=R3"

@@ -12,6 +12,7 @@ from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
+from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils.fs import copy_to_local
 
 from ... import record
@@ -19,7 +20,7 @@ from ...errors import SettingError
 from ...models.layout import check_unquantized
 from ...models.remote_code import tokenizer_needs_remote_code
 from ...plugins.launch import Feature
-from .keys import ACTOR, MODEL, ROLLOUT, engine_key, override_key, plain
+from .keys import ACTOR, MODEL, REF, ROLLOUT, engine_key, override_key, plain
 
 # Entries that change no log-probability, so the two sides may differ in them.
 _HARMLESS = (
@@ -42,7 +43,7 @@ class Model:
     sampler_overrides: dict[str, Any]
     """The value for that key with which the sampler runs the learner's model."""
     features: list[Feature]
-    """The user's own overrides that still give the sampler another model."""
+    """The user's own overrides that still give the sampler or the reference another model."""
 
 
 def read_model(config: Any) -> Model:
@@ -61,7 +62,16 @@ def read_model(config: Any) -> Model:
     # An override that agrees with the learner is replaced by the learner's whole entry. Otherwise an engine would
     # replace a nested entry with it, and lose what it leaves out, such as rope_theta.
     own = {name: value for name, value in _read_overrides(config, key).items() if not _agrees(learner, name, value)}
-    return Model(learner, key, shared | own, list(_one_sided(own, key, megatron)))
+    return Model(learner, key, shared | own, [*_one_sided(own, key, megatron), *_other_reference(config, stored)])
+
+
+def _other_reference(config: Any, stored: Any) -> Iterator[Feature]:
+    """Yields the changes that reach only one of the actor and the reference model, as only one runs on FSDP."""
+    actor, reference = (plain(config, f"{role}.strategy") == "megatron" for role in (ACTOR, REF))
+    if actor != reference and need_reference_policy(config):
+        for name, value in _changes(stored, _fsdp_config(config, stored)).items():
+            setting = f"{name}={value}, which only FSDP reads from {MODEL}"
+            yield Feature("other_reference", setting, "set it in the model's config.json")
 
 
 def _load(config: Any, name: str) -> Any:
