@@ -1,4 +1,4 @@
-"""Collectives and shape checks for the tensor-parallel ranks of one sampler."""
+"""Collectives and shape checks for the ranks of one sampler."""
 
 from typing import Any
 
@@ -25,26 +25,37 @@ def check_heads(config: Any, ranks: int) -> None:
 
 
 class Ranks:
-    """Wraps vLLM's or SGLang's tensor-parallel group, which have the same interface. No group means a single rank."""
+    """Wraps one of vLLM's or SGLang's groups of ranks, which have the same interface. No group means a single rank."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
         self.rank: int = group.rank_in_group if group else 0
         self.size: int = group.world_size if group else 1
 
-    def share(self, count: int) -> range:
-        """Returns this rank's range out of `count` items. The first ranks take one more if there is a remainder."""
+    def share(self, count: int, rank: int | None = None) -> range:
+        """Returns a rank's range out of `count` items, by default this one's. The first ranks take any remainder."""
+        rank = self.rank if rank is None else rank
         each, spare = divmod(count, self.size)
-        first = self.rank * each + min(self.rank, spare)
-        return range(first, first + each + (self.rank < spare))
+        first = rank * each + min(rank, spare)
+        return range(first, first + each + (rank < spare))
 
     def merge(self, part: Tensor) -> Tensor:
         """All-reduces `part`. Each element must be nonzero on at most one rank, so that the sum is exact."""
         return self._group.all_reduce(part)
 
-    def join(self, part: Tensor) -> Tensor:
-        """All-gathers the ranks' parts along the last dimension."""
-        return part if self.size == 1 else self._group.all_gather(part, -1)
+    def merge_and_split(self, part: Tensor) -> Tensor:
+        """Returns this rank's equal share of the rows that `merge` would return."""
+        return self._group.reduce_scatter(part, 0)
+
+    def join(self, part: Tensor, dim: int = -1) -> Tensor:
+        """All-gathers the ranks' parts along `dim`."""
+        return part if self.size == 1 else self._group.all_gather(part, dim)
+
+    def trade(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Sends each rank its number of `rows`, in the ranks' order, and returns those that they sent to this one."""
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        torch.distributed.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self._group.device_group)
+        return arrived
 
     def first(self, text: str | None) -> str | None:
         """Returns the text of the lowest rank that has one, or None. This is a collective: every rank must call it."""

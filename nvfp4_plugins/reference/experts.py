@@ -143,8 +143,33 @@ def by_slot(
 ) -> Tensor:
     """Returns FC2's outputs as [T, K, H], with zeros for ids outside these experts."""
     fc2 = forward(hidden, index, weights, gate_up_proj, down_proj, spec, extras)[2]
-    y = hidden.new_zeros(*index.shape, hidden.shape[1])
-    for _, rows, tokens, slots in route(index, experts_and_rows(down_proj)[0]):
+    return _in_slots(fc2, index, experts_and_rows(down_proj)[0])
+
+
+def by_slot_on_codes(
+    x: QuantizedTensor,
+    index: Tensor,
+    weights: Tensor,
+    gate_up_proj: Weight,
+    down_proj: Weight,
+    spec: ExecutionSpec,
+    extras: ExpertExtras = NO_EXTRAS,
+) -> Tensor:
+    """Computes `by_slot` from activations that are already quantized."""
+    (experts, width), bias = experts_and_rows(gate_up_proj), extras.gate_up_bias
+    fc1 = x.outer_scale.new_zeros(index.numel(), width)  # `fc2_input` rounds it where the spec says
+    for expert, rows, tokens, _ in route(index, experts):
+        own, weight = (
+            QuantizedTensor(*(part[tokens] for part in x)),
+            _select(gate_up_proj, expert, 2 * x.codes.shape[1]),
+        )
+        fc1[rows] = linear(own, weight, None if bias is None else bias[expert])
+    return _in_slots(second_linear(fc1, index, weights, down_proj, spec, extras)[1], index, experts)
+
+
+def _in_slots(fc2: Tensor, index: Tensor, experts: int) -> Tensor:
+    y = fc2.new_zeros(*index.shape, fc2.shape[1])
+    for _, rows, tokens, slots in route(index, experts):
         y[tokens, slots] = fc2[rows]
     return y
 

@@ -11,6 +11,7 @@ from ..ops.experts import combine
 from ..ranks import ALONE, Ranks
 from ..spec import ExecutionSpec
 from ..sync.store import ExpertStore
+from .exchange import Exchange
 
 
 def run_experts(store: ExpertStore, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -25,7 +26,10 @@ def run_experts(store: ExpertStore, hidden: Tensor, top_k_index: Tensor, top_k_w
 
 
 class StoredExperts(nn.Module):
-    """Replaces a transformers experts module in a sampler. `shape` is [experts, hidden size, intermediate size]."""
+    """Replaces a transformers experts module in a sampler. `shape` is [experts, hidden size, intermediate size].
+
+    All of `ranks` call it with the same tokens, unless there is an `exchange`, whose ranks then share the experts.
+    """
 
     def __init__(
         self,
@@ -36,9 +40,11 @@ class StoredExperts(nn.Module):
         *,
         biased: bool = False,
         clamp: Clamp | None = None,
+        exchange: Exchange | None = None,
     ) -> None:
         super().__init__()
         experts, hidden, inner = shape
+        self.exchange, ranks = exchange, exchange.everyone if exchange else ranks
         self.nvfp4_store = ExpertStore(self, layer, experts, hidden, inner, spec, ranks, clamp)
         for name, size in zip(BIASES, (2 * inner, hidden)) if biased else ():
             bias = torch.zeros(len(self.nvfp4_store.held), size, dtype=torch.bfloat16)
@@ -51,4 +57,4 @@ class StoredExperts(nn.Module):
         self.get_parameter(name).copy_(arrange_bias(bias[held.start : held.stop], name))
 
     def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return run_experts(self.nvfp4_store, hidden, top_k_index, top_k_weights)
+        return (self.exchange or run_experts)(self.nvfp4_store, hidden, top_k_index, top_k_weights)

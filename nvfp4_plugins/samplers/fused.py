@@ -63,6 +63,8 @@ class FusedDecoder(Decoder):
         return logits, getattr(module, block.bias) if block.bias else None
 
     def experts(self, block: Experts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        if self._parameters.exchange and self._slots is not None:
+            index = index.masked_fill(self._slots[:, None] < 0, -1)  # so that padding loads no rank
         return self._modules[block](x, index, weights)
 
     def attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None = None) -> Tensor:
@@ -113,7 +115,7 @@ class FusedDecoder(Decoder):
         """Returns False if ranks exchange the experts' outputs, a hook watches them, or the spec has no kernels."""
         module = self._modules[block]
         watched = "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
-        return self._ranks.size == 1 and not watched and not module.nvfp4_store.spec.reference_only
+        return module.nvfp4_store.ranks.size == 1 and not watched and not module.nvfp4_store.spec.reference_only
 
 
 def project(parameters: Parameters, ranks: Ranks, first: Linear, x: Tensor) -> Sequence[Tensor]:

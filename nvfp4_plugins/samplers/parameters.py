@@ -25,6 +25,7 @@ from ..decoder.blocks import (
 )
 from ..ranks import Ranks
 from ..spec import ExecutionSpec
+from .exchange import Exchange
 from .experts import StoredExperts
 
 
@@ -52,8 +53,10 @@ def _parameter(tensor: Tensor) -> nn.Parameter:
 class Parameters:
     """Allocates the parameters on torch's default device, without initializing them."""
 
-    def __init__(self, description: Description, spec: ExecutionSpec, ranks: Ranks, tied: bool) -> None:
-        self.root, self._ranks = nn.Module(), ranks
+    def __init__(
+        self, description: Description, spec: ExecutionSpec, ranks: Ranks, tied: bool, exchange: Exchange | None = None
+    ) -> None:
+        self.root, self._ranks, self.exchange = nn.Module(), ranks, exchange
         self.modules: dict[Block, Any] = {description: self.root}
         self.matmuls: dict[Linear, Matmul] = {}
         """The stacked matmuls, keyed by the first of their linears."""
@@ -84,7 +87,9 @@ class Parameters:
     def _module(self, block: Block, spec: ExecutionSpec, layer: int, layers: int) -> nn.Module:
         if isinstance(block, Experts):
             shape, spec = (block.count, block.width, block.inner), spec.for_layer(layer, layers)
-            return StoredExperts(layer, shape, spec, self._ranks, biased=block.biased, clamp=block.clamp)
+            return StoredExperts(
+                layer, shape, spec, self._ranks, biased=block.biased, clamp=block.clamp, exchange=self.exchange
+            )
         module: Any = nn.Module()
         if isinstance(block, Body):
             module.layers = nn.ModuleList()

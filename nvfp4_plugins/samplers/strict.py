@@ -16,15 +16,19 @@ from ..operands import DeltaWeights
 from ..ranks import Ranks, check_heads
 from ..spec import ExecutionSpec
 from ..sync.manifest import Manifest
+from .exchange import Exchange
 from .experts import StoredExperts
 from .fused import FusedDecoder, PagedAttention, Recurrence, project
 from .parameters import Parameters
 
 
 class StrictModel(nn.Module):
-    """The base of both engines' strict models. Raises `SettingError` if the config or the ranks rule strict out."""
+    """The base of both engines' strict models. Raises `SettingError` if the config or the ranks rule strict out.
 
-    def __init__(self, config: Any, spec: ExecutionSpec, ranks: Ranks) -> None:
+    `ranks` share the heads and the linears. They also share the experts, unless an `exchange` spreads those wider.
+    """
+
+    def __init__(self, config: Any, spec: ExecutionSpec, ranks: Ranks, exchange: Exchange | None = None) -> None:
         super().__init__()
         check_heads(config, ranks.size)
         twin = skeleton(transformers_config(record.as_trained(config)))
@@ -33,7 +37,7 @@ class StrictModel(nn.Module):
         if differences := obstacles.in_model(self.description, twin):
             raise SettingError(f"alignment=strict cannot be met, as {differences[0]}: use alignment=experts")
         self.manifest = Manifest(twin, spec)
-        self._held = Parameters(self.description, spec, ranks, tied=bool(self.manifest.tied))
+        self._held = Parameters(self.description, spec, ranks, bool(self.manifest.tied), exchange)
         self.model = self._held.root
         # This is a buffer so that engines restore it after sleep, and int32 so that no loader fills or casts it.
         frequencies = torch.tensor(self.description.body.rope.frequencies, dtype=torch.float32)

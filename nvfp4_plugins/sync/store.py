@@ -29,7 +29,7 @@ class ExpertStore:
         ranks: Ranks = ALONE, clamp: Clamp | None = None,
     ) -> None:  # fmt: skip
         if experts < ranks.size:
-            raise SettingError(f"{ranks.size} ranks cannot share {experts} experts: lower the tensor parallel size")
+            raise SettingError(f"{ranks.size} ranks cannot share {experts} experts: give the sampler fewer ranks")
         self._module, self.layer, self.spec, self._clamp = module, layer, spec, clamp
         self.experts, self.hidden, self.inner = experts, hidden, inner
         self.ranks, self.held = ranks, ranks.share(experts)

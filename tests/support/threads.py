@@ -12,6 +12,8 @@ class Group:
     def __init__(self, rank, parts, barrier, turn):
         self.rank_in_group, self.world_size = rank, len(parts)
         self._parts, self._barrier, self._turn = parts, barrier, turn
+        self.sent = 0
+        """The bytes that have left this rank, in all but all-reduces."""
 
     def _exchange(self, part):
         self._parts[self.rank_in_group] = part
@@ -28,24 +30,44 @@ class Group:
         return sum(self._exchange(part))
 
     def all_gather(self, part, dim):
+        self.sent += part.nbytes * (self.world_size - 1)
         return torch.cat(self._exchange(part), dim)
+
+    def reduce_scatter(self, part, dim):
+        self.sent += part.nbytes * (self.world_size - 1) // self.world_size
+        return sum(self._exchange(part)).chunk(self.world_size, dim)[self.rank_in_group]
 
 
 class ThreadRanks(Ranks):
     def first(self, text):
         return next(filter(None, self._group._exchange(text)), None)
 
+    def trade(self, rows, sent, received):
+        pieces = rows.split(sent)
+        self._group.sent += rows.nbytes - pieces[self.rank].nbytes
+        arrived = [theirs[self.rank] for theirs in self._group._exchange(pieces)]
+        assert list(map(len, arrived)) == received
+        return torch.cat(arrived)
+
 
 def on_ranks(size, function):
     """Returns each rank's `function(ranks)`."""
-    shared = [None] * size, threading.Barrier(size), threading.Lock()
+    return on_groups(size, 1, lambda everyone, _: function(everyone))
+
+
+def on_groups(size, peers, function):
+    """Returns each rank's `function(all ranks, its group of `peers` consecutive ranks)`."""
+    turn = threading.Lock()
+    whole, *groups = (([None] * n, threading.Barrier(n), turn) for n in (size, *[peers] * (size // peers)))
 
     def run(rank):
         try:
-            with shared[2]:
-                return function(ThreadRanks(Group(rank, *shared)))
+            with turn:
+                own = Group(rank % peers, *groups[rank // peers])
+                return function(ThreadRanks(Group(rank, *whole)), ThreadRanks(own))
         except BaseException:
-            shared[1].abort()
+            for _, barrier, _ in (whole, *groups):
+                barrier.abort()
             raise
 
     with ThreadPoolExecutor(size) as threads:

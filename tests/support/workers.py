@@ -1,5 +1,7 @@
 """What tests run inside vLLM's workers, which must be able to import it."""
 
+import torch
+
 from nvfp4_plugins.samplers.weights import expert_stores
 
 
@@ -10,3 +12,34 @@ def receive(worker, tensors):
     receiver_of(worker).receive(tensors)
     receiver_of(worker).finish()
     return list(expert_stores(worker.get_model())[0].held)
+
+
+def on_rank(worker, rank, function, *arguments):
+    """Calls `function` on the workers of one data-parallel rank, as vLLM sends an RPC to all of them."""
+    if worker.parallel_config.data_parallel_rank == rank:
+        function(worker, *arguments)
+
+
+def take(worker, path, tensors=None):
+    """Loads the first `tensors` of a saved stream, without saying that the update has ended."""
+    from nvfp4_plugins.samplers.vllm.sync import receiver_of
+
+    receiver_of(worker).receive(torch.load(path)[:tensors])
+
+
+def negate_experts(worker):
+    expert_stores(worker.get_model())[0].parts()["down_proj", "codes"].data ^= 0x88
+
+
+def pad_as_for_graphs(worker, sizes):
+    """Has vLLM dispatch, pad and describe its batches as for CUDA graphs of these sizes. The CPU runs them eagerly."""
+    from vllm.config import CUDAGraphMode
+
+    from nvfp4_plugins.samplers.exchange import Exchange
+
+    compilation, mode = worker.vllm_config.compilation_config, CUDAGraphMode.FULL_DECODE_ONLY
+    compilation.cudagraph_mode, compilation.cudagraph_capture_sizes = mode, list(sizes)
+    compilation.max_cudagraph_capture_size = max(sizes)
+    worker.model_runner.cudagraph_dispatcher.initialize_cudagraph_keys(mode, 1)
+    worker.capacities, call = set(), Exchange.__call__
+    Exchange.__call__ = lambda self, *arguments: worker.capacities.add(self.capacity) or call(self, *arguments)

@@ -94,6 +94,7 @@ def _is_strict(config: Any) -> bool:
 
 def _configure(config: Any) -> None:
     from ..settings import settle_spec
+    from . import data_parallel
     from .arguments import engine_features
 
     require_seams("vllm", seams.RELEASES, seams.METHOD)
@@ -105,6 +106,8 @@ def _configure(config: Any) -> None:
         raise SettingError(f"{model.architecture} has no expert layer to quantize: drop --quantization {record.METHOD}")
     if spec.reference_only and not model.enforce_eager:
         raise SettingError(f"{spec.reference_only[0]} has no kernels for CUDA graphs: pass --enforce-eager")
+    if config.parallel_config.data_parallel_size > 1 and (notice := data_parallel.configure(config, spec, line)):
+        logger.warning(notice)
     setattr(hf_config, record.KEY, record.make_record(spec))
     # vLLM's cache of compiled graphs is keyed by this.
     config.additional_config = {**config.additional_config, record.METHOD: spec.fingerprint}
@@ -132,6 +135,8 @@ def _arguments(config: Any) -> dict[str, Any]:
             for name, value in vars(parallel).items()
             if name.endswith(("_parallel_size", "_eplb", "_filter"))
         },
+        # `data_parallel` checks this. The rule is for trainers, whose sync would not know of these ranks.
+        "data_parallel_size": None,
         "enable_return_routed_experts": any(
             getattr(part, "enable_return_routed_experts", False) for part in vars(config).values()
         ),

@@ -1,7 +1,8 @@
 """Makes vLLM refuse requests while a worker holds no whole set of weights, and carry on once it does again.
 
 An error in a worker's forward pass would end the engine, and CUDA graphs run no Python. So the engine core asks the
-workers before it runs a batch, and ends the requests itself.
+workers before it runs a batch, and ends the requests itself. Data-parallel ranks run each other's experts, so their
+cores also ask one another.
 """
 
 import contextlib
@@ -9,13 +10,14 @@ import functools
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
+import torch
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import RequestStatus
 from vllm.v1.serial_utils import run_method
 
 from ... import record
-from ...errors import SyncError
+from ...errors import SettingError, SyncError
 from ...seams import wraps
 
 _REFUSAL = "the last weight update failed: "
@@ -35,6 +37,12 @@ def _problem(worker: Any) -> str | None:
     from .sync import updates_of
 
     return updates_of(worker.get_model()).receiver.problem()
+
+
+def _problem_and_version(worker: Any) -> tuple[str | None, int | None]:
+    from .sync import updates_of
+
+    return _problem(worker), updates_of(worker.get_model()).receiver.version
 
 
 def _returning_errors(method: Any, worker: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -60,6 +68,9 @@ def _step(step: Any, core: Any) -> Any:
     """Wraps the core's step. It checks the workers only after an RPC, which may change weights, or after idling."""
     if not _is_ours(core):
         return step(core)
+    if core.vllm_config.parallel_config.data_parallel_size > 1:
+        problem = _problem_of_any_rank(core)
+        return (_end_requests(core.scheduler, _REFUSAL + problem), False) if problem else step(core)
     # A paused scheduler reports no requests, so those that wait for the end of an update are kept.
     if not getattr(core, "nvfp4_checked", False) and core.scheduler.has_unfinished_requests():
         if problem := next(filter(None, core.model_executor.collective_rpc(_problem)), None):
@@ -69,6 +80,35 @@ def _step(step: Any, core: Any) -> Any:
     if not core.scheduler.has_unfinished_requests():
         core.nvfp4_checked = False
     return result
+
+
+def _problem_of_any_rank(core: Any) -> str | None:
+    """Returns why a data-parallel core must end its requests, or None. All cores that are stepping must call it.
+
+    The cores can only meet here. An RPC reaches them between different steps, so a collective in one could deadlock.
+    """
+    if not hasattr(core, "dp_group"):
+        raise SettingError(
+            "data_parallel_size needs each core in its own process: unset VLLM_ENABLE_V1_MULTIPROCESSING"
+        )
+    has_requests = core.scheduler.has_unfinished_requests()
+    if not (has_requests or core.engines_running):
+        return None
+    core.engines_running = True  # so that this core runs a dummy batch with the others, even if it ends its requests
+    flags = torch.tensor([has_requests, not getattr(core, "nvfp4_checked", False)], dtype=torch.int32, device="cpu")
+    torch.distributed.all_reduce(flags, group=core.dp_group)
+    if not flags.all():
+        return None
+    by_core: list[Any] = [None] * core.dp_group.size()
+    torch.distributed.all_gather_object(
+        by_core, core.model_executor.collective_rpc(_problem_and_version), core.dp_group
+    )
+    problems, versions = zip(*(answer for answers in by_core for answer in answers))
+    problem = next(filter(None, problems), None)
+    if not problem and len(set(versions)) > 1:
+        problem = f"the ranks hold the weight versions {list(versions)}: update all of them while generation is paused"
+    core.nvfp4_checked = not problem
+    return problem if has_requests else None
 
 
 def _end_requests(scheduler: Any, message: str) -> dict[int, Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_ep_group, get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.attention import unified_attention_with_output
@@ -11,7 +11,9 @@ from vllm.v1.attention.backend import AttentionBackend
 
 from ...decoder import blocks
 from ...ranks import Ranks
+from ..exchange import Exchange
 from ..strict import StrictModel
+from . import data_parallel
 from .attention import Backend, Int8Backend, LatentBackend
 
 
@@ -53,7 +55,11 @@ class StrictForCausalLM(StrictModel):
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         ranks, spec = Ranks(get_tp_group()), vllm_config.quant_config.spec
-        super().__init__(vllm_config.model_config.hf_config, spec, ranks)
+        exchange = (
+            Exchange(Ranks(get_ep_group()), ranks) if vllm_config.parallel_config.data_parallel_size > 1 else None
+        )
+        super().__init__(vllm_config.model_config.hf_config, spec, ranks, exchange)
+        self._vllm_config = vllm_config
         attention = self.description.body.attention
         self._places = {block.layer: place for place, block in enumerate(attention)}
         self.attention = nn.ModuleList(_attention_layer(block, ranks.size, vllm_config) for block in attention)
@@ -67,8 +73,16 @@ class StrictForCausalLM(StrictModel):
     ) -> Tensor:
         """Maps a flat batch's ids and positions, both [tokens], to its last hidden states, [tokens, width]."""
         embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        # There is no metadata while vLLM measures memory.
-        batch = (get_forward_context().attn_metadata or {}).get(self.attention[0].layer_name)
+        context = get_forward_context()
+        # There is no metadata while vLLM measures memory, nor on an idle data-parallel rank outside a graph.
+        batch = (context.attn_metadata or {}).get(self.attention[0].layer_name)
+        if exchange := self._held.exchange:
+            counts = context.dp_metadata.num_tokens_across_dp_cpu.tolist()
+            exchange.capacity = data_parallel.capacity(self._vllm_config, counts)
+            if batch and (tokens := len(batch.slots)) < len(embeddings):
+                # vLLM has padded the batch for a graph, which another rank's larger batch then ruled out.
+                hidden = self.decode(embeddings[:tokens], positions[:tokens], self._attend, batch.slots)
+                return nn.functional.pad(hidden, (0, 0, 0, len(embeddings) - tokens))
         slots = batch.slots if batch and len(batch.slots) == len(embeddings) else None
         return self.decode(embeddings, positions, self._attend, slots)
 

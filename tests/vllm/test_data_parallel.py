@@ -1,0 +1,145 @@
+"""Real vLLM with data-parallel attention and expert parallelism, over gloo. The learner has the bits of one rank."""
+
+import asyncio
+import itertools
+from functools import partial
+
+import pytest
+import torch
+import workers
+from helpers import GPU, ROOT
+from learning import gaps, learner, optimizer_step, random_prompts, stream
+
+from nvfp4_plugins import ExecutionSpec, record
+from nvfp4_plugins.errors import SettingError, SyncError
+from nvfp4_plugins.standins.environment import python_path
+
+SPEC = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
+_names = map(str, itertools.count())
+
+
+def arguments(folder, **changes):
+    from vllm import AsyncEngineArgs
+
+    settings = {
+        "quantization": record.METHOD,
+        "data_parallel_size": 2,
+        "enable_expert_parallel": True,
+        "skip_tokenizer_init": True,
+        "logprobs_mode": "processed_logprobs",
+        "kv_cache_memory_bytes": 64 << 20,
+        "gpu_memory_utilization": 0.05,
+        "max_model_len": 256,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 96,
+        "enable_prefix_caching": False,
+        "enforce_eager": True,
+    }
+    return AsyncEngineArgs(str(folder), **settings | changes)
+
+
+async def ask(llm, rank, prompt, tokens):
+    from vllm import SamplingParams
+
+    settings = SamplingParams(max_tokens=tokens, logprobs=0, ignore_eos=True, detokenize=False)
+    outputs = llm.generate({"prompt_token_ids": prompt}, settings, next(_names), data_parallel_rank=rank)
+    out = [output async for output in outputs][-1].outputs[0]
+    return [*prompt, *out.token_ids], [step[token].logprob for token, step in zip(out.token_ids, out.logprobs)]
+
+
+async def gap(llm, model, *lengths_by_rank):
+    """Sends each rank prompts of its lengths. The responses end at different steps."""
+    requests = [(rank, prompt) for rank, lengths in enumerate(lengths_by_rank) for prompt in random_prompts(lengths)]
+    return gaps(model, await asyncio.gather(*(ask(llm, *request, 4 + n) for n, request in enumerate(requests))))
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """Runs `await function(llm)` on an engine for the model in `tmp_path`."""
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+    monkeypatch.setenv("PYTHONPATH", python_path(ROOT / "tests" / "support"))
+
+    async def run(function, changes):
+        llm = AsyncLLM.from_engine_args(arguments(tmp_path, **changes))
+        try:
+            await asyncio.wait_for(function(llm), 300)
+        finally:
+            llm.shutdown()
+
+    return lambda function, **changes: asyncio.run(run(function, changes))
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(GPU, reason="needs two cards")
+def test_two_ranks_with_uneven_batches_updates_and_padding(tmp_path, serve):
+    model = learner(tmp_path, SPEC)
+
+    async def check(llm):
+        async def assert_aligned():
+            for lengths in (([1, 7, 150], [70]), ([5], []), ([], [3, 100])):
+                assert (await gap(llm, model, *lengths)).max() == 0
+
+        async def assert_refused(reason):
+            for lengths in (([5], []), ([], [5])):
+                with pytest.raises(SyncError, match=f"the last weight update failed: {reason}"):
+                    await gap(llm, model, *lengths)
+
+        def on_rank(rank, function, *given):
+            return llm.collective_rpc(workers.on_rank, args=(rank, function, *given))
+
+        await assert_aligned()
+        assert await llm.collective_rpc(lambda w: list(workers.expert_stores(w.get_model())[0].held)) == [[0, 1, 2]]
+        # The control: the first rank's tokens do pass through the second rank's experts.
+        await on_rank(1, workers.negate_experts)
+        assert (await gap(llm, model, [20], [])).mean() > 0.01
+
+        optimizer_step(model, lr=0.02)
+        torch.save(list(stream(model, max_bytes=5000)), path := str(tmp_path / "stream.pt"))
+        await on_rank(0, workers.take, path)
+        await assert_refused(r"the ranks hold the weight versions \[1, None\]")
+        await on_rank(1, workers.take, path, -1)
+        await assert_refused("the sync lacks")
+        await llm.pause_generation(mode="keep")
+        await llm.collective_rpc(workers.take, args=(path,))
+        await llm.resume_generation()
+        await assert_aligned()
+
+        await llm.pause_generation(mode="keep")
+        await llm.collective_rpc(partial(workers.pad_as_for_graphs, sizes=(1, 4, 8)))
+        await llm.resume_generation()
+        await assert_aligned()
+        assert (await gap(llm, model, [2, 3], [200])).max() == 0
+        assert {None, 1, 4, 8} == set((await llm.collective_rpc(lambda worker: list(worker.capacities)))[0])
+
+    serve(check)
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(GPU, reason="needs four cards")
+def test_two_ranks_of_two_with_delta_nets(tmp_path, serve):
+    model = learner(tmp_path, SPEC, "qwen3_5_moe", vocab_size=332)
+
+    async def check(llm):
+        for lengths in (([1, 7, 100], [70]), ([], [5])):
+            assert (await gap(llm, model, *lengths)).max() == 0
+        await llm.collective_rpc(workers.on_rank, args=(0, workers.negate_experts))
+        assert (await gap(llm, model, [], [20])).mean() > 0.01
+
+    serve(check, tensor_parallel_size=2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"worker_cls": "mine.Worker"}, "needs strict alignment.*worker_cls"),
+        ({"all2all_backend": "deepep_low_latency"}, "all2all_backend=deepep_low_latency is not supported"),
+        ({"enforce_eager": False, "max_cudagraph_capture_size": 16}, "capture at most 8"),
+    ],
+)
+def test_what_data_parallel_ranks_cannot_do_is_refused(tmp_path, changes, message):
+    learner(tmp_path, ExecutionSpec())
+    auto = {record.KEY: record.make_record(ExecutionSpec())}
+    with pytest.raises((SettingError, ValueError), match=message):
+        arguments(tmp_path, hf_overrides=auto, **changes).create_engine_config()
