@@ -90,6 +90,7 @@ class Strict(NamedTuple):
     """Asks Megatron to run the strict decoder in place of its own forward pass, with these routed experts."""
 
     experts: Experts
+    """It also takes the keyword `weighted` of `ops.experts`."""
     spec: ExecutionSpec
 
 

@@ -109,8 +109,8 @@ class Nvfp4:
             for layer in specs
         ]
 
-        def ours(layer: int, *tensors: torch.Tensor) -> torch.Tensor:
-            return layers[layer](*tensors)
+        def ours(layer: int, *tensors: torch.Tensor, **options: bool) -> torch.Tensor:
+            return layers[layer](*tensors, **options)
 
         if spec.alignment != "quantizer":
             return Strict(ours, spec) if spec.alignment == "strict" else ours

@@ -66,7 +66,7 @@ class Smoothing:
 
         Megatron needs this, as its experts are functions and carry no spec that `experts_with` could change.
         """
-        return lambda *arguments: (unquantized if self._active else usual)(*arguments)
+        return lambda *arguments, **keywords: (unquantized if self._active else usual)(*arguments, **keywords)
 
 
 def unquantized_rows(fc1: Any, fc2: Any, rows: Tensor, counts: list[int]) -> Tensor:
