@@ -1,6 +1,12 @@
-"""Makes a transformers model route its tokens as a sampler did."""
+"""Makes a transformers model route its tokens as a sampler did.
 
+Training forces only the router's choice, with `Replay`, so that the router still gets gradients. A diagnosis must hold
+the routers' weights fixed too, in strict models as well, so `recorded_routes` replaces the experts' inputs.
+"""
+
+import contextlib
 import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -51,3 +57,30 @@ class Replay:
                 f"the sampler's routes do not fit the router of layer {layer}: switch routing replay off"
             )
         return output
+
+
+@contextlib.contextmanager
+def recorded_routes(model: Any, routes: Mapping[int, Sequence[tuple[Tensor, Tensor]]]) -> Iterator[None]:
+    """Context manager: gives a token its recorded ids and weights wherever the model chooses another set of experts.
+
+    `routes` has, for each layer, the ids and weights [length, top_k] of each row of a right-padded batch.
+    """
+
+    def replace(layer: int, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        hidden, index, own = inputs
+        index, own = (x.clone().view(len(routes[layer]), -1, x.shape[1]) for x in (index, own))
+        for row, (ids, theirs) in enumerate(routes[layer]):
+            ids, theirs = ids.to(index), theirs.to(own)
+            other = flipped(index[row, : len(ids)], ids)
+            index[row, : len(ids)][other], own[row, : len(ids)][other] = ids[other], theirs[other]
+        return hidden, index.flatten(0, 1), own.flatten(0, 1)
+
+    with contextlib.ExitStack() as hooks:
+        for layer, (_, module) in expert_modules(model).items():
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(replace, layer)))
+        yield
+
+
+def flipped(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Returns bool [tokens] on the CPU: whether two routings [tokens, top_k] choose different sets of experts."""
+    return (ours.sort(-1).values.cpu() != theirs.sort(-1).values.cpu()).any(-1)

@@ -6,7 +6,7 @@ from tiny import FAMILIES, tiny_model
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.models.layout import expert_modules
-from nvfp4_plugins.models.replay import Replay
+from nvfp4_plugins.models.replay import Replay, recorded_routes
 
 
 def watched(family):
@@ -42,6 +42,21 @@ def test_recomputation_replays_too_and_the_router_still_learns():
     kept = gradients()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert all(same_bits(a, b) and a.any() for a, b in zip(kept, gradients()))
+
+
+def test_recorded_routes_bring_their_weights_only_where_the_set_of_experts_differs():
+    model, ids, used = convert(tiny_model(), ExecutionSpec(alignment="strict")), torch.randint(331, (1, 9)), {}
+    for layer, (_, module) in expert_modules(model).items():
+        module.register_forward_hook(lambda _, inputs, output, layer=layer: used.update({layer: inputs[1:]}))
+    free = model(ids).logits
+    routes = {layer: [(index.flip(1), weights / 2)] for layer, (index, weights) in used.items()}
+    with recorded_routes(model, routes):
+        assert same_bits(model(ids).logits, free)
+        index, weights = routes[0][0]
+        index[4] = (index[4] + 1) % 6
+        assert not same_bits(model(ids).logits, free)
+    assert torch.equal(used[0][0][4], index[4]) and same_bits(used[0][1][4], weights[4])
+    assert same_bits(model(ids).logits, free)
 
 
 def test_routes_that_do_not_fit_are_refused():
