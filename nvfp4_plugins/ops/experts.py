@@ -122,11 +122,16 @@ def experts(
     down_proj: Tensor,
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
+    *,
+    weighted: bool = True,
 ) -> Tensor:
     """Runs one expert layer with autograd. The output equals that of `pack_experts` on the same weights, bit for bit.
 
     `hidden` and the result are [T, H], the routing is [T, K], and the weights are [E, 2I, H] and [E, H, I]. Raises
     SettingError for other shapes and for FP16 activations.
+
+    With `weighted=False` the output leaves out routing weights that follow FC2, for another rank to apply in `combine`.
+    The backward pass is still that of the weighted output, so that its gradient arrives without a further rounding.
     """
     check_shapes(gate_up_proj.shape, down_proj.shape)
     inputs = _inputs(hidden, top_k_index, top_k_weights, down_proj.shape[1])
@@ -134,11 +139,13 @@ def experts(
     in_halves = _may_recompute() and not _needs_fc2(spec)
     extras = _rounded_extras(extras, down_proj.shape)
     out, fc1, _, packed = _forward(*inputs, *weights, spec.key, in_halves, *extras)
-    if in_halves:
+    unweighted = not weighted and spec.router_weight == "after_fc2"
+    if in_halves or unweighted:
         # torch.utils.checkpoint stops recomputing at the last saved tensor, so FC2, which saves none, runs only once.
         down = packed[len(packed) // 2 :] or [weights[1].detach()]
         bias = None if extras.down_bias is None else extras.down_bias.detach()
-        out = _second_half(out, fc1, inputs[1], inputs[2].detach(), down, spec.key, bias, extras.clamp)
+        factors = torch.ones_like(inputs[2]) if unweighted else inputs[2].detach()
+        out = _second_half(out, fc1, inputs[1], factors, down, spec.key, bias, extras.clamp)
     return out.to(hidden.dtype)
 
 

@@ -227,5 +227,6 @@ def backward(
         if d_biases:
             d_biases[0][expert], d_biases[1][expert] = d_fc1.sum(0), (g * p if after else g).sum(0)
         d_gate_up_proj[expert] = d_fc1.T @ prime(hidden[tokens], spec.activation_scale)
-        d_hidden.index_add_(0, tokens, d_fc1 @ prime(_select(gate_up_proj, expert, width), spec.weight_scale))
+        d_rows = d_fc1 @ prime(_select(gate_up_proj, expert, width), spec.weight_scale)
+        d_hidden.index_add_(0, tokens, d_rows.bfloat16().float())  # as the kernels and expert parallelism round it
     return [d_hidden.bfloat16(), d_weights, d_gate_up_proj, d_down_proj, *d_biases]
