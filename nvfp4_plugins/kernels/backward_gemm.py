@@ -1,7 +1,8 @@
 """The experts' GEMMs in the backward pass.
 
-Rows that are looked up by token need plain loads. On Hopper the other operand comes through the copy engine (TMA),
-which leaves the threads free for that. Programs are not persistent, as FSDP's collectives hold some SMs meanwhile.
+An operand whose rows are gathered by token needs plain loads. On Hopper the other operand is loaded with TMA, which
+leaves the threads free for the gather. Programs are not persistent, because FSDP's collectives occupy some SMs at the
+same time.
 """
 
 import triton
@@ -52,7 +53,10 @@ def _input_gradient(
 
 
 def input_gradient(grad: Tensor, routes: Routes, weight: Tensor, *, by_token: bool) -> Tensor:
-    """Each row of grad, or the row of its token, times the weight of its expert."""
+    """Multiplies each row's gradient by its expert's weight, BF16 [E, K, N], and returns BF16 [rows, N].
+
+    `grad` is BF16 [rows, K]. With `by_token` it is [tokens, K], and each row reads its token's gradient.
+    """
     (_, k, n), (bm, bn, bk) = weight.shape, (routes.settings[name] for name in ("BM", "BN", "BK"))
     # A parameter that is a view of a flat buffer may lack the alignment that TMA needs.
     if bm < 128 or not launch.uses_tma(grad.device) or weight.data_ptr() % 16:
@@ -73,7 +77,7 @@ def _weight_gradient(
     expert = tl.program_id(2)
     start, end = tl.load(OFFSETS + expert), tl.load(OFFSETS + expert + 1)
     m, n, k = tl.program_id(1) * BM, tl.program_id(0) * BN, tl.arange(0, BK)
-    # An expert without rows takes one step of zeros, which spares the loop a way around it.
+    # An expert without rows runs one iteration on zeros, so the compiler needs no branch that skips the loop.
     stop = tl.maximum(end - start, 1)
     tl.assume(stop > 0)
     acc = tl.zeros((BM, BN), tl.float32)
@@ -110,14 +114,18 @@ def _bias_gradient(
 
 
 def bias_gradient(by_row: Tensor, routes: Routes) -> Tensor:
-    """The sum of each expert's rows."""
+    """Sums each expert's rows of BF16 [rows, N] in FP32, and returns BF16 [E, N]."""
     result = by_row.new_empty(len(routes.offsets) - 1, n := by_row.shape[1])
     _bias_gradient[(triton.cdiv(n, 64), len(result))](by_row, routes.offsets, result, n, 128, 64)
     return result
 
 
 def weight_gradient(by_token: Tensor, by_row: Tensor, routes: Routes, *, transpose: bool) -> Tensor:
-    """by_token.T @ by_row over each expert's rows and their tokens, or its transpose. No rows give zeros."""
+    """Computes by_token.T @ by_row for each expert, pairing each of its rows with that row's token.
+
+    The inputs are BF16 [tokens, M] and [rows, N]. The result is BF16 [E, M, N], or [E, N, M] with `transpose`. An
+    expert without rows gets zeros.
+    """
     experts, m, n = len(routes.offsets) - 1, by_token.shape[1], by_row.shape[1]
     result = by_row.new_empty(experts, *((n, m) if transpose else (m, n)))
     settings, tma = launch.weight_gradient(by_row.device), launch.uses_tma(by_row.device)

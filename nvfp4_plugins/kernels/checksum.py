@@ -1,4 +1,4 @@
-"""The checksum that `reference.checksum` defines, in one pass over the memory."""
+"""Computes the checksum that `reference.checksum` defines, in one pass over the memory."""
 
 import torch
 import triton
@@ -25,7 +25,7 @@ def _checksum(words: tl.tensor, totals: tl.tensor, count: tl.int64, ROWS: tl.con
     first = tl.program_id(0).to(tl.int64) * ROWS
     rows, columns = first + tl.arange(0, ROWS), tl.arange(0, ROW)
     offsets = rows[:, None] * ROW + columns[None, :]
-    # A mask on a length that is not known at compile time rules out wide loads, so only the last program has one.
+    # A mask on a length that is unknown at compile time prevents vectorized loads, so only the last program uses one.
     if (first + ROWS) * ROW <= count:
         values = tl.load(words + offsets)
     else:
@@ -36,6 +36,7 @@ def _checksum(words: tl.tensor, totals: tl.tensor, count: tl.int64, ROWS: tl.con
 
 
 def checksum(words: Tensor) -> Tensor:
+    """Returns the int64 checksum of int32 words. See `reference.checksum.checksum`."""
     programs = triton.cdiv(len(words), _ROWS * reference.ROW)
     totals = words.new_empty(programs, dtype=torch.int64)
     if programs:

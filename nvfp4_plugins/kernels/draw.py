@@ -1,4 +1,4 @@
-"""Sampling, the token's log-probability and its rank in one launch, which writes no row of probabilities."""
+"""Samples a token and computes its log-probability and rank in one launch, without storing the probabilities."""
 
 import torch
 import triton
@@ -16,6 +16,7 @@ def _load(ROW: tl.tensor, first: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _masses(ROW: tl.tensor, first: tl.tensor, top: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Returns the softmax's unnormalized terms for one chunk of a row, in fixed point."""
     return (tl.exp(_load(ROW, first, V) - top) * UNIT).to(tl.int64)
 
 
@@ -31,7 +32,7 @@ def _draw(
         tops = tl.maximum(tops, _load(ROW, first, V))
     top = tl.max(tops)
 
-    # The running sum at each chunk's end finds the token's chunk, and only that one is scanned.
+    # The running sums at the chunks' ends show which chunk holds the token, so only that chunk needs a prefix sum.
     firsts, running = tl.arange(0, CHUNKS) * STEP, tl.zeros((CHUNKS,), tl.int64)
     for first in range(0, V, STEP):
         running += tl.where(firsts >= first, tl.sum(_masses(ROW, first, top, V)), 0)
@@ -53,6 +54,7 @@ def _draw(
 
 
 def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each row's sampled token, its log-probability and its rank. See `reference.draw.draw`."""
     rows, size = logits.shape
     tokens, logprobs, ranks = (logits.new_empty(rows, dtype=each) for each in (torch.int32, torch.float32, torch.int64))
     chunks = 2 << (size // STEP.value).bit_length()

@@ -1,4 +1,8 @@
-"""The expert layer as a sequence of kernels, forward and backward."""
+"""The expert layer as a sequence of kernels, forward and backward.
+
+A row is one (token, expert) pair. FC1 is the gate and up projection, and FC2 the down projection. Shapes are named as
+in `ops.experts`.
+"""
 
 import torch
 import triton
@@ -23,7 +27,11 @@ from .tensor_cores import is_native
 def expert_linear(
     x: Tensor, routes: Routes, weight: Weight, spec: ExecutionSpec, extras: ExpertExtras = NO_EXTRAS, *, second: bool
 ) -> Tensor:
-    """FC1 on tokens, or FC2 on FC1's rows."""
+    """Runs one of the two grouped GEMMs, and first quantizes its input if the spec says so.
+
+    FC1 takes BF16 tokens [T, H] and returns BF16 [T * K, 2I]. With `second`, it applies SwiGLU to FC1's output and
+    returns FC2's, BF16 [T * K, H]. `routes` must have been built for `gemm_for(spec, x.device)`.
+    """
     bias, clamp = (extras.down_bias, extras.clamp) if second else (extras.gate_up_bias, None)
     if not isinstance(weight, PackedWeight):
         return grouped_gemm(rounded(x, None, gated=second, clamp=clamp), routes, weight, by_token=not second, bias=bias)
@@ -36,7 +44,7 @@ def expert_linear(
 
 
 def gemm_for(spec: ExecutionSpec, device: torch.device) -> launch.Gemm:
-    """What `expert_linear` needs its routes cut for."""
+    """Returns the launch-settings function of the GEMM that `expert_linear` will use, which `route` needs."""
     if not spec.quantized:
         return launch.grouped_gemm
     return launch.native_gemm if is_native(spec, device) else launch.packed_gemm
@@ -50,7 +58,11 @@ def packed_linears(
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> Tensor:
-    """FC2's rows from FC1's operand. BF16 activations need no row's amax, so FC1 can write FC2's operand itself."""
+    """Runs FC1 and FC2 on packed weights, and returns FC2's output, BF16 [T * K, H].
+
+    `x` is FC1's input as `quantize.operand` returns it. Activations that stay in BF16 need no amax of the whole row, so
+    in that case FC1's epilogue can apply SwiGLU and write FC2's operand itself.
+    """
     gated = spec.activation_scale == "none" and experts_and_rows(gate_up_proj)[1] % TILE_ROWS == 0
     first = packed_gemm(
         *x, routes, gate_up_proj, by_token=True, gated=gated, bias=extras.gate_up_bias, clamp=extras.clamp
@@ -82,6 +94,7 @@ def forward(
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the layer's output, FC1's and FC2's. See `reference.experts.forward`."""
     routes, fc1, fc2 = _linears(hidden, index, gate_up_proj, down_proj, spec, extras)
     return combine(fc2, routes.rows, routes.slots, weights), fc1, fc2
 
@@ -89,6 +102,7 @@ def forward(
 def first_linear(
     hidden: Tensor, index: Tensor, gate_up_proj: Weight, spec: ExecutionSpec, extras: ExpertExtras = NO_EXTRAS
 ) -> Tensor:
+    """Returns FC1's output, BF16 [T * K, 2I]. See `reference.experts.first_linear`."""
     routes = route(index, experts_and_rows(gate_up_proj)[0], gemm_for(spec, hidden.device))
     return expert_linear(hidden, routes, gate_up_proj, spec, extras, second=False)
 
@@ -101,6 +115,7 @@ def second_linear(
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> tuple[Tensor, Tensor]:
+    """Runs SwiGLU and FC2, and returns the layer's output and FC2's. See `reference.experts.second_linear`."""
     routes = route(index, experts_and_rows(down_proj)[0], gemm_for(spec, fc1.device))
     fc2 = expert_linear(fc1, routes, down_proj, spec, extras, second=True)
     return combine(fc2, routes.rows, routes.slots, weights), fc2
@@ -115,12 +130,14 @@ def by_slot(
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> Tensor:
+    """Returns FC2's outputs as [T, K, H], before the routing weights. See `reference.experts.by_slot`."""
     routes, _, fc2 = _linears(hidden, index, gate_up_proj, down_proj, spec, extras)
     rows = torch.empty_like(routes.rows).scatter_(1, routes.slots.long(), routes.rows).view(-1, 1)
     return combine(fc2, rows, rows, None).view(*index.shape, -1)
 
 
 def combine_slots(y: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec) -> Tensor:
+    """Weights and sums the result of `by_slot` into BF16 [T, H]. See `reference.experts.combine_slots`."""
     ids, slots = index.sort(stable=True)
     rows = slots + torch.arange(0, index.numel(), index.shape[1], device=y.device)[:, None]
     return combine(y.flatten(0, 1), rows.masked_fill_(ids < 0, -1), slots, weights)
@@ -146,9 +163,10 @@ def _between_linears(
     TOP_K: tl.constexpr, QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """From the gradient of FC2's input, without the router's weight, to that of FC1's output and of that weight.
+    """Computes the gradients of FC1's output and of the routing weights.
 
-    Overwrites DH with FC2's input times the router's weight, from which FC2's weight gradient follows.
+    DH holds the gradient of FC2's input, not yet multiplied by the routing weight. The kernel overwrites it with FC2's
+    input times the routing weight, which is what FC2's weight gradient needs.
     """
     pairs = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     rows, tokens = tl.load(ROW_OF + pairs, pairs < count, -1).to(tl.int64), pairs // TOP_K
@@ -190,17 +208,19 @@ def backward(
     spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> list[Tensor]:
-    def prime(x: Weight, scale: str, k: int) -> Tensor:
+    """Returns the gradients of hidden, weights, both projections and any biases. See `reference.experts.backward`."""
+
+    def operand(x: Weight, scale: str, k: int) -> Tensor:
         if isinstance(x, PackedWeight):
             return unpack(x, k)
         domain = None if spec.backward == "original" or scale == "none" else scale
         return rounded(x, domain, four_over_six=spec.four_over_six)  # type: ignore[arg-type]
 
-    # The router's weight is applied between the linears, where rows are shortest, so no copy of `grad` is made.
-    # The order frees each large temporary before the next is made.
+    # The routing weight is applied between the two linears, where rows are shortest, so `grad` is never copied. The
+    # steps are ordered so that each large temporary is freed before the next is allocated.
     width, inner = hidden.shape[1], fc1.shape[1] // 2
     routes = route(index, experts_and_rows(down_proj)[0], launch.grouped_gemm)
-    h = input_gradient(grad, routes, prime(down_proj, spec.weight_scale, inner), by_token=True)
+    h = input_gradient(grad, routes, operand(down_proj, spec.weight_scale, inner), by_token=True)
     d_fc1, d_weights = torch.empty_like(fc1), torch.empty_like(weights)
     quantize = spec.activation_scale != "none" and spec.backward != "original"
     grid, settings = launch.rows(len(h), inner)
@@ -210,14 +230,14 @@ def backward(
     )  # fmt: skip
     d_down_proj = weight_gradient(grad, h, routes, transpose=False)
     del h
-    d_rows = input_gradient(d_fc1, routes, prime(gate_up_proj, spec.weight_scale, width), by_token=False)
+    d_rows = input_gradient(d_fc1, routes, operand(gate_up_proj, spec.weight_scale, width), by_token=False)
     d_hidden = combine(d_rows, routes.rows, routes.slots, None)
     del d_rows
-    d_gate_up_proj = weight_gradient(prime(hidden, spec.activation_scale, width), d_fc1, routes, transpose=True)
+    d_gate_up_proj = weight_gradient(operand(hidden, spec.activation_scale, width), d_fc1, routes, transpose=True)
     if extras.down_bias is None:
         return [d_hidden, d_weights, d_gate_up_proj, d_down_proj]
     chosen = index[..., None] == torch.arange(len(extras.down_bias), device=index.device)
-    if fc2 is None:  # which would have held the bias
+    if fc2 is None:  # FC2's output includes the bias, so without it the bias's term is still missing
         d_weights += (chosen * (grad @ extras.down_bias.T)[:, None]).sum(2)
     d_down_bias = (chosen * weights[..., None]).sum(1).T @ grad
     return [d_hidden, d_weights, d_gate_up_proj, d_down_proj, bias_gradient(d_fc1, routes), d_down_bias]

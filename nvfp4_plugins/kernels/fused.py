@@ -1,4 +1,4 @@
-"""The sampler's step between two branches: the experts' combine, the residual, the norm and the quantizer."""
+"""The sampler's fused steps. One kernel sums the experts' outputs, adds the residual, normalizes and quantizes."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,11 @@ from .rowwise import inverse_rms, normed, to_bf16
 
 
 class ExpertRows(NamedTuple):
-    """An expert layer's output before its combine. `rows` and `slots` are as in `Routes`."""
+    """An expert layer's output before it is summed by token, which `add_and_norm` does.
+
+    `y` is FC2's BF16 output [T * K, H], and `rows` and `slots` are as in `Routes`. `weights` are the routing weights
+    [T, K], and `shared` is the output of any shared experts, [T, H].
+    """
 
     y: Tensor
     rows: Tensor
@@ -37,7 +41,7 @@ def _add_and_norm(
     ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(OVERLAP)
-    # Past the end it repeats the last token, which needs no mask.
+    # Rows past the end repeat the last token, so they need no mask.
     tokens = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1).to(tl.int64)
     k = tl.arange(0, WIDTH)[None, :]
     at = tokens[:, None] * K + k
@@ -62,6 +66,11 @@ def _add_and_norm(
 def add_and_norm(
     residual: Tensor, branch: Tensor | ExpertRows, scale: float, weight: Tensor, eps: float, spec: ExecutionSpec | None
 ) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]:
+    """Returns the new residual, its RMSNorm and an operand for the experts. See `reference.fused.add_and_norm`.
+
+    The operand is the normalized value in the format of `quantize.operand`. It is None unless `spec` is given and its
+    experts run on `packed_gemm`.
+    """
     (count, k), total, x = residual.shape, torch.empty_like(residual), torch.empty_like(residual)
     operand, quantize, four_over_six = None, False, False
     if spec and gemm_for(spec, x.device) is launch.packed_gemm:
@@ -80,6 +89,7 @@ def run_experts(
     x: Tensor, operand: tuple[Tensor, Tensor] | None, gate_up_proj: Weight, down_proj: Weight, spec: ExecutionSpec,
     extras: ExpertExtras = NO_EXTRAS,
 ) -> ExpertRows:  # fmt: skip
+    """Routes the tokens and runs the experts, leaving the sum to `add_and_norm`. See `reference.fused.run_experts`."""
     weights, routes = top_k_and_route(logits, k, renormalize, sigmoid, slots, gemm_for(spec, x.device))
     if operand is None or isinstance(gate_up_proj, Tensor) or isinstance(down_proj, Tensor):
         fc1 = expert_linear(x, routes, gate_up_proj, spec, extras, second=False)
@@ -90,4 +100,5 @@ def run_experts(
 
 
 def add_shared(routed: ExpertRows, shared: Tensor) -> ExpertRows:
+    """Attaches the shared experts' output [T, H], which `add_and_norm` adds. See `reference.fused.add_shared`."""
     return routed._replace(shared=shared)

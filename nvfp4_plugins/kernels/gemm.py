@@ -1,4 +1,7 @@
-"""BF16 GEMMs, dense and grouped. Every output adds along K in ascending order, in one accumulator."""
+"""Dense and grouped BF16 GEMMs.
+
+Every output is summed along K in ascending order, in one accumulator, so its bits do not depend on the batch.
+"""
 
 import torch
 import triton
@@ -13,7 +16,7 @@ from .sizes import ceil_div
 
 @triton.jit
 def columns(first: tl.tensor, N: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
-    """BN indices from `first`, wrapped at N so that loads need no mask."""
+    """Returns BN indices starting at `first`. They wrap around at N, so that loads need no mask."""
     return first + tl.arange(0, BN) if N % BN == 0 else (first + tl.arange(0, BN)) % N
 
 
@@ -21,7 +24,11 @@ def columns(first: tl.tensor, N: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
 def product(
     x_at: tl.tensor, x_live: tl.tensor, w_at: tl.tensor, K: tl.constexpr, W_STEP: tl.constexpr, BK: tl.constexpr
 ) -> tl.tensor:
-    """Rows of x that are not live are masked: many threads that read one repeated row would wait for each other."""
+    """Computes an FP32 tile [BM, BN] of x @ w.T, from pointers to BM rows of x and BN rows of w.
+
+    W_STEP is w's stride along K. Rows of x that are out of bounds are masked rather than clamped, because many threads
+    that read one repeated row would wait for each other.
+    """
     k, x_live = tl.arange(0, BK), x_live[:, None]
     x_at, w_at = x_at[:, None] + k[None, :], w_at[None, :] + k[:, None] * W_STEP
     acc = tl.zeros((x_at.shape[0], w_at.shape[1]), tl.float32)
@@ -58,6 +65,7 @@ def _linear(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Computes x @ weight.T + bias for x [tokens, K] and weight [N, K]. See `reference.strict.linear`."""
     count, (n, k) = len(x), weight.shape
     y = x.new_empty(count, n, dtype=dtype)
     settings = launch.linear(count, n, k, x.device)
@@ -92,9 +100,10 @@ def _grouped_gemm(
 def grouped_gemm(
     x: Tensor, routes: Routes, weight: Tensor, *, by_token: bool = False, bias: Tensor | None = None
 ) -> Tensor:
-    """Each row of x, or the row of its token, times the transposed weight of its expert, plus that one's bias.
+    """Computes x @ weight.T + bias for each row with its expert's weight and bias, and returns BF16 [rows, N].
 
-    The weight is contiguous, or the transpose (`.mT`) of a contiguous one.
+    `x` is BF16 [rows, K]. With `by_token` it is [tokens, K], and each row reads its token. `weight` is BF16 [E, N, K],
+    either contiguous or the transpose (`.mT`) of a contiguous tensor. `bias` is [E, N].
     """
     _, n, k = weight.shape
     y, sources = x.new_empty(len(routes.tokens), n), routes.tokens if by_token else None

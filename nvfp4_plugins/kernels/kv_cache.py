@@ -1,4 +1,7 @@
-"""The 8-bit KV cache, with the bits of `reference.kv_cache`. Heads are [rows, size], padded with zeros."""
+"""The 8-bit KV cache, matching `reference.kv_cache` bit for bit.
+
+Inside kernels, heads of size D are held as [rows, WIDTH], padded with zeros to a power of two.
+"""
 
 import torch
 import triton
@@ -14,13 +17,14 @@ _SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
 
 @triton.jit
 def hadamard(x: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    """FP32 from BF16."""
+    """Rotates BF16 heads and returns them in FP32. See `reference.kv_cache.hadamard`."""
     BLOCK: tl.constexpr = D & -D
     y, second = x.to(tl.float32), tl.arange(0, 2)[None, :, None] == 1
     for bit in tl.static_range(8):
         if (1 << bit) < BLOCK:
             own = tl.reshape(y, (x.shape[0] * x.shape[1] // (2 << bit), 2, 1 << bit))
-            # A sum of integers wraps around, so it gives each value its partner's bits in any layout.
+            # Integer sums wrap around, so a pair's sum minus a value's own bits gives its partner's bits, in any
+            # layout.
             bits = own.to(tl.int32, bitcast=True)
             other = (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
             y = tl.reshape(other + tl.where(second, -own, own), x.shape)
@@ -29,7 +33,7 @@ def hadamard(x: tl.tensor, D: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _quantize(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """From FP32, each code with its sign in bit 15 and its magnitude in bits 0 to 6, and the BF16 scales."""
+    """Returns the codes (sign in bit 15, magnitude in bits 0 to 6) and the BF16 scales of FP32 heads."""
     bits = x.to(tl.int32, bitcast=True)
     scale = tl.max(bits & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True) * _PER_CODE
     scale = tl.where(scale < _SMALLEST_SCALE, _SMALLEST_SCALE, scale).to(tl.bfloat16)
@@ -42,7 +46,7 @@ def _quantize(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def store_codes(
     CODES: tl.tensor, SCALES: tl.tensor, x: tl.tensor, live: tl.tensor, D: tl.constexpr
 ) -> None:  # fmt: skip
-    """CODES and SCALES point at each row's place, and `live` says which rows to write."""
+    """Quantizes FP32 heads and writes the `live` rows to the cache. CODES and SCALES hold one pointer per row."""
     code, scale = _quantize(x)
     d = tl.arange(0, x.shape[1])[None, :]
     partner = tl.gather(code, tl.broadcast_to((d + D // 2) % D, x.shape), 1)
@@ -53,7 +57,11 @@ def store_codes(
 
 @triton.jit
 def code_of_pair(pairs: tl.tensor, scales: tl.tensor, SECOND: tl.constexpr) -> tl.tensor:
-    """BF16 from int16 pairs of codes and 64 times their scales. A masked code is a BF16 of 2^-133 times its value."""
+    """Dequantizes the first or the SECOND code of each int16 pair to BF16.
+
+    `scales` must be 64 times the stored scales: masking out the other code leaves a BF16 that is 2^-133 times the
+    code's value, and the first multiplication restores only 2^127 of that.
+    """
     SWAP: tl.constexpr = "prmt.b32 code, $1, 0, 0x2301;" if SECOND else "mov.b32 code, $1;"
     ASM: tl.constexpr = (
         "{.reg .b32 code, zero, large; mov.b32 zero, 0x80008000; mov.b32 large, 0x7F007F00;" + SWAP
@@ -64,9 +72,10 @@ def code_of_pair(pairs: tl.tensor, scales: tl.tensor, SECOND: tl.constexpr) -> t
 
 @triton.jit
 def load_codes(PAIRS: tl.tensor, SCALES: tl.tensor, live: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """BF16 [rows, WIDTH] from each row's place in the cache, with zeros in the rows that are not live."""
+    """Loads and dequantizes heads to BF16 [rows, WIDTH], given one pointer per row. Masked rows are zero."""
     scales = (tl.load(SCALES, live, 0.0).to(tl.float32) * 64).to(tl.bfloat16)[:, None]
-    # It reads each pair twice. After a `tl.join` Triton would permute a product's inner dimension, and change its bits.
+    # Each pair is loaded twice to avoid a `tl.join`, after which Triton would permute the matmul's inner dimension and
+    # so change its bits.
     d = tl.arange(0, WIDTH)[None, :]
     pairs = tl.load(PAIRS[:, None] + d % (D // 2), live[:, None] if D == WIDTH else live[:, None] & (d < D), 0)
     return tl.where(d < D // 2, code_of_pair(pairs, scales, False), code_of_pair(pairs, scales, True))
@@ -89,6 +98,7 @@ def _as_cached(
 
 
 def as_cached(x: Tensor, rotate: bool, to_codes: bool) -> Tensor:
+    """Applies the 8-bit cache's rotation, its rounding or both to BF16 heads. See `reference.kv_cache.as_cached`."""
     y, size = torch.empty_like(x), x.shape[-1]
     count, rows = x.numel() // size, 4096 // next_power_of_2(size)
     _as_cached[(triton.cdiv(count, rows),)](x, y, count, size, rotate, to_codes, rows, enable_fp_fusion=False)

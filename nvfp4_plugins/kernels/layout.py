@@ -1,4 +1,4 @@
-"""`reference.layout` in tiles, so that reads and writes are both in whole cache lines."""
+"""Converts gpt-oss's weight layout as `reference.layout` does. Tiles keep reads and writes to whole cache lines."""
 
 import torch
 import triton
@@ -30,10 +30,12 @@ def _launch(stored: Tensor, upright: Tensor, interleaved: bool, back: bool) -> N
 
 
 def transposed(weight: Tensor, interleaved: bool) -> Tensor:
+    """Returns BF16 [E, N, K] from a weight of [E, K, N]. See `reference.layout.transposed`."""
     _launch(weight, result := weight.new_empty(weight.mT.shape, dtype=torch.bfloat16), interleaved, False)
     return result
 
 
 def restored(weight: Tensor, interleaved: bool) -> Tensor:
+    """Undoes `transposed`. See `reference.layout.restored`."""
     _launch(result := weight.new_empty(weight.mT.shape), weight, interleaved, True)
     return result

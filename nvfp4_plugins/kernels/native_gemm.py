@@ -1,6 +1,7 @@
 """The grouped GEMM on Blackwell's FP4 tensor cores, which take codes and block scales as they are stored.
 
-Weights, routes and epilogue are those of `packed_gemm`. The activations are the quantizer's own bytes.
+It shares its weight layout, routes and epilogue with `packed_gemm`. The activations are the quantizer's codes and
+scales, without any decoding.
 """
 
 import math
@@ -17,7 +18,7 @@ from .routing import Routes, read_tile
 
 @triton.jit
 def _dot(w: tl.tensor, w_scales: tl.tensor, x: tl.tensor, x_scales: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """acc + w @ x.T, from [rows, K/2] codes and the bits of [rows, K/16] scales. The one step that needs Blackwell."""
+    """Computes acc + w @ x.T from codes [rows, K/2] and scale bits [rows, K/16]. Only this step needs Blackwell."""
     w_scales, x_scales = w_scales.to(tl.float8e4nv, bitcast=True), x_scales.to(tl.float8e4nv, bitcast=True)
     return tl.dot_scaled(w, w_scales, "e2m1", x.T, x_scales, "e2m1", acc)
 
@@ -28,14 +29,14 @@ def _native_gemm(
     CODES: tl.tensor, SCALES: tl.tensor, W_OUTER: tl.tensor, BIAS: tl.tensor, Y: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """K is padded, and BN is the height of the weight's tiles."""
+    """Computes one output tile. K includes the padding, and BN is the number of rows in a tile of the weight."""
     BANDS: tl.constexpr = (N + BN - 1) // BN
     band = tl.program_id(0) % BANDS
     expert, first, end = read_tile(TILES, tl.program_id(0) // BANDS)
     if first >= end:
         return
     rows = first + tl.arange(0, BM)
-    # Past the end it repeats the last row, so that no load needs a mask.
+    # Rows past the end repeat the last row, so that no load needs a mask.
     sources = tl.minimum(rows, end - 1)
     if SOURCES is not None:
         sources = tl.load(SOURCES + sources)
@@ -55,7 +56,11 @@ def _native_gemm(
 def native_gemm(
     x: QuantizedTensor, routes: Routes, weight: PackedWeight, *, by_token: bool, bias: Tensor | None = None
 ) -> Tensor:
-    """Each row of x, or the row of its token, times the transposed weight of its expert, plus that one's bias."""
+    """Computes x @ weight.T + bias for each row with its expert's weight and bias, and returns BF16 [rows, N].
+
+    `x` comes from `quantize.native_operand` and is [rows, K]. With `by_token` it is [tokens, K], and each row reads its
+    token. `weight` is [E, N, K], and `bias` is [E, N].
+    """
     n, k = weight.outer_scale.shape[1], 2 * x.codes.shape[1]
     y, sources = x.codes.new_empty(len(routes.tokens), n, dtype=torch.bfloat16), routes.tokens if by_token else None
     settings = {**routes.settings, "BK": math.gcd(k, routes.settings["BK"])}

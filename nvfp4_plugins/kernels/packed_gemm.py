@@ -1,10 +1,10 @@
-"""The grouped GEMM on packed weights, for learner and sampler alike.
+"""The grouped GEMM on packed NVFP4 weights and 16-bit tensor cores, which learner and sampler both use.
 
-A code times its block scale is exact in BF16, so the 16-bit tensor cores multiply the true operands.
-The weights are the left operand, which Hopper takes from registers: they are decoded there and never stored.
+A code times its block scale is exact in BF16, so the 16-bit tensor cores multiply the true operands. The weights are
+the left operand, which Hopper reads from registers, so they are decoded there and never written to memory.
 
-K order. Four threads share a weight row, and each decodes one whole block of every 64 values, as two 32-bit
-words. Nibbles `pair` and `pair + 4` of a word fill one register. So the tensor core meets
+Decoding permutes each 64 values along K, into what we call K order. Four threads share a weight row, and each decodes
+one block of 16 from two 32-bit words. Nibbles `pair` and `pair + 4` of a word fill one register. So the matmul sees
 
     element 16 * block + 8 * word + 4 * half + pair    at position    32 * word + 8 * pair + 2 * block + half
 
@@ -29,7 +29,7 @@ from .routing import Routes, read_tile
 
 @triton.jit
 def _multiply_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Multiplies two BF16 values at once in each 32-bit word."""
+    """Multiplies the two BF16 values in each 32-bit word of `a` by those in `b`."""
     return tl.inline_asm_elementwise(
         "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }",
         "=r,r,r", [a, b], tl.int32, is_pure=True, pack=1,
@@ -47,10 +47,11 @@ def _decode_pair(nibbles: tl.tensor, SHIFT: tl.constexpr, scales: tl.tensor) -> 
 
 @triton.jit
 def decode(words: tl.tensor, scale_bits: tl.tensor) -> tl.tensor:
-    """[rows, K/8] words and [rows, K/16] scales to BF16 [rows, K] in K order, at 2^-8 of their value."""
+    """Decodes words [rows, K/8] and scale bits [rows, K/16] to BF16 [rows, K] in K order, scaled by 2^-8."""
     N: tl.constexpr = words.shape[0]
     K: tl.constexpr = words.shape[1] * 8
-    # E4M3's bits, moved into a BF16, are 2^-120 of their value, subnormals too. Times 2^127 and 2^111.
+    # Shifting E4M3's bits into a BF16 gives 2^-120 times their value, even for subnormals. The next two lines multiply
+    # that by 2^127 and 2^111.
     scales = scale_bits.to(tl.int32) * 0x00100010
     scales = _multiply_pairs(scales, tl.full(scales.shape, 0x7F007F00, tl.int32))
     scales = _multiply_pairs(scales, tl.full(scales.shape, 0x77007700, tl.int32))
@@ -58,22 +59,22 @@ def decode(words: tl.tensor, scale_bits: tl.tensor) -> tl.tensor:
     even = tl.join(_decode_pair(words, 0, scales), _decode_pair(words >> 8, 0, scales))
     odd = tl.join(_decode_pair(words, 4, scales), _decode_pair(words >> 8, 4, scales))
     values = tl.reshape(tl.join(even, odd), (N, K // 64, 4, 2, 2, 4))
-    # The cast comes last: for sm_100, Triton fails on a dot that follows this reshape directly.
+    # The cast comes last because, for sm_100, Triton fails on a dot that directly follows this reshape.
     return tl.reshape(tl.permute(values, (0, 1, 3, 5, 2, 4)), (N, K)).to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit
 def _finished(acc: tl.tensor) -> tl.tensor:
-    """Makes Triton wait for a product. Else the next step decodes into registers that the tensor core still reads.
+    """Makes Triton wait for a matmul, or the next step would decode into registers that the tensor core still reads.
 
-    That is triton-lang/triton#9433. It shows as a rare NaN, most of all on a card that processes share.
+    This works around triton-lang/triton#9433, which shows as a rare NaN, most often on a GPU that processes share.
     """
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
 def in_tiles(BN: tl.constexpr, COLUMNS: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
-    """Offsets of [BN, COLUMNS] items in consecutive tiles that are ACROSS items wide."""
+    """Returns the offsets of [BN, COLUMNS] elements that are stored as consecutive tiles of [BN, ACROSS]."""
     row, column = tl.arange(0, BN)[:, None], tl.arange(0, COLUMNS)[None, :]
     return row * ACROSS + (column if COLUMNS == ACROSS else column // ACROSS * (BN * ACROSS) + column % ACROSS)
 
@@ -83,7 +84,7 @@ def _scaled(
     acc: tl.tensor, x_outer: tl.tensor, W_OUTER: tl.tensor, BIAS: tl.tensor, expert: tl.tensor, n: tl.tensor,
     N: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The sums of a weight's rows n with some rows of x, times both outer scales, plus the bias."""
+    """Multiplies acc [weight rows n, rows of x] by both outer scales, adds the bias, and rounds to BF16."""
     scale = x_outer[None, :] * tl.load(W_OUTER + expert * N + n, n < N, 0.0)[:, None]
     if BIAS is None:
         return (acc * scale).to(tl.bfloat16)
@@ -97,7 +98,10 @@ def store_scaled(
     Y: tl.tensor, acc: tl.tensor, x_outer: tl.tensor, W_OUTER: tl.tensor, BIAS: tl.tensor, expert: tl.tensor,
     band: tl.tensor, rows: tl.tensor, end: tl.tensor, N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The epilogue for one band of a weight's rows."""
+    """Applies the outer scales and the bias to FP32 acc [BN, BM], and stores its transpose in Y [rows, N].
+
+    A band is BN consecutive rows of the weight, and so BN columns of Y. Rows from `end` on are not stored.
+    """
     n = band * acc.shape[0] + tl.arange(0, acc.shape[0])
     live = (rows < end)[None, :] & (n < N)[:, None]
     tl.store(Y + rows.to(tl.int64)[None, :] * N + n[:, None], _scaled(acc, x_outer, W_OUTER, BIAS, expert, n, N), live)
@@ -121,7 +125,7 @@ def _tile(
     words_at, scales_at = in_tiles(BN, BK // 8, 8), in_tiles(BN, BK // 16, 4)
     own = expert * BANDS + band
     if GATED:
-        # Half a band of gate's rows, and then the same rows of up.
+        # SwiGLU needs gate and up in one tile, so take half a band of the gate's rows and then the same rows of up.
         side, i = tl.arange(0, BN) // (BN // 2), tl.arange(0, BN) % (BN // 2)
         half = band + side * BANDS
         own, n = expert * BANDS, half * (BN // 2) + i
@@ -148,12 +152,12 @@ def _packed_gemm(
     N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """K is padded, and BN is the height of the weight's tiles."""
+    """Computes one output tile. K includes the padding, and BN is the number of rows in a tile of the weight."""
     wait_for_inputs(OVERLAP)
     expert, first, end = read_tile(TILES, tl.program_id(0) // ((N + BN - 1) // BN))
     if first >= end:
         return
-    # The time of the tallest tile goes into multiplying, so an expert's last rows take half of one if they fit.
+    # Tiles of 128 rows are compute-bound, so an expert's last rows use a tile of 64 if they fit.
     if BM == 128 and end - first <= 64:
         _tile(
             X, X_OUTER, SOURCES, WORDS, SCALES, W_OUTER, BIAS, Y, expert, first, end,
@@ -170,9 +174,12 @@ def packed_gemm(
     x: Tensor, x_outer: Tensor | None, routes: Routes, weight: PackedWeight, *, by_token: bool, gated: bool = False,
     bias: Tensor | None = None, clamp: Clamp | None = None,
 ) -> Tensor:  # fmt: skip
-    """Each row of x, or the row of its token, times the transposed weight of its expert, plus that one's bias.
+    """Computes x @ weight.T + bias for each row with its expert's weight and bias, and returns BF16 [rows, N].
 
-    With `gated` it returns SwiGLU of that, in K order. The weight's tiles must then have no rows of padding.
+    `x` and `x_outer` are as `quantize.operand` returns them, and None stands for outer scales of 1. `x` is [rows, K],
+    or with `by_token` [tokens, K], of which each row reads its token. `weight` is [E, N, K], and `bias` is [E, N].
+
+    With `gated` it applies SwiGLU and returns [rows, N / 2] in K order. N must then be a multiple of TILE_ROWS.
     """
     n, k = weight.outer_scale.shape[1], x.shape[1]
     y, sources = x.new_empty(len(routes.tokens), n // 2 if gated else n), routes.tokens if by_token else None

@@ -1,4 +1,4 @@
-"""Row quantizers with three outputs: packed bytes, a GEMM operand, or dequantized BF16."""
+"""The NVFP4 quantizer's kernels. They write packed codes, an operand for a GEMM, or dequantized BF16."""
 
 import torch
 import triton
@@ -28,7 +28,7 @@ _TILE_ROWS, _TILE_VALUES = tl.constexpr(TILE_ROWS), tl.constexpr(TILE_VALUES)
 
 @triton.jit
 def _interleave(first: tl.tensor, second: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """[ROWS, blocks, 16] from the blocks' halves. A thread loads 8 values at once, and so holds whole blocks."""
+    """Joins the blocks' halves into [ROWS, blocks, 16]. A thread loads 8 values at once, so it gets whole blocks."""
     BLOCKS: tl.constexpr = first.numel // (8 * ROWS)
     halves = tl.reshape(tl.join(first, second), (ROWS, BLOCKS, 8, 2))
     return tl.reshape(tl.permute(halves, (0, 1, 3, 2)), (ROWS, BLOCKS, 16))
@@ -38,7 +38,7 @@ def _interleave(first: tl.tensor, second: tl.tensor, ROWS: tl.constexpr) -> tl.t
 def _load_values(
     at: tl.tensor, live: tl.tensor, UP: tl.constexpr = None, ALPHA: tl.constexpr = None, LIMIT: tl.constexpr = None
 ) -> tl.tensor:
-    """BF16 values in FP32. Given the distance from gate to up, their SwiGLU."""
+    """Loads values as BF16 and returns them in FP32. Given UP, the offset from gate to up, it returns their SwiGLU."""
     if UP is None:
         return tl.load(at, live, 0.0).to(tl.bfloat16).to(tl.float32)
     else:
@@ -50,7 +50,10 @@ def _load_rows(
     X: tl.tensor, count: int, K: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """This program's rows as FP32 [ROWS, WIDTH / 16, 16]. Past the end it repeats the last row, which needs no mask."""
+    """Returns this program's rows as FP32 [ROWS, WIDTH / 16, 16], and their indices.
+
+    Rows past the end repeat the last row, so they need no mask.
+    """
     rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1).to(tl.int64)
     UP: tl.constexpr = K if GATED else None
     at = X + rows[:, None] * (2 * K if GATED else K)
@@ -85,7 +88,7 @@ def _pack_tiles(
     X: tl.tensor, AMAX: tl.tensor, CODES: tl.tensor, SCALES: tl.tensor, OUTER: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, FOUR_OVER_SIX: tl.constexpr, ROWS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Packs ROWS rows of a weight, TILES tiles at a step. Threads take blocks in the order in which they are stored."""
+    """Packs ROWS rows of a weight, TILES tiles at a time. Threads take the blocks in their storage order."""
     GROUPS: tl.constexpr = triton.cdiv(N, ROWS)
     ACROSS: tl.constexpr = triton.cdiv(K, _TILE_VALUES)
     STEPS: tl.constexpr = triton.cdiv(ACROSS, TILES)
@@ -125,7 +128,7 @@ def _unpack(
     WORDS: tl.tensor, SCALES: tl.tensor, OUTER: tl.tensor, Y: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Threads take words in the order in which they are stored."""
+    """Dequantizes TILES tiles of ROWS rows of a weight. Threads take the 32-bit words in their storage order."""
     GROUPS: tl.constexpr = triton.cdiv(N, ROWS)
     ACROSS: tl.constexpr = triton.cdiv(K, _TILE_VALUES)
     PARTS: tl.constexpr = triton.cdiv(ACROSS, TILES)
@@ -143,7 +146,7 @@ def _unpack(
 
 @triton.jit
 def in_k_order(x: tl.tensor) -> tl.tensor:
-    """[rows, values] in the order of `packed_gemm`: [block, word, half, pair] becomes [word, pair, block, half]."""
+    """Permutes [rows, K] into `packed_gemm`'s K order: [block, word, half, pair] becomes [word, pair, block, half]."""
     groups = tl.reshape(x, (x.shape[0], x.shape[1] // 64, 4, 2, 2, 4))
     return tl.reshape(tl.permute(groups, (0, 1, 3, 5, 2, 4)), x.shape)
 
@@ -153,7 +156,7 @@ def store_operand(
     x: tl.tensor, AMAX: tl.tensor, rows: tl.tensor, Y: tl.tensor, OUTER: tl.tensor, K: tl.constexpr,
     QUANTIZE: tl.constexpr, FOUR_OVER_SIX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes rows of FP32 [rows, blocks, 16] as `packed_gemm` reads them."""
+    """Writes FP32 x [rows, blocks, 16] to Y and OUTER, in the format that `operand` describes."""
     ROWS: tl.constexpr = x.shape[0]
     WIDTH: tl.constexpr = x.shape[1] * 16
     PADDED: tl.constexpr = triton.cdiv(K, _TILE_VALUES) * _TILE_VALUES
@@ -212,11 +215,13 @@ def _fill(
 
 
 def quantize(x: Tensor, domain: Domain, four_over_six: bool) -> QuantizedTensor:
+    """Quantizes x [..., K] to NVFP4. See `reference.quantize.quantize`."""
     _fill(result := QuantizedTensor.empty(x.shape, x.device), x, domain, four_over_six)
     return result
 
 
 def pack(weight: Tensor, domain: Domain, four_over_six: bool) -> PackedWeight:
+    """Quantizes expert weights [E, N, K] into the tiled layout. See `reference.quantize.pack`."""
     experts, n, k = weight.shape
     result, settings = PackedWeight.empty(weight.shape, weight.device), launch.pack(k)
     _pack_tiles[(experts * triton.cdiv(n, settings["ROWS"]),)](
@@ -226,7 +231,7 @@ def pack(weight: Tensor, domain: Domain, four_over_six: bool) -> PackedWeight:
 
 
 def unpack(weight: PackedWeight, k: int) -> Tensor:
-    """What `rounded` makes of the weight that was packed, from a quarter of the bytes."""
+    """Dequantizes to BF16 [E, N, k]. It equals `rounded` of the original weight, but reads a quarter of the bytes."""
     (experts, n), settings = weight.outer_scale.shape, launch.unpack()
     y = weight.codes.new_empty(experts, n, k, dtype=torch.bfloat16)
     grid = (experts * triton.cdiv(n, settings["ROWS"]) * triton.cdiv(k, settings["TILES"] * TILE_VALUES),)
@@ -235,7 +240,7 @@ def unpack(weight: PackedWeight, k: int) -> Tensor:
 
 
 def empty_operand(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Room for `store_operand`: k values for each row of x, padded to the weights' tiles, and the outer scales."""
+    """Allocates the results of `operand` for len(x) rows of k values."""
     return x.new_empty(len(x), triton.cdiv(k, TILE_VALUES) * TILE_VALUES), x.new_empty(len(x), dtype=torch.float32)
 
 
@@ -248,7 +253,12 @@ def operand(
     amax: Tensor | None = None,
     clamp: Clamp | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Rows of x, or of SwiGLU of x, as `packed_gemm` reads them, and their outer scales, by default from their amax."""
+    """Prepares BF16 x [rows, K] for `packed_gemm`. With `gated`, x is [rows, 2K] and SwiGLU is applied first.
+
+    Returns BF16 values in K order, padded to a multiple of TILE_VALUES, and FP32 outer scales [rows]. With `quantize`,
+    each value is a code times its block scale, and the outer scales come from `amax` [rows] or else from each row's own
+    amax. Without it, the values are unchanged and the outer scales are 1.
+    """
     count, k = len(x), x.shape[1] // (2 if gated else 1)
     y, outer = empty_operand(x, k)
     grid, settings = launch.rows(count, k)
@@ -258,7 +268,10 @@ def operand(
 
 
 def native_operand(x: Tensor, *, gated: bool, four_over_six: bool, clamp: Clamp | None = None) -> QuantizedTensor:
-    """Rows of x, or of SwiGLU of x, as `native_gemm` reads them: padded with zeros to the weights' tiles."""
+    """Quantizes BF16 x [rows, K] by row for `native_gemm`, and pads it with zeros to a multiple of TILE_VALUES.
+
+    With `gated`, x is [rows, 2K] and SwiGLU is applied first.
+    """
     padded = triton.cdiv(x.shape[1] // (2 if gated else 1), TILE_VALUES) * TILE_VALUES
     _fill(result := QuantizedTensor.empty((len(x), padded), x.device), x, "row", four_over_six, gated, clamp)
     return result
@@ -267,7 +280,10 @@ def native_operand(x: Tensor, *, gated: bool, four_over_six: bool, clamp: Clamp 
 def rounded(
     x: Tensor, domain: Domain | None, *, gated: bool = False, four_over_six: bool = False, clamp: Clamp | None = None
 ) -> Tensor:
-    """x, or SwiGLU of x, quantized and dequantized to BF16. Without a domain it is not quantized."""
+    """Quantizes x [..., K] and dequantizes it to BF16. If `domain` is None, it skips the quantization.
+
+    With `gated`, x is [..., 2K] and SwiGLU is applied first.
+    """
     if domain is None and not gated:
         return x
     k = x.shape[-1] // (2 if gated else 1)

@@ -1,4 +1,4 @@
-"""The router's choice of experts. For a few tokens, one program also sorts the chosen pairs into routes."""
+"""The router's top-k choice of experts. For a few tokens, the same kernel also builds the `Routes`."""
 
 import torch
 import triton
@@ -12,23 +12,23 @@ from .routing import Routes, empty_routes, route, write_tiles
 from .sizes import next_power_of_2
 
 _UNIT = tl.constexpr(float(1 << 50))
-"""The largest term of a sum in fixed point, which is the same in any order."""
+"""The largest term of the fixed-point sums, which are the same in any order."""
 
 
 @triton.jit
 def _keys(score: tl.tensor, number: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    """One integer that orders by the score and then by the lower number. It is distinct even for NaN."""
+    """Returns integer sort keys that order by score and prefer the lower `number`. They are distinct even for NaN."""
     bits = (score + 0.0).to(tl.int32, bitcast=True)
     bits = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
     if WIDE:
         return (bits.to(tl.int64) << 16) | (0xFFFF - number)
-    else:  # a BF16 score leaves room
+    else:  # a BF16 score leaves the low 16 bits free
         return (bits & -65536) | (0xFFFF - number)
 
 
 @triton.jit
 def _ranks(keys: tl.tensor, allowed: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """The rank of each of a row's K largest allowed keys, and K for the others. Equal keys share a rank."""
+    """Returns the rank of each of a row's K largest allowed keys, and K for the others. Equal keys share a rank."""
     LOWEST: tl.constexpr = -(1 << (keys.dtype.primitive_bitwidth - 1))
     keys, rank = tl.where(allowed, keys, LOWEST), tl.full(keys.shape, K, tl.int32)
     for i in tl.static_range(K):
@@ -41,10 +41,11 @@ def _ranks(keys: tl.tensor, allowed: tl.tensor, K: tl.constexpr) -> tl.tensor:
 def _in_best_groups(
     score: tl.tensor, e: tl.tensor, E: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
 ) -> tl.tensor:
+    """Returns a mask of the experts in the TOP_GROUPS groups whose two best scores have the largest sum."""
     group, keys, sums = e // (E // GROUPS), _keys(score, e, True), tl.zeros_like(score)
     for g in tl.static_range(GROUPS):
         rank = _ranks(keys, group == g, 2)
-        # Two terms and zeros, so the order does not show.
+        # Only two terms are not zero, so the order of this sum does not matter.
         sums = tl.where(group == g, tl.sum(tl.where(rank < 2, score, 0.0), 1)[:, None], sums)
     return _ranks(_keys(sums, group, True), e < E, TOP_GROUPS) < TOP_GROUPS
 
@@ -55,9 +56,9 @@ def _choose(
     E: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Writes the weights. Returns each (token, expert) pair's column among them, or TOP_K if it is not chosen.
+    """Chooses the experts and writes their routing weights. GROUPS is None for a softmax router.
 
-    GROUPS is None for a softmax.
+    Returns each (token, expert) pair's column in WEIGHTS, or TOP_K if the expert is not chosen.
     """
     at = LOGITS + tl.minimum(token, count - 1) * E + e
     logits = tl.load(at, e < E, -float("inf")).to(tl.float32)
@@ -133,7 +134,7 @@ def _top_k_and_route(
 
 
 def _rule(logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | None) -> tuple[object, ...]:
-    """The kernels' arguments from E to SCALE."""
+    """Returns the kernels' arguments from E to SCALE."""
     return logits.shape[1], k, renormalize, *(sigmoid[1:] if sigmoid else (None, None, None))
 
 
@@ -141,7 +142,10 @@ def top_k(
     logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | None = None, slots: Tensor | None = None,
     ids: torch.dtype = torch.int64,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Tokens whose cache slot is -1 get the expert id -1."""
+    """Returns the weights and ids of each token's k best experts. See `reference.strict.top_k`.
+
+    Padding tokens, whose KV cache slot in `slots` [tokens] is -1, get the expert id -1. `ids` is the ids' dtype.
+    """
     count, settings = len(logits), launch.top_k()
     weights, index = (logits.new_empty(count, k, dtype=dtype) for dtype in (torch.bfloat16, ids))
     _top_k[(triton.cdiv(count, settings["ROWS"]),)](
@@ -154,10 +158,11 @@ def top_k(
 def top_k_and_route(
     logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | None, slots: Tensor | None, gemm: launch.Gemm
 ) -> tuple[Tensor, Routes]:
-    """The weights of `top_k`, and the routes of its ids."""
+    """Returns the BF16 weights [tokens, k] of `top_k` and the routes of its ids, in one launch for small batches."""
     count, experts = logits.shape
     if (settings := launch.top_k_and_route(count)) is None:
-        weights, index = top_k(logits, k, renormalize, sigmoid, slots, torch.int32)  # every program reads them all
+        # The ids are int32 because every program of `route` reads all of them.
+        weights, index = top_k(logits, k, renormalize, sigmoid, slots, torch.int32)
         return weights, route(index, experts, gemm)
     weights, routes = (
         logits.new_empty(count, k, dtype=torch.bfloat16),

@@ -1,4 +1,4 @@
-"""Sorts the (token, expert) pairs into rows by expert, and adds the rows' results back up by token."""
+"""Sorts the (token, expert) pairs into rows by expert, and sums the rows' results back into their tokens."""
 
 from typing import NamedTuple
 
@@ -13,25 +13,27 @@ from .sizes import next_power_of_2
 
 
 class Routes(NamedTuple):
+    """The (token, expert) pairs as rows sorted by expert, and their split into GEMM tiles. All tensors are int32."""
+
     offsets: Tensor
-    """[experts + 1]: where each expert's rows start. Pairs with an id outside the range come after the last."""
+    """[experts + 1]: each expert's first row. Pairs whose id is out of range come after the last expert."""
     tokens: Tensor
     """[rows]: the token of each row."""
     rows: Tensor
-    """[tokens, top_k]: each token's rows by ascending expert, or -1."""
+    """[tokens, top_k]: each token's rows by ascending expert, with -1 for an id that is out of range."""
     slots: Tensor
-    """[tokens, top_k]: the column of the index that each of those came from."""
+    """[tokens, top_k]: for each entry of `rows`, its column in the router's ids and weights."""
     tiles: Tensor
-    """[tiles, 3]: the expert, first row and end of the rows of each GEMM tile. Spare tiles have no rows."""
+    """[tiles, 3]: each GEMM tile's expert, its first row and the end of that expert's rows. Spare tiles are zero."""
     settings: launch.Settings
-    """The GEMM settings that the tiles were cut for."""
+    """The GEMM's launch settings, whose BM is the number of rows in a tile."""
 
 
 @triton.jit
 def _load_ids(
     INDEX: tl.tensor, token: tl.tensor, count: int, E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr
 ) -> tl.tensor:
-    """Ids outside the range become E, and what lies outside the index becomes E + 1."""
+    """Loads the tokens' expert ids. An id that is out of range becomes E, and padding of the block becomes E + 1."""
     slot = tl.arange(0, SLOTS)[None, :]
     inside = (token[:, None] < count) & (slot < TOP_K)
     ids = tl.load(INDEX + token[:, None] * TOP_K + slot, inside, 0).to(tl.int32)
@@ -40,7 +42,7 @@ def _load_ids(
 
 @triton.jit
 def write_tiles(TILES: tl.tensor, sizes: tl.tensor, ends: tl.tensor, most: int, BM: tl.constexpr) -> None:
-    """Fills `Routes.tiles` from each expert's number of rows, and their running sum."""
+    """Fills all `most` entries of `Routes.tiles`, given each expert's number of rows and their cumulative sum."""
     expert, tiles = tl.arange(0, sizes.shape[0]), tl.cdiv(sizes, BM)
     at = TILES + 3 * (tl.cumsum(tiles, 0) - tiles)
     for tile in range(tl.max(tiles)):
@@ -70,7 +72,10 @@ def _route(
     count: int, most: int, E: tl.constexpr, TOP_K: tl.constexpr, BM: tl.constexpr, SLOTS: tl.constexpr,
     STEP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per expert reads the whole index, so none waits for another and there are no atomics."""
+    """Builds the routes. Each expert has a program that reads all ids, so no program waits and no atomics are needed.
+
+    The first program writes the tiles, and the last one takes the ids that are out of range.
+    """
     wait_for_inputs(OVERLAP)
     expert = tl.program_id(0) - 1
     if expert < 0:
@@ -96,9 +101,10 @@ def _route(
 
 
 def empty_routes(count: int, top_k: int, experts: int, gemm: launch.Gemm, device: torch.device) -> Routes:
+    """Allocates the routes of `count` tokens, with the launch settings that `gemm` chooses for them."""
     rows = count * top_k
     settings = gemm(rows, experts, device)
-    # A bound on the number of tiles that needs no look at the routing.
+    # This upper bound on the number of tiles holds for any routing, so the CPU need not read the ids.
     used = min(rows, experts)
     most = used + (rows - used) // settings["BM"]
     sizes = (experts + 1,), (rows,), (count, top_k), (count, top_k), (most, 3)
@@ -107,6 +113,7 @@ def empty_routes(count: int, top_k: int, experts: int, gemm: launch.Gemm, device
 
 
 def route(index: Tensor, experts: int, gemm: launch.Gemm) -> Routes:
+    """Builds the routes of expert ids [tokens, top_k], tiled for `gemm`, in `reference.experts.route`'s order."""
     count, top_k = index.shape
     routes = empty_routes(count, top_k, experts, gemm, index.device)
     _route[(experts + 2,)](
@@ -118,6 +125,7 @@ def route(index: Tensor, experts: int, gemm: launch.Gemm) -> Routes:
 
 @triton.jit
 def read_tile(TILES: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Returns one entry of `Routes.tiles`: the expert as int64, the first row, and the end of the expert's rows."""
     return tl.load(TILES + 3 * tile).to(tl.int64), tl.load(TILES + 3 * tile + 1), tl.load(TILES + 3 * tile + 2)
 
 
@@ -126,7 +134,7 @@ def add_rows(
     total: tl.tensor, Y: tl.tensor, ROWS: tl.tensor, SLOT_OF: tl.tensor, WEIGHTS: tl.tensor, token: tl.tensor,
     n: tl.tensor, N: tl.constexpr, TOP_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Adds columns n of a token's rows to `total`, each times its weight, in the order of `Routes.rows`."""
+    """Adds columns n of a token's rows of Y to FP32 `total`, times any routing weights, in `Routes.rows` order."""
     for rank in tl.static_range(TOP_K):
         row = tl.load(ROWS + token * TOP_K + rank).to(tl.int64)
         y = tl.load(Y + row * N + n, (n < N) & (row >= 0), 0.0).to(tl.float32)
@@ -149,7 +157,10 @@ def _combine(
 
 
 def combine(y: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
-    """Each token's rows, times their weights, added in FP32 in their order. `rows` and `slots` are as in `Routes`."""
+    """Sums each token's rows of y [rows, N] in FP32, times any `weights` [tokens, top_k]. Returns BF16 [tokens, N].
+
+    `rows` and `slots` are as in `Routes`, and `rows` sets the order of the sum.
+    """
     (count, top_k), n = rows.shape, y.shape[1]
     out = y.new_empty(count, n)
     grid = (count, triton.cdiv(n, 1024))

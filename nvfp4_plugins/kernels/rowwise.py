@@ -1,4 +1,4 @@
-"""RMSNorm and RoPE: each alone, and both on the way into the paged cache."""
+"""RMSNorm and RoPE, as separate kernels and fused with the write to the paged KV cache."""
 
 import torch
 import triton
@@ -14,13 +14,13 @@ from .sizes import next_power_of_2
 
 @triton.jit
 def inverse_rms(x: tl.tensor, K: tl.constexpr, eps: float) -> tl.tensor:
-    """[rows, 1] from BF16 values held as FP32 [rows, K or more], with zeros beyond K.
+    """Returns 1 / sqrt(mean(x^2) + eps) as [rows, 1]. `x` holds BF16 values in FP32, with zeros from column K on.
 
-    The squares are added as integers, in units that the row's largest value sets. So the order of the sum does not
-    show, and kernels of any layout get the same bits.
+    The squares are summed as integers, in a unit that depends on the row's largest value. So the order of the sum does
+    not matter, and kernels with any layout get the same bits.
     """
     exponent = tl.maximum(tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1) >> 23, 24)
-    # The largest value becomes less than 2^24, so that 2^15 squares fit.
+    # Scale the largest value to below 2^24, so that the sum of 2^15 squares fits in an int64.
     scaled = x * ((277 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
     total = tl.sum((scaled * scaled).to(tl.int64), 1).to(tl.float32)
     unit = ((exponent - 23) << 23).to(tl.float32, bitcast=True)
@@ -31,12 +31,13 @@ def inverse_rms(x: tl.tensor, K: tl.constexpr, eps: float) -> tl.tensor:
 
 @triton.jit
 def to_bf16(x: tl.tensor) -> tl.tensor:
-    """Rounds FP32 values to BF16, and leaves them in FP32."""
+    """Rounds FP32 values to BF16, and returns them in FP32."""
     return x.to(tl.bfloat16).to(tl.float32)
 
 
 @triton.jit
 def normed(x: tl.tensor, factor: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """Returns BF16(BF16(x * factor) * weight) in FP32, where `factor` comes from `inverse_rms`."""
     return to_bf16(to_bf16(x * factor) * weight.to(tl.float32))
 
 
@@ -53,6 +54,7 @@ def _rms_norm(
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Applies RMSNorm over the last dimension. See `reference.strict.rms_norm`."""
     y, k = torch.empty_like(x), x.shape[-1]
     grid, settings = launch.rows(x.numel() // k, k)
     _rms_norm[grid](x, weight, y, x.numel() // k, eps, k, **settings, **launch.overlap(x.device))
@@ -61,13 +63,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @triton.jit
 def _partners(at: tl.tensor, d: tl.tensor, live: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """The value that RoPE pairs with the one at each address, which is column d of its head."""
+    """Loads the value that RoPE pairs with the one at each address. `d` is that address's column in its head."""
     later = tl.load(at + HALF, live & (d < HALF), 0.0)
     return tl.where(d < HALF, later, tl.load(at - HALF, live & (d >= HALF) & (d < 2 * HALF), 0.0)).to(tl.float32)
 
 
 @triton.jit
 def _wave(WAVE: tl.tensor, d: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Loads a token's HALF cosines or sines, repeated for both halves of the rotated columns."""
     first = tl.load(WAVE + d, d < HALF, 0.0)
     return tl.where(d < HALF, first, tl.load(WAVE - HALF + d, (d >= HALF) & (d < 2 * HALF), 0.0)).to(tl.float32)
 
@@ -77,8 +80,8 @@ def _rotated(
     X: tl.tensor, head: tl.tensor, d: tl.tensor, live: tl.tensor, NORM: tl.tensor, eps: float,
     COS: tl.tensor, SIN: tl.tensor, token: tl.tensor, D: tl.constexpr, HALF: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Some of a token's heads in BF16: after their norm if there is one, and after RoPE if there is a cosine."""
-    # Every load has the heads' shape, and so their layout.
+    """Returns some of a token's heads in BF16. Given COS, it applies any RMSNorm and then RoPE."""
+    # Broadcasting gives every load the heads' shape, and therefore their layout.
     d = tl.broadcast_to(d, live.shape)
     x = tl.load(X + head * D + d, live, 0.0).to(tl.float32)
     if COS is not None:
@@ -104,6 +107,7 @@ def _rope(
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Applies RoPE to BF16 [tokens, heads, size]. See `reference.strict.rope`."""
     y = torch.empty_like(x)
     _rope[(len(x),)](x, cos, sin, y, *x.shape[1:], cos.shape[1], enable_fp_fusion=False)
     return y
@@ -120,7 +124,7 @@ def _rotate_into_cache(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A token's first programs take BH query heads each, and its last one the keys and values."""
+    """A token's last program handles its keys and values, and each of its other programs handles BH query heads."""
     wait_for_inputs(OVERLAP)
     PARTS: tl.constexpr = (HEADS + BH - 1) // BH + 1
     token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
@@ -152,6 +156,7 @@ def _rotate_into_cache(
 def rotate_into_cache(
     q: Tensor, k: Tensor, v: Tensor, cache: KvCache, slots: Tensor, rotation: Rotation | None
 ) -> Tensor:
+    """Caches the rotated keys and the values, and returns the queries. See `reference.strict.rotate_into_cache`."""
     (_, heads, size), out = q.shape, q.new_empty(q.shape)
     settings = launch.heads(len(q), heads)
     _rotate_into_cache[(len(slots) * (triton.cdiv(heads, settings["BH"]) + 1),)](

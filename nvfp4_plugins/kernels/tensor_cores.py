@@ -1,4 +1,4 @@
-"""Chooses between the FP4 and the 16-bit tensor cores. A card gets the FP4 ones only after it has checked them."""
+"""Chooses between the FP4 and the 16-bit tensor cores. A GPU uses the FP4 ones only after they pass a self-check."""
 
 import functools
 
@@ -18,20 +18,26 @@ from .routing import route
 TARGETS = (100, 103, 120)
 _EXPERTS, _ROWS, _TOKENS = 2, 160, 150
 _WIDTHS = (256, 176)
-"""Together with the batches of `find_fault` they reach every tile shape, and padding."""
+"""With the batches of `find_fault`, these values of K cover every tile shape and the padding."""
 
 
 def is_native(spec: ExecutionSpec, device: torch.device) -> bool:
+    """Returns whether the experts run on the FP4 tensor cores. The first call that may use them runs the self-check.
+
+    Raises SettingError if the self-check leaves the CUDA context unusable.
+    """
     return spec.may_run_natively and _choose(device)
 
 
 def _card(device: torch.device) -> int:
+    """Returns the GPU's compute capability as one number, such as 90 for sm_90."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
 
 @functools.cache
 def _choose(device: torch.device) -> bool:
+    """Returns whether this GPU can use the FP4 kernel, and logs the choice once."""
     card = _card(device)
     if card not in TARGETS:
         reason: str | None = "as the FP4 kernels are for " + ", ".join(f"sm_{target}" for target in TARGETS)
@@ -44,6 +50,7 @@ def _choose(device: torch.device) -> bool:
 
 
 def _try_card(device: torch.device) -> str | None:
+    """Runs `find_fault`, and reports an exception as a fault as long as the CUDA context still works."""
     try:
         return find_fault(device)
     except Exception as error:  # Triton and the driver fail in many ways
@@ -56,19 +63,19 @@ def _try_card(device: torch.device) -> str | None:
 
 
 def _inputs(width: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Heavy-tailed activations and weights, and routes, from a generator of their own."""
+    """Returns heavy-tailed activations and weights, and expert ids. It leaves torch's global generator untouched."""
     draw = {"generator": torch.Generator("cpu").manual_seed(width), "device": "cpu", "dtype": torch.float32}
     x, weight = (
         (torch.randn(shape, **draw) * torch.randn(shape, **draw).exp()).bfloat16()  # type: ignore[call-overload]
         for shape in ((_TOKENS, width), (_EXPERTS, _ROWS, width))
     )
-    # An outlier that meets zeros: the first token's result then rests on subnormal block scales.
+    # This outlier is multiplied by zeros, so the first token's result depends on subnormal block scales.
     x[0, 0], weight[..., :16] = 1e6, 0
     return x, weight, torch.rand(_TOKENS, _EXPERTS, **draw).argsort(1)  # type: ignore[call-overload]
 
 
 def find_fault(device: torch.device) -> str | None:
-    """Runs the FP4 kernel against the reference, and on several batches. Returns what is wrong, if anything."""
+    """Compares the FP4 kernel with the reference, and with itself across batches. Returns what is wrong, or None."""
     for width in _WIDTHS:
         x, weight, index = _inputs(width)
         packed, operand = reference_quantize.pack(weight, "row", False), reference_quantize.quantize(x, "row", False)
@@ -80,7 +87,7 @@ def find_fault(device: torch.device) -> str | None:
             rows = x[first:].to(device)
             codes = native_operand(rows if by_token else rows[routes.tokens], gated=False, four_over_six=False)
             results.append(native_gemm(codes, routes, on_card, by_token=by_token)[routes.rows].cpu())
-        # One step of BF16, and as much of a typical output for sums that cancel.
+        # Allow one BF16 step of the output, plus a share of the median output for sums that cancel.
         allowed = (want.abs() + want.abs().median(-1, keepdim=True).values / 16) / 128
         if not ((results[0] - want).abs() <= allowed).all():
             return "its output differs from the reference's"

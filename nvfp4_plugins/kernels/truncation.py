@@ -1,6 +1,7 @@
 """Min-p, top-k and top-p without a sort: a bisection finds each row's threshold.
 
-Counts and masses are integers, so the result depends neither on the order of a sum nor on the search's path.
+A token's mass is its term of the softmax's sum in fixed point. Counts and masses are integers, so the result depends
+neither on the order of a sum nor on the path of the search.
 """
 
 import torch
@@ -11,13 +12,14 @@ from torch import Tensor
 from .logprobs import STEP, UNIT, _tempered
 
 WEIGHTLESS = tl.constexpr(30.0)
-"""This far below the largest logit, a term of the fixed-point sum is 0."""
+"""A logit that is at least this far below the largest one has a mass of 0."""
 _SETTINGS = {"num_warps": 32, "enable_fp_fusion": False}
 
 
 @triton.jit
 def _load(ROW: tl.tensor, n: tl.tensor, V: tl.constexpr, LIMIT: tl.constexpr, temperature: float | None) -> tl.tensor:
-    x = tl.load(ROW + n, n < V, -float("inf")).to(tl.float32)  # an odd limit in this mask would prevent wide loads
+    # The load is masked by V, because an odd LIMIT in its mask would prevent vectorized loads.
+    x = tl.load(ROW + n, n < V, -float("inf")).to(tl.float32)
     return _tempered(tl.where(n < LIMIT, x, -float("inf")) if LIMIT < V else x, temperature)
 
 
@@ -28,7 +30,7 @@ def _masses(x: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _extremes(ROW: tl.tensor, V: tl.constexpr, LIMIT: tl.constexpr, temperature: float | None) -> tuple[tl.tensor, ...]:
-    """The smallest tempered logit that is not masked, and the largest."""
+    """Returns the smallest temperature-scaled logit above -inf, and the largest."""
     bottoms, tops = tl.full((STEP,), float("inf"), tl.float32), tl.full((STEP,), -float("inf"), tl.float32)
     for first in range(0, LIMIT, STEP):
         x = _load(ROW, first + tl.arange(0, STEP), V, LIMIT, None)
@@ -57,9 +59,9 @@ def _search(
     ROW: tl.tensor, V: tl.constexpr, LIMIT: tl.constexpr, temperature: float | None,
     top: tl.tensor, low: tl.tensor, goal: tl.tensor, BY_MASS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The largest threshold from `low` on that keeps `goal` tokens, or that mass.
+    """Returns the largest threshold, at least `low`, that keeps `goal` tokens, or with BY_MASS a mass of `goal`.
 
-    Each pass moves one bound to a logit of the row, so BF16 logits need few passes, and any row ends the loop.
+    Each pass moves one bound onto a logit of the row, so BF16 logits need few passes and the loop ends for any row.
     """
     high = top
     while low < high:
@@ -86,7 +88,7 @@ def _threshold(
     ROW: tl.tensor, V: tl.constexpr, LIMIT: tl.constexpr, temperature: float | None,
     MIN_P: tl.tensor | None, TOP_K: tl.tensor | None, TOP_P: tl.tensor | None, index: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The largest tempered logit, and the threshold for the settings at `index`."""
+    """Returns the largest temperature-scaled logit, and the smallest one to keep under the settings at `index`."""
     low, top = _extremes(ROW, V, LIMIT, temperature)
     if MIN_P is not None:
         low = tl.maximum(low, top + tl.log(tl.load(MIN_P + index).to(tl.float64)).to(tl.float32))
@@ -118,6 +120,7 @@ def _truncate(
 
 
 def truncate(logits: Tensor, min_p: Tensor | None, top_k: Tensor | None, top_p: Tensor | None) -> None:
+    """Sets the logits that the filters drop to -inf, in place. See `reference.truncation.truncate`."""
     _truncate[(len(logits),)](logits, min_p, top_k, top_p, logits.stride(0), logits.shape[1], **_SETTINGS)
 
 
@@ -144,6 +147,7 @@ def score(
     logits: Tensor, labels: Tensor, temperature: float, limit: int,
     min_p: Tensor | None, top_k: Tensor | None, top_p: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Returns the labels' log-probabilities, the thresholds and the log-sum-exps. See `reference.truncation.score`."""
     logprob, thresholds, kept_lse = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(3))
     _truncated_score[(len(logits),)](
         logits, labels, logprob, thresholds, kept_lse, min_p, top_k, top_p,
@@ -155,8 +159,8 @@ def score(
 @triton.jit
 def _truncated_score_backward(
     D_LOGPROB: tl.tensor, D_ENTROPY: tl.tensor, X: tl.tensor, LABELS: tl.tensor, ENTROPY: tl.tensor, LSE: tl.tensor,
-    THRESHOLD: tl.tensor, KEPT_LSE: tl.tensor, DX: tl.tensor, temperature: float | None, coldness: float,
-    V: tl.constexpr, LIMIT: tl.constexpr, BN: tl.constexpr,
+    THRESHOLD: tl.tensor, KEPT_LSE: tl.tensor, DX: tl.tensor, temperature: float | None,
+    inv_temperature: float, V: tl.constexpr, LIMIT: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
     x, chosen = _tempered(tl.load(X + token * V + n, n < V), temperature), n == tl.load(LABELS + token)
@@ -164,13 +168,14 @@ def _truncated_score_backward(
     whole = x - tl.load(LSE + token)
     grad = tl.load(D_LOGPROB + token) * (chosen.to(tl.float32) - kept)
     grad -= tl.load(D_ENTROPY + token) * tl.exp(whole) * (whole + tl.load(ENTROPY + token))
-    tl.store(DX + token * V + n, tl.where(n < LIMIT, grad * coldness, 0.0).to(tl.bfloat16), n < V)
+    tl.store(DX + token * V + n, tl.where(n < LIMIT, grad * inv_temperature, 0.0).to(tl.bfloat16), n < V)
 
 
 def score_backward(
     d_logprob: Tensor, d_entropy: Tensor, logits: Tensor, labels: Tensor, entropy: Tensor, lse: Tensor,
     thresholds: Tensor, kept_lse: Tensor, temperature: float, limit: int,
 ) -> Tensor:  # fmt: skip
+    """Returns the BF16 gradient of the logits. See `reference.truncation.score_backward`."""
     d_logits, (count, vocab) = torch.empty_like(logits), logits.shape
     _truncated_score_backward[(count, triton.cdiv(vocab, 2048))](
         d_logprob, d_entropy, logits, labels, entropy, lse, thresholds, kept_lse, d_logits,

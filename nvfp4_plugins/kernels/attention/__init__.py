@@ -1,4 +1,7 @@
-"""Causal attention whose bits depend on a query and its keys alone. `softmax` has the order of its sums."""
+"""Causal attention in which a query's output depends, bit for bit, only on that query and its keys and values.
+
+`softmax` defines the order of the sums. The portable kernels run on any GPU, and `hopper` has faster ones.
+"""
 
 from types import ModuleType
 
@@ -33,7 +36,10 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None = None,
     window: int | None = None, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """Writes `out`, and the log of each softmax's sum to `lse` of [heads, tokens] for the backward pass."""
+    """Writes causal attention over flat [tokens, heads, size] to `out`. See `reference.strict.attention`.
+
+    If `lse` is given, FP32 [heads, tokens], it receives each softmax's log-sum-exp for the backward pass.
+    """
     _prefill(q, KvCache(k, v), sequences, scale, out, lse, window, sinks)
 
 
@@ -41,7 +47,10 @@ def attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor,
     window: int | None = None, sinks: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Hopper's kernel adds in any order. torch's has a fixed one for those who ask for deterministic algorithms."""
+    """Returns the gradients of q, k, v and any sinks. See `reference.strict.attention_backward`.
+
+    The Hopper kernel sums in no fixed order, so torch's kernel is used when deterministic algorithms are enabled.
+    """
     hopper = None if torch.are_deterministic_algorithms_enabled() else _hopper(q, window, sinks)
     if hopper:
         return hopper.backward(grad, q, k, v, sequences, scale, out, lse)
@@ -53,9 +62,10 @@ def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: KvCache, slots: Tensor, sequences: Sequences,
     scale: float, out: Tensor, rotation: Rotation | None, window: int | None = None, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """The launches depend on no length, but for whether every sequence has one query.
+    """Writes k and v to the cache, and attends to the cache into `out`. See `reference.strict.paged_attention`.
 
-    So a CUDA graph serves any mix of decoding and prefill.
+    The launches depend on the sequences' lengths only through whether every sequence has one query, so one CUDA graph
+    serves any mix of decode and prefill.
     """
     hopper, decoding = _hopper(q, window, sinks), q[: len(sequences.key_counts)]
     chosen = hopper.decoder(decoding, cache) if hopper else decoder(decoding, cache, window, sinks)

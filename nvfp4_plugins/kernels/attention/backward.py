@@ -10,7 +10,7 @@ def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor,
     window: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Gradients need not be invariant, so this is the FlashAttention kernel that ships with torch."""
+    """Returns the gradients of q, k and v. They need not be batch-invariant, so this calls torch's FlashAttention."""
     starts, longest = sequences.query_starts, sequences.longest_query
     no_seed = q.new_zeros(2, dtype=torch.uint64)
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
@@ -21,5 +21,8 @@ def backward(
 
 
 def sinks_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    """A sink's share of a softmax is taken from the output. `lse` counts the sinks, so no other gradient needs them."""
+    """Returns the sinks' gradient, FP32 [heads]. A sink scales the output down by its share of the softmax.
+
+    `lse` already includes the sinks, so the other gradients need no correction for them.
+    """
     return -((sinks.float()[:, None] - lse).exp() * (grad.float() * out).sum(2).T).sum(1)

@@ -1,7 +1,7 @@
-"""Chooses between the portable attention kernels and Hopper's.
+"""Chooses between the portable attention kernels and those for Hopper.
 
-Gluon changes from one Triton release to the next. Under a release that no GPU has tested, Hopper's kernels run only
-after they have matched the portable ones.
+Gluon changes from one Triton release to the next. Under a release that has not been tested on a GPU, the Hopper kernels
+are used only after a self-check has shown that they match the portable ones.
 """
 
 import functools
@@ -25,7 +25,7 @@ TESTED_TRITON = "3.6."
 
 
 def hopper_kernels(q: torch.Tensor) -> ModuleType | None:
-    """The package `hopper`, if it serves these queries of [tokens, heads, size]."""
+    """Returns the package `hopper` if it can handle the queries [tokens, heads, size], and otherwise None."""
     return _load(q.device) if len(q) and q.shape[2] == HOPPER_HEAD_SIZE and launch._is_hopper(q.device) else None
 
 
@@ -37,7 +37,10 @@ def _load(device: torch.device) -> ModuleType | None:
 def load_checked(
     module: str, what: str, check: Callable[[ModuleType, torch.device], str | None], device: torch.device
 ) -> ModuleType | None:
-    """A module of Gluon kernels, or None after a message if they fail."""
+    """Imports a module of Gluon kernels, and runs `check` on it if the Triton release is untested.
+
+    If either step fails, it logs a warning that names `what` and returns None.
+    """
     try:
         kernels = import_module(module)
         trusted = triton.__version__.startswith(TESTED_TRITON) or device.type != "cuda"
@@ -55,7 +58,7 @@ def load_checked(
 
 @torch.no_grad()
 def find_fault(kernels: ModuleType, device: torch.device) -> str | None:
-    """Runs each kernel on several segments of keys and a partial tile. Returns what is wrong, if anything."""
+    """Compares `kernels` with the portable ones on several segments and a partial tile. Returns any fault, or None."""
     length, pages, scale, generator = 1500, 24, 0.1, torch.Generator(device).manual_seed(0)
     q, k, v, grad = (
         torch.randn(pages * 64, heads, HOPPER_HEAD_SIZE, generator=generator, device=device, dtype=torch.bfloat16)

@@ -1,4 +1,4 @@
-"""Attention for the sequences that have one query. Programs take the parts of a `decode_plan` until none is left."""
+"""Attention for sequences with one query (split-KV). Programs take the parts of a `decode_plan` until none is left."""
 
 from typing import Any, NamedTuple
 
@@ -55,17 +55,21 @@ def merge_parts(
     SINKS: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, BH: tl.constexpr, AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Merges the parts of each split sequence in order, and writes BH of its heads per program to OUT.
+
+    SCRATCH is FP32 [slots, HEADS, D] and holds each part's `acc`. SUMS is [slots, HEADS, 2], with `top` and `total`.
+    """
     sequence = tl.program_id(0)
     token, slot, parts = tl.load(STARTS + sequence), tl.load(SLOTS + 2 * sequence), tl.load(SLOTS + 2 * sequence + 1)
     wait_for_inputs(OVERLAP)
     if sequence + tl.program_id(1) == 0:
-        tl.store(COUNTERS + 1, 0)  # for the next layer
+        tl.store(COUNTERS + 1, 0)  # resets the job counter for the next layer
     if parts == 0:
         return
     head, d = tl.program_id(1) * BH + tl.arange(0, BH), tl.arange(0, WIDTH)
     top, total = tl.full((BH,), NO_SCORE, tl.float32), tl.zeros((BH,), tl.float32)
     acc = tl.zeros((BH, WIDTH), tl.float32)
-    # Several parts' loads are in flight at once. An empty part changes nothing, as in a tile of queries.
+    # The loads of AHEAD parts are in flight at once. Merging an empty part changes nothing, just as in prefill.
     for first in range(0, parts, AHEAD):
         loaded: tl.tuple = ()
         for ahead in tl.static_range(AHEAD):
@@ -79,7 +83,7 @@ def merge_parts(
 
 
 class Decoder(NamedTuple):
-    """A kernel with the arguments of `_decode`, its settings, and how many of its programs the GPU holds at once."""
+    """A kernel that takes `_decode`'s arguments, its settings, and how many of its programs fit on the GPU at once."""
 
     kernel: Any
     settings: launch.Settings
@@ -91,17 +95,21 @@ def _width(size: int) -> int:
 
 
 def decoder(q: Tensor, cache: KvCache, window: int | None = None, sinks: Tensor | None = None) -> Decoder:
-    """For at most as many decoding sequences as q has tokens."""
+    """Returns the portable kernel for a batch with at most len(q) decoding sequences. `q` is [tokens, heads, size]."""
     _, heads, size = q.shape
     tiles = settings.decode(heads // cache.keys.shape[2], size, q.device) | {"WINDOW": window, "SINKS": sinks}
     return Decoder(_decode, {"D": size, "WIDTH": _width(size), **tiles}, 3 * settings.sm_count(q.device))
 
 
 def plan_for(sequences: Sequences, cache: KvCache, chosen: Decoder) -> Plan:
-    """Kernels read the plan before they wait for the kernel before them, so call this before that one's launch."""
+    """Returns the batch's decode plan, which is computed once for all layers.
+
+    The decode kernels read the plan before they call `wait_for_inputs`, so launch another kernel between this call and
+    `decode`.
+    """
     _, page, kv_heads, _ = cache.keys.shape
     pool = min(settings.FURTHER_PARTS // kv_heads, len(sequences.key_counts) * (most_segments(sequences, page) - 1))
-    if chosen.settings.get("WINDOW"):  # a plan would share out the keys before it too
+    if chosen.settings.get("WINDOW"):  # a split would also cover the keys before the window
         pool = 0
     shares = max(1, chosen.programs // kv_heads)
     return sequences.once(("decode", shares, pool), lambda: make_plan(sequences, shares, pool))
@@ -110,11 +118,14 @@ def plan_for(sequences: Sequences, cache: KvCache, chosen: Decoder) -> Plan:
 def decode(
     q: Tensor, cache: KvCache, sequences: Sequences, chosen: Decoder, plan: Plan, scale: float, out: Tensor
 ) -> None:
-    """`scale` is for powers of 2."""
+    """Writes attention to `out` for the sequences with one query. `q` and `out` are BF16 [tokens, heads, size].
+
+    `scale` must include the factor log2(e).
+    """
     (_, heads, size), kv_heads, count = q.shape, cache.keys.shape[2], len(sequences.key_counts)
     pool, common = len(plan.parts) - count, {"enable_fp_fusion": False, **launch.overlap(q.device)}
     scratch, sums = (q.new_empty(pool + min(count, pool) + 1, heads, n, dtype=torch.float32) for n in (size, 2))
-    # Without further parts there is a program for each job, and nothing to merge.
+    # If no sequence can be split, each job gets its own program and there is nothing to merge.
     programs = min(chosen.programs, (count + pool) * kv_heads) if pool else count * kv_heads
     chosen.kernel[(programs,)](
         q, describe_keys(cache, sequences), out, scratch, sums, plan.parts, plan.counters, scale,

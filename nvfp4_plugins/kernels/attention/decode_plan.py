@@ -1,7 +1,8 @@
-"""Shares out the keys of a batch's decoding sequences, on the GPU and once for all layers.
+"""Splits the keys of a batch's decoding sequences into parts. This runs on the GPU, once for all layers.
 
-A sequence's first part has its first few segments, and each further part has one. Parts are merged through a pool of
-scratch slots, which the sequences share by their real lengths. Where the pool is short, first parts grow.
+A sequence's first part covers its first few segments, and each further part covers one segment. The parts' results are
+merged through a pool of scratch slots, which the sequences share in proportion to their actual lengths. If the pool is
+too small, the first parts grow.
 """
 
 from typing import NamedTuple
@@ -16,16 +17,18 @@ from ..sizes import next_power_of_2
 from .softmax import LONG, SHORT, SHORT_SEGMENTS, first_key, segments
 
 FIELDS = tl.constexpr(8)
-"""The int32 values from one part to the next. `read_part` says what they are."""
+"""The stride between parts, in int32 values. `read_part` lists the fields."""
 
 
 class Plan(NamedTuple):
+    """The parts of a decode step, and the scratch slots through which they are merged."""
+
     parts: Tensor
-    """int32 [slots, FIELDS], with the longer kinds of part first."""
+    """int32 [sequences + pool, FIELDS], longest kind first: first parts, long segments and then short segments."""
     counters: Tensor
-    """int32 [2]: the number of parts, and how many of them programs have taken beyond their first."""
+    """int32 [2]: the number of parts, and the number of jobs that programs have taken after their first one."""
     slots: Tensor
-    """int32 [sequences, 2]: each one's first scratch slot, and how many it has. Unsplit sequences have none."""
+    """int32 [sequences, 2]: each sequence's first scratch slot and its number of slots, which is 0 if it is unsplit."""
 
 
 @triton.jit
@@ -40,7 +43,7 @@ def _write_part(
 
 @triton.jit
 def read_part(PARTS: tl.tensor, part: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Its sequence, its query's token, its first segment, the end of its keys, and its scratch slot or -1."""
+    """Returns a part's sequence, query token, first segment, end of keys, and scratch slot (-1 if it is unsplit)."""
     AT = PARTS + part * FIELDS
     return tl.load(AT).to(tl.int64), tl.load(AT + 1), tl.load(AT + 2), tl.load(AT + 3), tl.load(AT + 4)
 
@@ -80,14 +83,18 @@ def _plan(
 
 
 def most_segments(sequences: Sequences, page: int) -> int:
-    """Of a sequence that fills its row of the page table."""
+    """Returns the number of segments in a sequence that fills its row of the page table. `page` is the page size."""
     keys = sequences.keys.shape[1] * page
     early = min(keys, SHORT.value * SHORT_SEGMENTS.value)
     return triton.cdiv(early, SHORT.value) + triton.cdiv(keys - early, LONG.value)
 
 
 def make_plan(sequences: Sequences, shares: int, pool: int) -> Plan:
-    """A first part may have one of that many `shares` of all keys, and there are at most `pool` further parts."""
+    """Launches the planning kernel, which creates at most `pool` further parts.
+
+    A first part covers up to 1 / `shares` of all decoding keys, rounded up to whole segments, or more if the pool is
+    too small.
+    """
     count = len(sequences.key_counts)
     shapes = (count + pool, FIELDS.value), (2,), (count, 2)
     plan = Plan(*(torch.empty(shape, dtype=torch.int32, device=sequences.keys.device) for shape in shapes))

@@ -1,4 +1,4 @@
-"""Attention for sequences of several queries, on any GPU."""
+"""The portable attention kernel for sequences with several queries."""
 
 import triton
 import triton.language as tl
@@ -21,12 +21,13 @@ def _prefill(
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr,
     SINKS: tl.tensor, WINDOW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Only the GPU knows the number of tiles, so a program may have to take several."""
+    """Only the GPU knows the number of tiles, so each program loops and may handle several."""
     wait_for_inputs(OVERLAP)
     BQ: tl.constexpr = BM // GROUP
     kv_head, tiles = tl.program_id(1), tl.load(TILE_ENDS + sequences - 1)
     for turn in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
-        tile, m, d = tiles - 1 - turn, tl.arange(0, BM), tl.arange(0, WIDTH)  # late queries take longest, so go first
+        # Late queries take longest, so they start first.
+        tile, m, d = tiles - 1 - turn, tl.arange(0, BM), tl.arange(0, WIDTH)
         sequence = find_sequence(TILE_ENDS, sequences, tile).to(tl.int64)
         start, length = tl.load(STARTS + sequence), tl.load(KEY_COUNTS + sequence)
         queries = tl.load(STARTS + sequence + 1) - start
@@ -45,12 +46,15 @@ def prefill(
     q: Tensor, cache: KvCache, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None,
     window: int | None = None, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """In a paged cache, it leaves the sequences of one query to `decode`. `scale` is for powers of 2."""
+    """Writes attention for BF16 q [tokens, heads, size] to `out`, and any log-sum-exps to FP32 `lse` [heads, tokens].
+
+    `scale` must include the factor log2(e). With a paged cache, sequences with one query are left to `decode`.
+    """
     (tokens, heads, size), kv_heads, count = q.shape, cache.keys.shape[-2], len(sequences.key_counts)
     group = heads // kv_heads
     tiles = settings.prefill(group, size, sequences.paged, q.device)
     queries = tiles["BM"] // group
-    # A graph is captured for many more sequences than it usually gets.
+    # A CUDA graph is captured for many more sequences than it usually gets, so at most 16 of them add a program.
     programs = tokens // queries + (min(count, 16) if sequences.paged else count)
     _prefill[(programs, kv_heads)](
         q, describe_keys(cache, sequences), out, lse, sequences.query_starts, sequences.key_counts,

@@ -1,4 +1,4 @@
-"""A tile of queries against a range of keys, for any GPU, head size and kind of cache."""
+"""Attention's portable inner loop: one tile of queries against a range of keys, for any head size and cache type."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,11 @@ from .softmax import LN_2, LOG2_E, NO_SCORE, TILE, first_key, merge, merge_weigh
 
 
 class Keys(NamedTuple):
-    """A kernel's argument that says where keys and values lie. PAGE is 0 for flat ones. Steps count elements."""
+    """A kernel argument that says where the keys and values are stored.
+
+    TABLE is `Sequences.keys`. CODES is true for an 8-bit cache. PAGE is the page size, or 0 for flat keys and values.
+    The STEP fields are strides in elements.
+    """
 
     K: Any
     V: Any
@@ -31,19 +35,22 @@ class Keys(NamedTuple):
 
 
 def describe_keys(cache: KvCache, sequences: Sequences) -> Keys:
-    """Flat keys and values of [tokens, heads, size] pass as a cache too. Codes are read in pairs."""
+    """Builds the `Keys` of a paged cache, or of flat keys and values [tokens, heads, size] wrapped in a `KvCache`.
+
+    An 8-bit cache is viewed as int16, because the kernels read its codes in pairs.
+    """
     k, v, k_scales, v_scales = cache
     if codes := k_scales is not None:
         k, v = k.view(torch.int16), v.view(torch.int16)
     page, steps = k.shape[1] if sequences.paged else 0, (k.stride(0), k.stride(-3), k.stride(-2))
     constants = codes, page, *steps, *((0, 0, 0) if k_scales is None else k_scales.stride())
-    # A kernel's tuple cannot hold None, so absent scales point at the keys.
+    # A tuple argument of a kernel cannot hold None, so missing scales point at the keys instead.
     return Keys(k, v, *((k_scales, v_scales) if codes else (k, k)), sequences.keys, *map(tl.constexpr, constants))
 
 
 @triton.jit
 def inside(live: tl.tensor, d: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    """The mask of some rows of heads, whose size is padded to a power of two."""
+    """Returns the mask for a block [rows, WIDTH] of heads, whose size D is padded to a power of two."""
     return live[:, None] if d.shape[0] == D else live[:, None] & (d < D)[None, :]
 
 
@@ -52,7 +59,7 @@ def _tile(
     X: tl.tensor, SCALES: tl.tensor, keys: Keys, base: tl.tensor, scale_base: tl.tensor, live: tl.tensor,
     D: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """BF16 [TILE, WIDTH], with zeros in the rows that are not live."""
+    """Loads a tile of keys or values as BF16 [TILE, WIDTH], with zeros in the masked rows."""
     n, d = tl.arange(0, TILE), tl.arange(0, WIDTH)
     if not keys.CODES:
         return tl.load(X + base + (n[:, None] * keys.KEY_STEP + d[None, :]), inside(live, d, D), 0.0)
@@ -65,10 +72,12 @@ def walk(
     q: tl.tensor, position: tl.tensor, first_position: tl.tensor, keys: Keys, row: tl.tensor, kv_head: tl.tensor,
     first_segment: tl.tensor, end: tl.tensor, scale: float, D: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The merged softmax of one key head's segments, up to key `end`. `row` is the sequence's offset in the table.
+    """Attends q [BM, WIDTH] to one KV head, from `first_segment` up to key `end`. Returns `softmax`'s FP32 state.
 
-    Tiles that end before `first_position`, the earliest query's, need no causal mask. Without it, all queries are the
-    last key's. Keys before the earliest query's window are not read. For a later query such a tile changes nothing.
+    `row` is the sequence's offset in the table, and `position` [BM] holds the queries' positions. `first_position` is
+    the earliest of them, and tiles that end before it need no causal mask. It is None if all queries are at the last
+    key. Keys before the earliest query's window are not read, and a tile before a later query's window does not change
+    that query's result.
     """
     BM: tl.constexpr = q.shape[0]
     n, TABLE, head = tl.arange(0, TILE), keys.TABLE + row, kv_head.to(tl.int64)
@@ -112,7 +121,10 @@ def store_result(
     OUT: tl.tensor, LSE: tl.tensor, SINKS: tl.tensor, top: tl.tensor, total: tl.tensor, acc: tl.tensor,
     token: tl.tensor, head: tl.tensor, live: tl.tensor, tokens: int, HEADS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A head's sink is merged last, as a segment of one key without a value."""
+    """Normalizes the state into OUT, BF16 [tokens, HEADS, D], and writes any LSE, FP32 [HEADS, tokens].
+
+    A head's sink is merged last, as a segment with one key and no value.
+    """
     if SINKS is not None:
         top, old, new = merge_weights(top, tl.load(SINKS + head, live, 0.0).to(tl.float32) * LOG2_E)
         total, acc = total * old + new, acc * old[:, None]

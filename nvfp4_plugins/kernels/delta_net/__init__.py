@@ -8,8 +8,9 @@ With S as the state at a chunk's start, G as the running sum of the log-decays a
     out       = exp(G) * (q @ S) + (lower part of (q @ k.T) * F) @ values
     next S    = exp(G[-1]) * S + (k * F[-1]).T @ values
 
-Each row needs only earlier rows, by products in a fixed order whose later entries are zero. So a token has the same
-bits wherever its sequence is split, and decoding computes one more row. The state is written once in a chunk.
+Each row depends only on earlier rows, through matmuls that sum in a fixed order and whose later entries are zero. So a
+token gets the same bits wherever its sequence is split, and a decode step just computes one more row. The state is
+updated once per chunk. The strength is the delta rule's beta.
 """
 
 from .backward import backward

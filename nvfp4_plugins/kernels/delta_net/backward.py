@@ -1,4 +1,4 @@
-"""The delta net's backward pass, which need not be invariant. It recomputes the chunks' states."""
+"""The delta net's backward pass, which need not be batch-invariant. It recomputes the chunks' states."""
 
 import torch
 import triton
@@ -21,7 +21,7 @@ def _scan_back(
     D_RESIDUALS: tl.tensor, D_STATES: tl.tensor, batch: Batch,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, BV: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradients of the residuals, and of the state after each tile."""
+    """Scans a sequence's tiles in reverse, and writes the gradients of the residuals and of each tile's end state."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     sequence, head, row = tl.program_id(0), tl.program_id(1), tl.arange(0, CHUNK)
     origin, past, count = span(batch, sequence)
@@ -50,6 +50,7 @@ def _scan_back(
 def backward(
     grad: Tensor, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, size: int, sequences: Sequences
 ) -> tuple[Tensor, ...]:
+    """Returns the gradients of x, a, b and the weights. See `reference.delta_net.backward`."""
     batch, (channels, taps) = batch_of(x, sequences, None), weights.taps.shape
     run, tiles = Launches(x, a.shape[1], size, batch, cached=False), len(batch.OWNERS)
     heads = run.convolve(a, b, weights)

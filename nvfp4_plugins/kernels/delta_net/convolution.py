@@ -1,4 +1,4 @@
-"""From a delta net's projections to its queries, keys, values and gates, and back."""
+"""Turns a delta net's projections into its queries, keys, values and gates, and computes the gradients of that."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from .chunks import CHUNK, Batch, first_position, head_page_size, new_rows, page
 
 @triton.jit
 def last_inputs(batch: Batch, page: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr) -> tl.tensor:
-    """The cache's [taps, channels]. A token's row is its position modulo the taps."""
+    """Returns a pointer to the convolution's cached inputs, [taps, channels]. Position p is in row p % taps."""
     return batch.PAGES + page * batch.page_step + HEADS * head_page_size(D)
 
 
@@ -48,7 +48,11 @@ def convolve(
     X_STEP: tl.constexpr, A_STEP: tl.constexpr, B_STEP: tl.constexpr, TAPS: tl.constexpr, DECODE: tl.constexpr,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, CACHED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head's channels of a tile. With DECODE, of a sequence's one token, whose input it also keeps."""
+    """Computes one head's channels of a tile: the convolution, SiLU, and the L2 norm of queries and keys.
+
+    It writes QKV, BF16 [tokens, channels], and DECAYS and STRENGTHS, FP32 [tokens, HEADS]. With DECODE, a program
+    handles a sequence's single token instead of a tile, and also stores that token's input in the cache.
+    """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     part, d = tl.program_id(1), tl.arange(0, D)[None, :]
     sequence = tl.program_id(0) if DECODE else tl.load(batch.OWNERS + tl.program_id(0))
@@ -79,7 +83,11 @@ def activation_backward(
     X: tl.tensor, W: tl.tensor, D_HEADS: tl.tensor, D_MIXED: tl.tensor, D_W: tl.tensor, batch: Batch,
     X_STEP: tl.constexpr, TAPS: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """D_HEADS is [tokens, 3, heads, size], for each head's query, key and value. D_W is [tiles, taps, channels]."""
+    """Backpropagates through the L2 norm and SiLU to the convolution's output, D_MIXED [tokens, channels].
+
+    D_HEADS is [tokens, 3, heads, size], with the gradients of each head's query, key and value. D_W receives each
+    tile's share of the taps' gradient, as FP32 [tiles, taps, channels].
+    """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     tile, part, d = tl.program_id(0), tl.program_id(1), tl.arange(0, D)
@@ -112,6 +120,7 @@ def convolution_backward(
     D_MIXED: tl.tensor, W: tl.tensor, D_X: tl.tensor, batch: Batch,
     TAPS: tl.constexpr, CHANNELS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Computes D_X, the gradient of the convolution's input, from D_MIXED. Both are BF16 [tokens, CHANNELS]."""
     tile, column = tl.program_id(0), tl.program_id(1) * D
     sequence, d = tl.load(batch.OWNERS + tile), column + tl.arange(0, D)[None, :]
     origin, past, count = span(batch, sequence)

@@ -1,4 +1,4 @@
-"""The part of the delta net's backward pass that needs no order among the chunks, as torch's batched products."""
+"""The part of the delta net's backward pass that is independent across chunks, written as batched torch matmuls."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,11 @@ from .forward import Heads, Launches
 def tile_gradients(
     run: Launches, heads: Heads, rows: Sequence[Tensor], states: Tensor, d_states: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of queries, keys and values as [tokens, 3, heads, size], of the decays and of the strengths.
+    """Returns the gradients of q, k and v as BF16 [tokens, 3, heads, size], and those of the log-decays and strengths.
 
-    `rows` are the values, and the gradients of the outputs and of the residuals.
+    The last two are FP32 [tokens, heads]. `rows` holds the `values` of the package's formulas, the outputs' gradient
+    and the residuals' gradient, each [tokens, heads, size]. `states` holds each tile's starting state and `d_states`
+    the gradient of its end state, both [tiles, heads, size, size].
     """
     batch, (key_heads, count, size), tokens = run.batch, run.shape, len(run.x)
     owners, row = batch.OWNERS.long(), torch.arange(DELTA_CHUNK, device=states.device)
@@ -28,7 +30,7 @@ def tile_gradients(
     live, token = at < lengths[:, None], (batch.STARTS[owners + 1] - lengths)[:, None] + at
 
     def tiled(x: Tensor) -> Tensor:
-        """From [tokens, heads, n] to [tiles, heads, chunk, n]."""
+        """Rearranges [tokens, heads, n] into [tiles, heads, chunk, n], padded with zeros."""
         return x[token.clamp(max=tokens - 1)].masked_fill_(~live[..., None, None], 0).transpose(1, 2).contiguous()
 
     def flat(x: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ def tile_gradients(
     d_strength = dots(d_residuals, v) + of_reads + of_keys.sum(-1, keepdim=True)
     pairs = (d_scores * (q @ k.mT)).tril(-1) + strength * of_keys
     d_running = dots(by_out, q) + strength * of_reads + (pairs.sum(3) - pairs.sum(2))[..., None]
-    # A decay fades what this token and later ones read, what earlier tokens wrote, and the state as a whole.
+    # A token's decay scales what it and later tokens read, what earlier tokens wrote, and the state as a whole.
     whole = last.exp() * dots(states, d_states).sum(2, keepdim=True)
     d_decay = d_running.flip(2).cumsum(2).flip(2) + of_writes.cumsum(2) - of_writes + whole
 

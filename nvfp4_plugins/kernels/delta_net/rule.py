@@ -1,4 +1,4 @@
-"""The delta rule's forward kernels. `step` must round wherever `invert` and `scan` do, and add in their order."""
+"""The delta rule's forward kernels. To match them, `step` must round and sum exactly as `invert` and `scan` do."""
 
 import triton
 import triton.language as tl
@@ -19,14 +19,14 @@ from .chunks import (
 from .convolution import last_inputs
 
 _BAND = tl.constexpr(16)
-"""The inverse is found this many rows at a time."""
+"""The inverse is computed in bands of this many rows."""
 
 
 @triton.jit
 def head_columns(
     QKV: tl.tensor, origin: tl.tensor, head: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A head's query, key and value at position 0."""
+    """Returns pointers to a head's query, key and value at the sequence's position 0. `origin` comes from `span`."""
     FIRST = QKV + origin * ((2 * KEY_HEADS + HEADS) * D)
     Q = FIRST + head // (HEADS // KEY_HEADS) * D
     return Q, Q + KEY_HEADS * D, FIRST + (2 * KEY_HEADS + head) * D
@@ -44,7 +44,11 @@ def invert(
     QKV: tl.tensor, DECAYS: tl.tensor, STRENGTHS: tl.tensor, INVERSE: tl.tensor, batch: Batch,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, CACHED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile's rows of the inverse. Row i is e_i - A[i] @ the rows above, first those of earlier bands."""
+    """Writes a tile's rows of the inverse to INVERSE, BF16 [tokens, HEADS, CHUNK], by forward substitution.
+
+    With A as the strictly lower matrix, row i is e_i - A[i] @ the rows above it. The rows of earlier bands are summed
+    first, and then those of its own band.
+    """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     head, column, row = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, _BAND)
     sequence = tl.load(batch.OWNERS + tl.program_id(0))
@@ -70,7 +74,7 @@ def invert(
         above = tl.dot(far.to(tl.bfloat16), rows(OWN, HEADS * CHUNK, OLD_INVERSE, at, past, start, CHUNK, CACHED))
         inverse = rows(OWN, HEADS * CHUNK, OLD_INVERSE, band, past, past, CHUNK, CACHED)
         new = ((band >= past) & (band < count))[:, None]
-        # Each round settles one more row.
+        # Each iteration makes one more row final.
         for _round in range(tl.maximum(start, past), tl.minimum(start + _BAND, count)):
             total = tl.dot(near.to(tl.bfloat16), inverse, above)
             inverse = tl.where(new, (diagonal.to(tl.float32) - total).to(tl.bfloat16), inverse)
@@ -83,7 +87,10 @@ def scan(
     QKV: tl.tensor, DECAYS: tl.tensor, STRENGTHS: tl.tensor, INVERSE: tl.tensor, OUT: tl.tensor, STATES: tl.tensor,
     batch: Batch, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, CACHED: tl.constexpr, BV: tl.constexpr,
 ) -> None:  # fmt: skip
-    """BV of a head's outputs, chunk after chunk. Given STATES, it writes each tile's state, and `values` to OUT."""
+    """Computes BV of a head's output channels, chunk by chunk, into OUT, BF16 [tokens, HEADS, D].
+
+    Given STATES, it writes each tile's starting state there, and writes `values` to OUT instead of the outputs.
+    """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     sequence, head, row = tl.program_id(0), tl.program_id(1), tl.arange(0, CHUNK)
     origin, past, count = span(batch, sequence)
@@ -132,7 +139,10 @@ def keep(
     X: tl.tensor, QKV: tl.tensor, DECAYS: tl.tensor, INVERSE: tl.tensor, batch: Batch,
     X_STEP: tl.constexpr, TAPS: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the parts of the cache that several programs of the earlier kernels read."""
+    """Caches the convolution's last inputs, and the unfinished chunk's decays, keys and inverse.
+
+    This is a separate kernel because several programs of the earlier kernels read those parts of the cache.
+    """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     sequence, part, row, d = tl.program_id(0), tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, D)
     origin, past, count = span(batch, sequence)
@@ -158,7 +168,10 @@ def step(
     QKV: tl.tensor, DECAYS: tl.tensor, STRENGTHS: tl.tensor, OUT: tl.tensor, batch: Batch,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, BV: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One more row of a head's chunk. Tensor cores take at least 16 rows, which are all that token's here."""
+    """Decodes one token of one head: it computes one more row of the chunk, writes OUT and updates the cache.
+
+    Tensor cores need at least 16 rows, so the token's row is repeated 16 times.
+    """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     sequence, head, row, d = tl.program_id(0), tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, D)
     origin, past, count = span(batch, sequence)

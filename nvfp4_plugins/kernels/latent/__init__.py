@@ -1,4 +1,4 @@
-"""Latent attention, under the names of its twins in `reference.latent`."""
+"""Multi-head latent attention (MLA), under the names of its twins in `reference.latent`."""
 
 import torch
 from torch import Tensor
@@ -15,6 +15,10 @@ from .heads import head_linear, into_cache
 def attention(
     q: Tensor, latent: Tensor, up: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None = None
 ) -> None:
+    """Writes causal attention over flat latents to `out`, in the absorbed form. See `reference.latent.attention`.
+
+    If `lse` is given, FP32 [heads, tokens], it receives each softmax's log-sum-exp for the backward pass.
+    """
     for_keys, for_values = split_up(up, q, latent)
     _, plain, rank = for_keys.shape
     absorbed, mixed = (q.new_empty(*q.shape[:2], size) for size in (latent.shape[1], rank))
@@ -27,7 +31,11 @@ def attention(
 def attention_backward(
     grad: Tensor, q: Tensor, latent: Tensor, up: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, ...]:
-    """In the expanded form, which takes fewer products. FlashAttention needs keys and values of one size."""
+    """Returns the gradients of q, latent and up. See `reference.latent.attention_backward`.
+
+    It uses the expanded form, which needs fewer multiplications. Heads are padded, because FlashAttention needs keys
+    and values of the same size.
+    """
     (k, v), (_, plain, rank) = expanded(latent, up, q), split_up(up, q, latent)[0].shape
     size = max(k.shape[2], v.shape[2])
     padded = [x if x.shape[2] == size else pad(x, (0, size - x.shape[2])) for x in (grad, q, k, v, out)]
@@ -41,7 +49,10 @@ def paged_attention(
     q: Tensor, latent: Tensor, up: Tensor, cache: Tensor, slots: Tensor, sequences: Sequences,
     scale: float, out: Tensor, rotation: LatentRotation | None,
 ) -> None:  # fmt: skip
-    """The launches depend on no length, but for whether every sequence has one query."""
+    """Writes the latents to the cache, and attends to the cache into `out`. See `reference.latent.paged_attention`.
+
+    The launches depend on the sequences' lengths only through whether every sequence has one query.
+    """
     (for_keys, for_values), rank = split_up(up, q, latent), up.shape[1]
     plan = plan_for(kernels := choose(cache, rank), sequences, q.shape[1], cache.shape[1])
     absorbed, mixed = (q.new_empty(*q.shape[:2], size) for size in (latent.shape[1], rank))

@@ -1,4 +1,4 @@
-"""Launches attention over absorbed queries of [tokens, heads, rank + rope], with results of [tokens, heads, rank]."""
+"""Launches latent attention on absorbed queries [tokens, heads, rank + rope]. The output is [tokens, heads, rank]."""
 
 import functools
 from types import ModuleType
@@ -21,13 +21,13 @@ from ..sizes import next_power_of_2
 from . import portable
 
 HOPPER_SIZES = 512, 576
-"""The rank and the latent's size that `hopper` is written for."""
+"""The only rank and latent size (rank + rope) that `hopper` supports."""
 FURTHER_JOBS = 512
-"""So many fill a GPU several times over, and they bound decode's scratch memory."""
+"""The most jobs that splitting may add to decode. This many fill a GPU several times over, and bound scratch memory."""
 
 
 def choose(latents: Tensor, rank: int) -> ModuleType:
-    """The module whose kernel serves these latents."""
+    """Returns the module `hopper` if it supports these latents [..., rank + rope] and their GPU, or else `portable`."""
     aligned = latents.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in latents.stride()[:-1])
     fits = aligned and (rank, latents.shape[-1]) == HOPPER_SIZES and launch._is_hopper(latents.device)
     return (_load(latents.device) if fits else None) or portable
@@ -42,7 +42,10 @@ def _launch(
     kernels: ModuleType, jobs: int, q: Tensor, latents: Tensor, sequences: Sequences, scale: float, out: Tensor,
     work: tuple[Any, ...],
 ) -> None:  # fmt: skip
-    """`jobs` bounds their number, which only the GPU knows. `work` has the kernel's arguments from LSE to TILE_ENDS."""
+    """Launches the kernel. `jobs` is an upper bound, because only the GPU knows the number of jobs.
+
+    `work` holds the kernel's arguments from LSE to TILE_ENDS.
+    """
     (tokens, heads, size), rank, options = q.shape, out.shape[2], kernels.SETTINGS | launch.overlap(q.device)
     programs, keys = min(jobs, settings.sm_count(q.device)), latents.unsqueeze(-2)
     if kernels is not portable:
@@ -56,7 +59,10 @@ def _launch(
 def prefill(
     kernels: ModuleType, q: Tensor, latents: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None
 ) -> None:
-    """In a paged cache, it leaves the sequences of one query to `decode`."""
+    """Writes attention over flat or paged latents to `out`, and any log-sum-exps to FP32 `lse` [heads, tokens].
+
+    With a paged cache, sequences with one query are left to `decode`.
+    """
     (tokens, heads, _), rows = q.shape, kernels.SETTINGS["BM"]
     work = (
         lse,
@@ -72,7 +78,7 @@ def prefill(
 
 
 def plan_for(kernels: ModuleType, sequences: Sequences, heads: int, page: int) -> Plan:
-    """As with `attention.decode.plan_for`, another kernel must run between this and `decode`."""
+    """Returns the batch's decode plan. As with `attention.decode.plan_for`, another kernel must run before `decode`."""
     groups = triton.cdiv(heads, kernels.SETTINGS["BM"])
     pool = min(FURTHER_JOBS // groups, len(sequences.key_counts) * (most_segments(sequences, page) - 1))
     shares = max(1, settings.sm_count(sequences.keys.device) // groups)
@@ -82,12 +88,13 @@ def plan_for(kernels: ModuleType, sequences: Sequences, heads: int, page: int) -
 def decode(
     kernels: ModuleType, q: Tensor, cache: Tensor, sequences: Sequences, plan: Plan, scale: float, out: Tensor
 ) -> None:
+    """Writes attention to `out` for the sequences with one query. `cache` is BF16 [pages, page size, rank + rope]."""
     (_, heads, rank), count = out.shape, len(sequences.key_counts)
     pool, groups = len(plan.parts) - count, triton.cdiv(heads, kernels.SETTINGS["BM"])
     scratch, sums = (q.new_empty(pool + min(count, pool) + 1, heads, n, dtype=torch.float32) for n in (rank, 2))
     work = None, scratch, sums, plan.parts, plan.counters, None, None, None
     _launch(kernels, len(plan.parts) * groups, q, cache, sequences, scale, out, work)
-    # It runs without a pool too, as it resets the plan's counter.
+    # This runs even if no sequence can be split, because it also resets the plan's job counter.
     merge_parts[(count, triton.cdiv(heads, 2))](
         scratch, sums, out, sequences.query_starts, plan.slots, plan.counters, None, heads, rank,
         max(16, next_power_of_2(rank)), BH=2, AHEAD=6, enable_fp_fusion=False, **launch.overlap(q.device),
@@ -96,7 +103,7 @@ def decode(
 
 @torch.no_grad()
 def find_fault(kernels: ModuleType, device: torch.device) -> str | None:
-    """Runs the kernel on several segments of keys and a partial tile. Returns what is wrong, if anything."""
+    """Compares `kernels` with the portable one on several segments and a partial tile. Returns any fault, or None."""
     (rank, size), length, pages, heads = HOPPER_SIZES, 1500, 24, 20
     draw: dict[str, Any] = {"generator": torch.Generator(device).manual_seed(0), "device": device}
     q, cache = (torch.randn(shape, **draw).bfloat16() for shape in ((length, heads, size), (pages, 64, size)))

@@ -1,4 +1,4 @@
-"""The steps around the attention itself: each head's own linear, and the way into the cache."""
+"""The steps before and after latent attention itself: the per-head linears, and the write to the cache."""
 
 import triton
 import triton.language as tl
@@ -30,7 +30,7 @@ def _head_linear(
 
 
 def head_linear(x: Tensor, weight: Tensor, y: Tensor) -> None:
-    """Writes y[t, h, :N] = weight[h] @ x[t, h, :K], for a weight of [heads, N, K] with any strides."""
+    """Writes y[t, h, :N] = weight[h] @ x[t, h, :K] in BF16, for a weight of [heads, N, K] with any strides."""
     (heads, n, k), settings = weight.shape, launch.head_linear(len(x))
     grid = (triton.cdiv(len(x), settings["BM"]) * triton.cdiv(n, settings["BN"]), heads)
     steps = *x.stride()[:2], *y.stride()[:2], *weight.stride()
@@ -42,7 +42,7 @@ def _rotate(
     X: tl.tensor, Y: tl.tensor, live: tl.tensor, COS: tl.tensor, SIN: tl.tensor, token: tl.tensor,
     HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """X and Y point at a column of rows. Without a cosine it copies them."""
+    """Applies RoPE from X to Y, which hold one pointer per row as [rows, 1]. If COS is None, it only copies."""
     i = tl.arange(0, next_power_of_2(HALF))[None, :]
     live &= i < HALF
     a = tl.load(X + (2 * i if INTERLEAVED else i), live, 0.0).to(tl.float32)
@@ -63,7 +63,7 @@ def _latent_into_cache(
     PAGE: tl.constexpr, PAGE_STEP: tl.constexpr, KEY_STEP: tl.constexpr,
     HEADS: tl.constexpr, PLAIN: tl.constexpr, RANK: tl.constexpr, ROPE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A token's first program takes the ends of its queries, and its second one the latent."""
+    """A token's first program rotates its queries' RoPE channels, and its second one writes its latent to the cache."""
     wait_for_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     if tl.program_id(1) == 0:
@@ -92,7 +92,10 @@ def into_cache(
     rank: int,
     rotation: LatentRotation | None,
 ) -> None:
-    """Writes the latents to their slots, and the queries' rotated ends to those of `absorbed`."""
+    """Applies any `rotation`, and writes the latents [tokens, rank + rope] to their cache slots, skipping slot -1.
+
+    The RoPE channels of q [tokens, heads, size] are rotated too, and written to `absorbed[..., rank:]`.
+    """
     (_, heads, size), rope = q.shape, latent.shape[1] - rank
     _latent_into_cache[(len(slots), 2)](
         q, latent, absorbed, cache, slots, *(rotation or (None, None, False, None, 0.0)),

@@ -1,8 +1,8 @@
-"""`portable`'s kernel for Hopper and the published sizes, with its bits. It is written in Gluon.
+"""The latent attention kernel for Hopper and `attend.HOPPER_SIZES`, in Gluon. It matches `portable` bit for bit.
 
-A job's queries and two tiles of latents fill the shared memory, and each tile serves as keys and as values. Each of two
-warpgroups scores half of a tile's keys, and then weighs half of its channels. One segment's weighted values fill their
-registers, so those of the segments before it wait in global memory.
+A job's queries and two tiles of latents fill the shared memory, and each tile serves as both keys and values. Each of
+two warpgroups scores half of a tile's keys, and then accumulates half of its channels. One segment's weighted values
+fill the registers, so those of the earlier segments are kept in global memory.
 """
 
 from triton.experimental import gluon
@@ -32,7 +32,7 @@ def _copy(target: Shared, X: gl.tensor, count: gl.tensor, STEP: gl.constexpr) ->
 
 @gluon.jit
 def _fetch(keys: Keys, TABLE: gl.tensor, rings: gl.tuple, key: gl.tensor, end: gl.tensor, AHEAD: gl.constexpr) -> None:
-    """With AHEAD it also asks L2 for the next tile. In decoding, no other program has read that one."""
+    """Starts to copy a tile. With AHEAD it also prefetches the next into L2, as in decode no other program reads it."""
     if key < end:
         K = tile_at(keys, TABLE, key)
         _copy(rings[0].index(key // TILE % 2), K, end - key, keys.KEY_STEP)
@@ -52,7 +52,7 @@ def _segment(
     q: gl.tuple, keys: Keys, TABLE: gl.tensor, rings: gl.tuple, weights: Shared, job: Job, segment: gl.tensor,
     scale: float, HEADS: gl.constexpr, AHEAD: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The copy of a tile runs during all the work on the tile before it, also across segments."""
+    """Returns a segment's softmax state. Each tile is copied while the previous one is used, even across segments."""
     BM: gl.constexpr = q[0].shape[0]
     RANK: gl.constexpr = q[0].shape[1]
     m, n = gl.arange(0, BM, gl.SliceLayout(1, SCORES)), gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
@@ -62,7 +62,7 @@ def _segment(
         latents, rotated = rings[0].index(key // TILE % 2), rings[1].index(key // TILE % 2)
         async_copy.wait_group(0)
         hopper.fence_async_shared()
-        barrier()  # this tile is whole, and no warp still reads the one before it
+        barrier()  # after this the tile has arrived, and no warp still reads the previous one
         scores = gl.zeros((BM, TILE), gl.float32, SCORES)
         scores = hopper.warpgroup_mma(q[0], latents.permute((1, 0)), scores, use_acc=False, is_async=True)
         scores = hopper.warpgroup_mma(q[1], rotated.permute((1, 0)), scores, is_async=True)
@@ -86,7 +86,10 @@ def attend_latents(
     table_width: int, sequences: int, HEADS: gl.constexpr, RANK: gl.constexpr, SIZE: gl.constexpr, HELD: gl.tensor,
     BM: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
-    """HELD has FP32 [BM, RANK] for each program. A thread reads only what it wrote there."""
+    """Computes what `portable.attend_latents` does.
+
+    HELD is scratch memory, FP32 [programs, BM, RANK]. A thread reads back only what it wrote there itself.
+    """
     AHEAD: gl.constexpr = PARTS is not None and keys.KEY_STEP == SIZE
     q = (
         gl.allocate_shared_memory(gl.bfloat16, (BM, RANK), TILE_LAYOUT),
@@ -115,6 +118,6 @@ def attend_latents(
             part_top, sums, part = _segment(q, keys, TABLE, rings, weights, job, segment, scale, HEADS, AHEAD)
             top, total, acc = merge(top, total, gl.load(OWN, held, 0.0), part_top, sums, part)
         store_job(OUT, LSE, SCRATCH, SUMS, job, m, d, top, total, acc, tokens, HEADS, RANK)
-        async_copy.wait_group(0)  # a job without keys has not waited for its queries
+        async_copy.wait_group(0)  # a job without keys has not yet waited for the copy of its queries
         barrier()
         number = next_job(COUNTERS, number)

@@ -1,7 +1,8 @@
-"""What latent attention's kernels share: their jobs, where a tile of latents lies, and the softmax's step.
+"""What the latent attention kernels share: their jobs, the address of a tile, and one step of the online softmax.
 
-All heads read the same latents, so a job's rows are consecutive (token, head) pairs of one sequence. A kernel that
-gets a `decode_plan` takes its parts, and otherwise whole sequences. The order of the sums is `attention.softmax`'s.
+All heads read the same latents, so a job's rows are consecutive (token, head) pairs of one sequence. With a
+`decode_plan`, a job covers the keys of one part, and without one it covers all keys that its rows can see. Tiles and
+segments are summed in the order that `attention.softmax` defines.
 """
 
 from typing import Any, NamedTuple
@@ -15,29 +16,34 @@ from ..attention.walk import Keys
 
 
 class Job(NamedTuple):
+    """One program's unit of work: up to BM (token, head) pairs of one sequence, against a range of its keys."""
+
     sequence: Any
     row: Any
-    """Its first row among all (token, head) pairs."""
+    """The index of the job's first row among all (token, head) pairs."""
     rows: Any
+    """The number of the sequence's rows from that one on, which may exceed BM."""
     lead: Any
-    """Its first row's position times the number of heads, plus its head."""
+    """The first row's position in the sequence times the number of heads, plus its head."""
     segment: Any
+    """The first segment of the job's keys."""
     end: Any
-    """Of its keys."""
+    """The end of the job's keys, exclusive."""
     scratch: Any
-    """Its first row in the scratch memory, or -1 if it has all of its queries' keys."""
+    """The job's first row in scratch memory, or -1 if it covers all its queries' keys and writes the output."""
 
 
 @triton.jit
 def count_jobs(
     COUNTERS: tl.tensor, TILE_ENDS: tl.tensor, sequences: int, HEADS: tl.constexpr, BM: tl.constexpr
 ) -> tl.tensor:
+    """Returns the number of jobs, from the plan's COUNTERS in decode and from TILE_ENDS in prefill."""
     return tl.load(TILE_ENDS + sequences - 1) if COUNTERS is None else tl.load(COUNTERS) * ((HEADS + BM - 1) // BM)
 
 
 @triton.jit
 def next_job(COUNTERS: tl.tensor, job: tl.tensor) -> tl.tensor:
-    """A plan's parts differ widely in length, so they go to whichever program is free."""
+    """Returns this program's next job. A plan's parts vary widely in length, so any free program takes the next."""
     return tl.num_programs(0) + (job if COUNTERS is None else tl.atomic_add(COUNTERS + 1, 1, sem="relaxed"))
 
 
@@ -46,8 +52,9 @@ def read_job(
     PARTS: tl.tensor, STARTS: tl.tensor, KEY_COUNTS: tl.tensor, TILE_ENDS: tl.tensor, sequences: int, job: tl.tensor,
     jobs: tl.tensor, HEADS: tl.constexpr, BM: tl.constexpr,
 ) -> Job:  # fmt: skip
+    """Returns the `Job` with index `job`, from the plan's PARTS in decode and from TILE_ENDS in prefill."""
     if PARTS is None:
-        tile = jobs - 1 - job  # late queries take longest, so go first
+        tile = jobs - 1 - job  # late queries take longest, so they start first
         sequence = find_sequence(TILE_ENDS, sequences, tile).to(tl.int64)
         token, length = tl.load(STARTS + sequence), tl.load(KEY_COUNTS + sequence)
         queries = tl.load(STARTS + sequence + 1) - token
@@ -64,7 +71,7 @@ def read_job(
 
 @triton.jit
 def tile_at(keys: Keys, TABLE: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """The address of a sequence's latent."""
+    """Returns the address of the latent at position `key`. TABLE points at the sequence's entry in `Sequences.keys`."""
     if keys.PAGE == 0:
         return keys.K + (tl.load(TABLE).to(tl.int64) + key) * keys.KEY_STEP
     else:
@@ -76,9 +83,9 @@ def tile_at(keys: Keys, TABLE: tl.tensor, key: tl.tensor) -> tl.tensor:
 def weigh(
     scores: tl.tensor, m: tl.tensor, n: tl.tensor, reach: tl.tensor, top: tl.tensor, scale: float, HEADS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A tile's BF16 weights, the rows' largest scores so far, and the factors of their earlier sums.
+    """Masks scores [BM, TILE]. Returns their BF16 weights, the new row maxima, and the factors for the earlier sums.
 
-    `reach` is the job's lead, counted from the tile's first key.
+    `reach` is `Job.lead`, with positions counted from the tile's first key.
     """
     if reach < (TILE - 1) * HEADS:
         scores = tl.where(n[None, :] * HEADS <= (reach + m)[:, None], scores, -float("inf"))
@@ -88,7 +95,7 @@ def weigh(
 
 @triton.jit
 def row_sums(p: tl.tensor) -> tl.tensor:
-    """Of a tile's weights, in units of 2^-22 and as integers, so that the order does not show."""
+    """Returns the FP32 row sums of a tile's weights, added as integers in units of 2^-22 so that any order agrees."""
     units = (p.to(tl.float32) + 2.0).to(tl.int32, bitcast=True) - 0x40000000
     return tl.sum(units, 1).to(tl.float32) * 2.0**-22
 
@@ -98,6 +105,7 @@ def store_job(
     OUT: tl.tensor, LSE: tl.tensor, SCRATCH: tl.tensor, SUMS: tl.tensor, job: Job, m: tl.tensor, d: tl.tensor,
     top: tl.tensor, total: tl.tensor, acc: tl.tensor, tokens: int, HEADS: tl.constexpr, RANK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Writes a job's normalized result to OUT and any LSE, or its softmax state to SCRATCH and SUMS if it is split."""
     live, at = m < job.rows, m[:, None] * RANK + d[None, :]
     inside = live[:, None] if d.shape[0] == RANK else live[:, None] & (d < RANK)[None, :]
     if job.scratch < 0:

@@ -1,4 +1,4 @@
-"""Attention to latents on any GPU. It reads each tile twice, as keys and as values, to need little shared memory."""
+"""Latent attention on any GPU. It reads each tile twice, as keys and as values, to keep shared memory use small."""
 
 import triton
 import triton.language as tl
@@ -16,7 +16,7 @@ _STEP = tl.constexpr(64)
 
 @triton.jit
 def _scores(Q: tl.tensor, q_live: tl.tensor, K: tl.tensor, k_live: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Q and K point at their rows."""
+    """Returns the FP32 scores [queries, keys]. Q and K hold one pointer per row."""
     scores = tl.zeros((Q.shape[0], K.shape[0]), tl.float32)
     for first in range(0, SIZE, _STEP):
         d = (first + tl.arange(0, _STEP))[None, :]
@@ -36,6 +36,11 @@ def attend_latents(
     table_width: int, sequences: int, HEADS: tl.constexpr, RANK: tl.constexpr, SIZE: tl.constexpr, BM: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Attends Q, BF16 [tokens, HEADS, SIZE], to the latents, and writes OUT, BF16 [tokens, HEADS, RANK].
+
+    Decode passes SCRATCH, SUMS, PARTS and COUNTERS. Prefill passes STARTS, KEY_COUNTS, TILE_ENDS and optionally LSE.
+    The others are None. `scale` must include the factor log2(e).
+    """
     wait_for_inputs(OVERLAP)
     WIDTH: tl.constexpr = max(16, next_power_of_2(RANK))
     number, jobs = tl.program_id(0), count_jobs(COUNTERS, TILE_ENDS, sequences, HEADS, BM)

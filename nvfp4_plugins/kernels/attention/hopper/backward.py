@@ -1,7 +1,7 @@
-"""Attention's backward pass for Hopper. Gradients need not be invariant, so it adds in any order.
+"""Attention's backward pass for Hopper. Gradients need not be batch-invariant, so it sums in no fixed order.
 
-A program holds 128 keys and their values, and walks the later queries of one head. It keeps the gradients of its keys
-and values in registers, and adds to those of the queries in memory.
+A program holds 128 keys and their values, and loops over the queries of one head that can see them. It accumulates the
+key and value gradients in registers, and adds the query gradients to global memory.
 """
 
 import torch
@@ -28,7 +28,7 @@ TILE_SIZE = gl.constexpr(QUERIES.value * HEAD_SIZE.value)
 
 @triton.jit
 def _tile_of(STARTS: tl.tensor, ENDS: tl.tensor, sequences: int, tile: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Its sequence, that one's first token and length, and the tile's number in it."""
+    """Returns a tile's sequence, that sequence's first token and length, and the tile's index within it."""
     sequence = find_sequence(ENDS, sequences, tile)
     start, before = tl.load(STARTS + sequence), tl.load(ENDS + sequence - 1, sequence > 0, 0)
     return sequence, start, tl.load(STARTS + sequence + 1) - start, tile - before
@@ -39,7 +39,7 @@ def _prepare(
     GRAD: tl.tensor, OUT: tl.tensor, LSE: tl.tensor, ROWS: tl.tensor, DQ_SUMS: tl.tensor,
     STARTS: tl.tensor, ENDS: tl.tensor, sequences: int, tokens: int, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For each query: minus the log of its softmax's sum, its output times its gradient, and zeros to add to."""
+    """Writes each query's negated base-2 log-sum-exp and its sum of output * gradient to ROWS, and zeroes DQ_SUMS."""
     _, start, length, tile = _tile_of(STARTS, ENDS, sequences, tl.program_id(0))
     head, m = tl.program_id(1).to(tl.int64), tl.arange(0, QUERIES)
     own, live, token = (
@@ -49,7 +49,7 @@ def _prepare(
     )
     at = (token.to(tl.int64) * HEADS + head)[:, None] * HEAD_SIZE + tl.arange(0, HEAD_SIZE)[None, :]
     products = tl.load(GRAD + at, live[:, None], 0.0).to(tl.float32) * tl.load(OUT + at, live[:, None], 0.0)
-    # An infinite sum gives the rows beyond the sequence weights of zero.
+    # An infinite log-sum-exp gives weights of zero to the rows past the end of the sequence.
     tl.store(ROWS + own * 2 * QUERIES + m, tl.load(LSE + head * tokens + token, live, float("inf")) * -LOG2_E)
     tl.store(ROWS + (own * 2 + 1) * QUERIES + m, tl.sum(products, 1))
     tl.store(DQ_SUMS + own * TILE_SIZE + tl.arange(0, TILE_SIZE), 0.0)
@@ -60,6 +60,7 @@ def _finish(
     DQ_SUMS: tl.tensor, DQ: tl.tensor, STARTS: tl.tensor, ENDS: tl.tensor, scale: float, sequences: int,
     HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Scales the summed query gradients, undoes the register order of `_add`, and writes them as BF16."""
     _, start, length, tile = _tile_of(STARTS, ENDS, sequences, tl.program_id(0))
     head, query = tl.program_id(1).to(tl.int64), tile * QUERIES + tl.arange(0, QUERIES)[:, None]
     sums = tl.load(DQ_SUMS + (head * tl.num_programs(0) + tl.program_id(0)) * TILE_SIZE + tl.arange(0, TILE_SIZE))
@@ -68,7 +69,8 @@ def _finish(
     tl.store(DQ + at, dq.to(tl.bfloat16), query < length)
 
 
-# Triton 3.6 has no bulk addition to memory, and its atomics would hold up the products. A warp's part is 4 KiB.
+# Triton 3.6 has no bulk reduction to global memory, and its atomics would stall the matmuls, so this is done in PTX.
+# Each warp stages and adds 4 KiB.
 _STAGING = gl.constexpr("{.shared .align 1024 .b8 staging[32768]; mov.u32 $0, staging;}")
 _AWAIT_ADDITION = gl.constexpr("cp.async.bulk.wait_group.read 0; bar.warp.sync -1; mov.u32 $0, 0;")
 _STAGE = gl.constexpr("st.shared.v4.f32 [$4], {$8, $9, $10, $11};")
@@ -84,7 +86,7 @@ cp.async.bulk.commit_group; mov.u32 $0, 0;
 
 @gluon.jit
 def _add(SUMS: gl.tensor, dq: gl.tensor, staging: gl.tensor) -> None:
-    """Adds [channels, queries] to memory in the order of the registers, which `_finish` undoes."""
+    """Adds dq [channels, queries] to global memory in register order, which `_finish` undoes."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [8, 1], [1, 0])
     dq = dq.reshape((8, 2, 8, 8, 4, 2)).permute((0, 3, 2, 4, 1, 5)).reshape((8, TILE_SIZE // 8))
     warp, own = gl.arange(0, 8, gl.SliceLayout(1, LAYOUT)), gl.arange(0, TILE_SIZE // 8, gl.SliceLayout(0, LAYOUT))
@@ -99,7 +101,7 @@ def _add(SUMS: gl.tensor, dq: gl.tensor, staging: gl.tensor) -> None:
 def _fetch(
     sources: gl.tuple, rings: gl.tuple, full: Shared, step: gl.tensor, steps: gl.tensor, origin: gl.tuple
 ) -> None:
-    """Starts to copy a tile's queries, its output's gradient and its rows from `_prepare`."""
+    """Starts to copy a tile's queries, its output gradient and its rows from `_prepare` into shared memory."""
     stage, wanted, tile = step % STAGES, step < steps, [origin[0] + step * QUERIES, origin[1]]
     mbarrier.expect(full.index(stage), 4 * TILE_SIZE + 8 * QUERIES, pred=wanted)
     for part in gl.static_range(3):
@@ -118,7 +120,7 @@ def _hopper_backward(
     STARTS: gl.tensor, QUERY_ENDS: gl.tensor, KEY_ENDS: gl.tensor, scale: float, sequences: int, tiles: int,
     HEADS: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
-    """All products are transposed, with keys or channels as their rows."""
+    """All matmuls are transposed, so that their rows are keys or channels."""
     sequence, start, length, block = _tile_of(STARTS, KEY_ENDS, sequences, gl.program_id(0))
     head, key = gl.program_id(1), block * KEYS
     if key >= length:
@@ -147,7 +149,7 @@ def _hopper_backward(
     staging = gl.inline_asm_elementwise(_STAGING, "=r", [], gl.int32, is_pure=False, pack=1)
     COLUMNS: gl.constexpr = gl.SliceLayout(0, NARROW)
     for step in range(steps):
-        # A zero that the compiler cannot see, or it would hold every product's addresses in registers.
+        # The compiler cannot tell that `zero` is 0. If it could, it would keep every matmul's addresses in registers.
         stage, zero = step % STAGES, step >> 30
         k, v, shared = own.index(zero), own.index(zero + 1), exchange.index(zero)
         barrier()
@@ -189,6 +191,7 @@ def _tiles_of(x: Tensor, rows: gl.constexpr) -> TensorDescriptor:
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the BF16 gradients of q, k and v, from the arguments of `reference.strict.attention_backward`."""
     (tokens, heads, _), count, starts = q.shape, len(sequences.key_counts), sequences.query_starts
     tiles, blocks = (tokens // size.value + count for size in (QUERIES, KEYS))
     query_ends, key_ends = sequences.tile_ends(QUERIES.value), sequences.tile_ends(KEYS.value)

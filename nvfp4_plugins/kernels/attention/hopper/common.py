@@ -1,4 +1,4 @@
-"""What these kernels share."""
+"""Constants and aliases that the Hopper kernels share."""
 
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -7,7 +7,7 @@ from ..settings import HOPPER_HEAD_SIZE
 
 HEAD_SIZE = gl.constexpr(HOPPER_HEAD_SIZE)
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-"""Of a BF16 tile in shared memory."""
+"""The layout of a BF16 tile in shared memory."""
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
 

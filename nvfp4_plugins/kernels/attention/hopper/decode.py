@@ -1,7 +1,7 @@
-"""`decode`'s kernel for Hopper, where it keeps up with the memory even while it unpacks an 8-bit cache.
+"""The decode kernel for Hopper, which stays memory-bound even while it dequantizes an 8-bit cache.
 
-Keys and values are the left operands, so that no product is padded from a group's few heads to 16 rows. Each of four
-warps unpacks and scores a quarter of a tile's keys, and then a quarter of its values' channels.
+Keys and values are the left operands, so that no matmul pads a group's few query heads to 16 rows. Each of the four
+warps dequantizes and scores a quarter of a tile's keys, and then handles a quarter of its values' channels.
 """
 
 from torch import Tensor
@@ -22,7 +22,7 @@ from .common import HEAD_SIZE, Shared, barrier
 
 HALF = gl.constexpr(HEAD_SIZE.value // 2)
 RUN = SHORT
-"""Scales are loaded for this many keys at a time, which divides every segment."""
+"""Scales are loaded for this many keys at a time. It divides the length of every segment."""
 FOUR_EACH = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 LEFT, RIGHT = (gl.constexpr(gl.DotOperandLayout(side, MMA.value, 2)) for side in (0, 1))
@@ -48,7 +48,7 @@ def _fetch(keys: Keys, TABLE: gl.tensor, head: gl.tensor, rings: gl.tuple, tile:
 
 @gluon.jit
 def _load_scales(keys: Keys, TABLE: gl.tensor, head: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.tuple:
-    """Of a run of keys and values. It reads whole tiles, so that a thread's four scales take one load."""
+    """Loads the scales of RUN keys and values. It reads whole tiles, so that a thread's four scales take one load."""
     key = gl.multiple_of(first, RUN) + gl.arange(0, RUN, FOUR_EACH)
     live = key < (end + TILE - 1) // TILE * TILE
     page = gl.load(TABLE + key // keys.PAGE, live, 0).to(gl.int64)
@@ -58,14 +58,14 @@ def _load_scales(keys: Keys, TABLE: gl.tensor, head: gl.tensor, first: gl.tensor
 
 @gluon.jit
 def _store_scales(target: Shared, scales: gl.tensor, count: gl.tensor) -> None:
-    """As `code_of_pair` takes them, with zeros from number `count` on."""
+    """Stores the scales in shared memory, times 64 as `code_of_pair` expects, with zeros from index `count` on."""
     scales = gl.where(gl.arange(0, RUN, FOUR_EACH) < count, scales.to(gl.float32) * 64, 0.0)
     target._reinterpret(gl.bfloat16, [RUN], target.layout).store(scales.to(gl.bfloat16))
 
 
 @gluon.jit
 def _halves(tile: Shared, scales: Shared, KEY_AXIS: gl.constexpr) -> gl.tuple:
-    """A tile's first and last channels in BF16, each with its keys along that axis."""
+    """Returns the first and the second half of a tile's channels in BF16, each with its keys along KEY_AXIS."""
     ORDER: gl.constexpr = (KEY_AXIS, 1 - KEY_AXIS)
     if tile.shape[1] == HEAD_SIZE:
         return tile.slice(0, HALF, 1).permute(ORDER).load(LEFT), tile.slice(HALF, HALF, 1).permute(ORDER).load(LEFT)
@@ -80,7 +80,7 @@ def _tile(
     q: gl.tuple, keys: Keys, TABLE: gl.tensor, head: gl.tensor, rings: gl.tuple, scales: gl.tuple,
     tile: gl.tensor, end: gl.tensor, scale: float, part: gl.tuple,
 ) -> gl.tuple:  # fmt: skip
-    """Adds a tile to its segment as `walk` does, but with the heads as columns. The sums repeat in every row."""
+    """Adds a tile to its segment as `walk.walk` does, but with the heads as columns. Every row holds the same sums."""
     STAGES: gl.constexpr = rings[0].shape[0]
     top, sums, low, high = part
     n, own = gl.arange(0, TILE, gl.SliceLayout(1, MMA))[:, None], tile % (RUN // TILE)
@@ -103,7 +103,7 @@ def _walk(
     q: gl.tuple, keys: Keys, TABLE: gl.tensor, head: gl.tensor, rings: gl.tuple, scales: gl.tuple,
     first_segment: gl.tensor, end: gl.tensor, scale: float,
 ) -> gl.tuple:  # fmt: skip
-    """The copies run ahead across segments: those of the tiles by a few tiles, and those of the scales by a run."""
+    """Loops over a part's segments. Loads run ahead across segments, by a few tiles, and for scales by RUN keys."""
     BM: gl.constexpr = q[0].shape[1]
     for ahead in gl.static_range(rings[0].shape[0] - 1):
         _fetch(keys, TABLE, head, rings, first_key(first_segment) // TILE + ahead, end)
@@ -167,7 +167,11 @@ def _hopper_decode(
 
 
 def decoder(q: Tensor, cache: KvCache) -> Decoder:
-    """As `decode.decoder`. A tile of BF16 takes twice the shared memory, and half the work, of one of codes."""
+    """Returns the Hopper kernel for a batch with at most len(q) decoding sequences. `q` is [tokens, heads, size].
+
+    The settings depend on the cache, because a BF16 tile takes twice the shared memory and half the work of an 8-bit
+    one.
+    """
     (count, heads, _), kv_heads, sms = q.shape, cache.keys.shape[2], settings.sm_count(q.device)
     columns = max(8, next_power_of_2(heads // kv_heads))
     if cache.key_scales is None:

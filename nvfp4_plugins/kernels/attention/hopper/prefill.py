@@ -1,7 +1,8 @@
-"""`prefill` for Hopper and BF16 keys, with its bits.
+"""The prefill kernel for Hopper and BF16 keys. It matches the portable one bit for bit.
 
-One warp takes jobs and copies their tiles into a ring in shared memory. Two warpgroups each run 64 queries of one head
-against those, so that one's softmax overlaps the other's products. A program stays on its SM until no job is left.
+The kernel is persistent and warp-specialized. One warp takes jobs and copies their tiles into a ring buffer in shared
+memory. Two warpgroups each run 64 queries of one head against those tiles, so that one's softmax overlaps the other's
+matmuls.
 """
 
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ STAGES = gl.constexpr(5)
 
 
 class Batch(NamedTuple):
-    """The tensors of a `Sequences`, and their number."""
+    """The batch as the kernel sees it: query starts, key counts, cumulative job counts and the number of sequences."""
 
     STARTS: Any
     KEY_COUNTS: Any
@@ -40,9 +41,10 @@ class Batch(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """A stage has a job's number and queries, or a tile of keys and one of values.
+    """The ring buffer in shared memory. A stage holds a job's number and queries, or a tile each of keys and values.
 
-    Its barriers say when it is written, and when both warpgroups have read it.
+    A stage's `full` barrier signals that it has been written, and its `empty` barrier that both warpgroups have read
+    it.
     """
 
     first: Any
@@ -54,9 +56,12 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def _job(batch: Batch, job: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
-    """A unit is 64 queries of one head. A job has one for each warpgroup, and reads that many tiles of keys."""
+    """Returns a job's sequence, KV head, first token, query and key counts, first unit and number of key tiles.
+
+    A unit is 64 queries of one head, and a job has one unit for each warpgroup.
+    """
     each = gl.load(batch.JOB_ENDS + batch.sequences - 1)
-    kv_head, own = job // each, each - 1 - job % each  # late queries take longest, so go first
+    kv_head, own = job // each, each - 1 - job % each  # late queries take longest, so they start first
     sequence = find_sequence(batch.JOB_ENDS, batch.sequences, own)
     start, length = gl.load(batch.STARTS + sequence), gl.load(batch.KEY_COUNTS + sequence)
     queries = gl.load(batch.STARTS + sequence + 1) - start
@@ -67,7 +72,7 @@ def _job(batch: Batch, job: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _wait(barriers: Shared, step: gl.tensor, PHASE: gl.constexpr) -> gl.tensor:
-    """Returns the step's stage."""
+    """Waits on the barrier of this step's stage, and returns the stage."""
     stage = (step.to(gl.uint32) % STAGES).to(gl.int32)
     mbarrier.wait(barriers.index(stage), (step.to(gl.uint32) // STAGES & 1 ^ PHASE).to(gl.int32))
     return stage
@@ -75,7 +80,7 @@ def _wait(barriers: Shared, step: gl.tensor, PHASE: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _copy_last_values(target: Shared, V: gl.tensor, count: gl.tensor, STEP: gl.constexpr) -> None:
-    """What lies beyond a sequence's last value may be NaN, which a weight of zero would not remove."""
+    """Copies a partial tile of values with a mask. Memory past its end may hold NaN, and 0 * NaN is still NaN."""
     COPY: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [1, 1], [1, 0])
     n = gl.arange(0, TILE, gl.SliceLayout(1, COPY))[:, None]
     at = n * STEP + gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, COPY))[None, :]
@@ -121,6 +126,7 @@ def _copy(
     batch: Batch, ring: Ring, Q: Source, K: Source, V: Source, keys: Keys, table_width: int, TAKEN: gl.tensor,
     HEADS: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
+    """The producer warp: it takes jobs and fills the ring buffer, and signals the end with job -1."""
     job, jobs, step = gl.program_id(0), gl.load(batch.JOB_ENDS + batch.sequences - 1) * (HEADS // GROUP), 0
     while job < jobs:
         sequence, kv_head, start, _, length, unit, tiles = _job(batch, job, GROUP)
@@ -133,7 +139,7 @@ def _copy(
         for tile in range(tiles):
             _copy_tile(ring, step + 1 + tile, K, V, keys, TABLE, kv_head, tile * TILE, length)
         taken = gl.atomic_add(TAKEN, 1, sem="relaxed")
-        gl.store(TAKEN, 0, taken == jobs - 1)  # each job asks once, so this resets it for the next layer
+        gl.store(TAKEN, 0, taken == jobs - 1)  # each job adds 1, so the last resets it for the next layer
         job, step = gl.num_programs(0) + taken, step + 1 + tiles
     mbarrier.arrive(ring.full.index(_announce(ring, step, -1)))
 
@@ -158,12 +164,12 @@ def _start_values(p: gl.tensor, values: Shared, ones: Shared, sums: gl.tensor, p
 
 @gluon.jit
 def _mask(scores: gl.tensor, visible: gl.tensor) -> gl.tuple:
-    """The scores and each row's largest. The first query sees the tile's keys up to number `visible`."""
+    """Returns the causally masked scores and their row maxima. The first query sees the tile's keys 0 to `visible`."""
     if visible < TILE - 1:
         m, n = gl.arange(0, ROWS, gl.SliceLayout(1, SCORES)), gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
-        # Bits 1 and 2 of a column are its thread's, so the left side is a constant and needs no register.
+        # Only bits 1 and 2 of a column depend on the thread, so the left side is a constant and needs no register.
         scores = gl.where((n & ~6)[None, :] <= (m + visible)[:, None] - (n & 6)[None, :], scores, -float("inf"))
-    # In two steps, which makes several short chains of one long one.
+    # Taking the maximum in two steps turns one long dependency chain into several short ones.
     return scores, _rows(gl.max(gl.max(scores.reshape((ROWS, 4, TILE // 4)), 1), 1), SCORES)
 
 
@@ -174,7 +180,7 @@ def _weights(scores: gl.tensor, scale: float, top: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _merged(top: gl.tensor, total: gl.tensor, stash: Shared, segment: gl.tensor, new: gl.tuple) -> gl.tuple:
-    """Merges a segment into those before it, whose weighted values wait in shared memory."""
+    """Merges a segment into the earlier ones, whose weighted values are kept in shared memory."""
     acc = gl.where(segment > 0, stash.load(VALUES), 0.0)
     return merge(top, total, acc, _rows(new[0], VALUES), _rows(gl.max(new[1], 1), VALUES), new[2])
 
@@ -184,13 +190,13 @@ def _walk(
     q: gl.tensor, ring: Ring, ones: Shared, stash: Shared, step: gl.tensor, tiles: gl.tensor, position: gl.tensor,
     scale: float,
 ) -> gl.tuple:  # fmt: skip
-    """As `walk.walk`. It scores each tile while the tensor cores weigh the values of the tile before it."""
+    """Computes what `walk.walk` does. Each tile's scores overlap with the previous tile's matmul with the values."""
     top = gl.full((ROWS,), NO_SCORE, gl.float32, gl.SliceLayout(1, VALUES))
     total, sums = gl.zeros_like(top), gl.zeros((ROWS, 8), gl.float32, SUMS)
     part, segment, boundary = gl.zeros((ROWS, HEAD_SIZE), gl.float32, VALUES), 0, first_key(1) // TILE
     before = _wait(ring.full, step + 1, 0)
     scores, largest = _mask(hopper.warpgroup_mma_wait(0, deps=[_start_scores(q, ring.first.index(before))]), position)
-    # Only a product that has used the queries shows that they have left shared memory.
+    # The queries' stage is released only now, because only a finished matmul proves that they have been read from it.
     barrier()
     mbarrier.arrive(ring.empty.index(step % STAGES))
     barrier()
@@ -201,7 +207,7 @@ def _walk(
         pending = _start_scores(q, ring.first.index(stage))
         pending_sums, pending_part = _start_values(p, ring.second.index(before), ones, sums, part)
         scores, largest = _mask(hopper.warpgroup_mma_wait(2, deps=[pending]), position - tile * TILE)
-        # Without these two lines the compilers move the wait below in front of the maximum.
+        # Without the next two lines, the compilers would move the wait below ahead of the maximum.
         largest = gl.inline_asm_elementwise("", "=f,0", [largest], gl.float32, is_pure=False, pack=1)
         _wait(ring.full, step + 1 + tile, 0)
         sums, part, p = hopper.warpgroup_mma_wait(0, deps=[pending_sums, pending_part, p])
@@ -234,6 +240,7 @@ def _attend(
     batch: Batch, ring: Ring, ones: Shared, stash: Shared, OUT: gl.tensor, LSE: gl.tensor, scale: float, tokens: int,
     HEADS: gl.constexpr, GROUP: gl.constexpr, OWN: gl.constexpr,
 ) -> None:  # fmt: skip
+    """A consumer warpgroup: it computes and stores its unit of each job until it receives job -1."""
     step = 0
     job = _next_job(ring, step)
     while job >= 0:
@@ -282,12 +289,13 @@ def _hopper_prefill(
 
 
 def _as_rows(x: Tensor, step: int) -> TensorDescriptor:
-    """All the memory that x spans, as rows of `step` elements."""
+    """Returns a TMA descriptor that views all the memory that x spans as rows of `step` elements."""
     rows = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) // step + 1
     return TensorDescriptor(x, [rows, step], [step, 1], [TILE.value, HEAD_SIZE.value], TILE_LAYOUT.value)
 
 
 def prefill(q: Tensor, cache: KvCache, sequences: Sequences, scale: float, out: Tensor, lse: Tensor | None) -> None:
+    """Does what the portable `prefill` does, without a window or sinks. The cache must satisfy `can_prefill`."""
     (tokens, heads, _), step = q.shape, cache.keys.stride(-3)
     group, taken = heads // cache.keys.shape[-2], sequences.once("taken", lambda: sequences.keys.new_zeros(1))
     _hopper_prefill[(settings.sm_count(q.device),)](
