@@ -92,6 +92,6 @@ def resolved(**arguments):
     from sglang.srt.server_args import ServerArgs
 
     made = ServerArgs(**arguments)
-    if SESSIONS:
+    if hasattr(made, "resolve_once"):
         made.resolve_once()
     return made

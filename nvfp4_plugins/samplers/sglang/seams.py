@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from ...patching import installed_release
+from packaging.version import Version
 
-RELEASES = ("0.5.12", "1.0.1")
+from ...versions import comparable_release
+
+RELEASES = ("0.5.12", "0.5.20", "1.0.1")
 
 _LAYERS = "sglang.srt.layers"
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
@@ -44,7 +46,7 @@ _WRAPPED = (
 
 
 class Names(NamedTuple):
-    """The names that differ between SGLang 0.5 and 1.0."""
+    """The names that differ between SGLang's releases."""
 
     resolve: str
     """The method of `ServerArgs` that resolves the arguments."""
@@ -58,12 +60,15 @@ class Names(NamedTuple):
 
 def names() -> Names:
     """Returns the names for the installed release."""
-    updates = "update_weights_from_tensor", "update_weights_from_disk"
-    if (installed_release("sglang") or "").startswith("0."):
+    release = comparable_release("sglang") or Version(RELEASES[-1])
+    updates: tuple[str, ...] = "update_weights_from_tensor", "update_weights_from_disk"
+    if release.major:
+        updates += ("end_weight_update",)
+    if release < Version("0.5.20"):
         return Names("__post_init__", "disable_piecewise_cuda_graph", _RUNNER, updates, _RUNNER.partition(":")[0])
     updater = "sglang.srt.model_executor.model_runner_components.weight_updater:WeightUpdater"
     setup = "sglang.srt.model_executor.model_runner_components.attention_backend_setup"
-    return Names("resolve_once", "disable_prefill_cuda_graph", updater, (*updates, "end_weight_update"), setup)
+    return Names("resolve_once", "disable_prefill_cuda_graph", updater, updates, setup)
 
 
 def every() -> tuple[str, ...]:
