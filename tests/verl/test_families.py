@@ -12,7 +12,7 @@ from tiny import DEEPSEEK_CODE, tiny_model
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite", "deepseek_v3", "gpt_oss"])
 def test_a_family_trains_with_no_gap(tmp_path, monkeypatch, family):
     """DeepSeek-V3 has Kimi-K2's form: remote code for its tokenizer, and for its model, where the files are missing."""
     changes = {"gpt_oss": {"sliding_window": 2}, "deepseek_v3": {"auto_map": DEEPSEEK_CODE}}.get(family, {})
