@@ -15,6 +15,7 @@ FIRST = {**FULL, "recompute_method": "block"}
 SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
 LOSSES = {"moe_z_loss_coeff": 20.0, "moe_aux_loss_coeff": 100.0, "moe_router_load_balancing_type": "aux_loss"}
 """Large enough to show beside the test's own loss, which is a sum over tokens."""
+EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}
 ONE_RANK = {
     "plain": {},
     "recomputed": {**FULL, "recompute_num_layers": 2, "spec": {"bf16_last_layers": 0.5}},
@@ -37,13 +38,14 @@ TWO_RANKS = {
         **FULL,
     },
     "router weight before FC2": {"ep": 2, "spec": {"router_weight": "before_fc2"}},
+    "original operands": {"ep": 2, "spec": {"backward": "original"}},
     "qwen3_next": {"family": "qwen3_next", "tp": 2},
     "deepseek_v3": {"family": "deepseek_v3", "tp": 2, **FULL},
     "qwen3_5, padded": {"family": "qwen3_5_moe_text", "cp": 2, "packed": False},
 }
 FOUR_RANKS = {
-    # Each rank gets one head, so the two KV heads are repeated.
-    "tensor and context": {"tp": 2, "cp": 2, "ep": 2, **FULL},
+    "tensor and context": {"tp": 2, "cp": 2, "ep": 2, "model": EIGHT_HEADS, **FULL},
+    "tensor and context, repeated KV heads": {"tp": 2, "cp": 2, "ep": 2, **FULL},
     "glm4_moe_lite": {"family": "glm4_moe_lite", "cp": 2, "pp": 2},
     "pipeline and experts": {"pp": 2, "ep": 2},
     "more ranks than KV heads, padded": {"tp": 4, "packed": False, "model": {"num_experts": 8}, "ep": 4},

@@ -13,7 +13,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron_layers import layer_spec
 from megatron_models import gpt_model, install, shard, transformer_config
-from tiny import LATENT_FAMILIES, tiny_model
+from tiny import COMMON, LATENT_FAMILIES, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.learners.megatron.strict import score
@@ -179,10 +179,11 @@ def nudge(model):
 
 def check(ranks, settings):
     """`ranks` has each rank's result of `compare`."""
-    # Routed rows and shared latents add a BF16 rounding to the activations' gradients. Every later rounding of the
+    # Ranks that share a KV head or a latent each round their part of its gradient to BF16. Every later rounding of the
     # backward pass then falls differently, so these layouts miss the goal of 0.5%.
-    latents_cross = settings.get("family") in LATENT_FAMILIES and {"tp", "cp"} & settings.keys()
-    bound = 0.008 if "ep" in settings or latents_cross else 0.005
+    kv_heads = settings.get("model", {}).get("num_key_value_heads", COMMON["num_key_value_heads"])
+    kv_heads = 1 if settings.get("family") in LATENT_FAMILIES else kv_heads
+    bound = 0.007 if settings.get("tp", 1) * settings.get("cp", 1) > kv_heads else 0.005
     print(ranks)
     assert any(seen["equal"] for seen in ranks)
     for seen in ranks:

@@ -84,8 +84,8 @@ def gpt_model(twin, config, spec=layer_spec):
 
 
 def install(chunk, config, spec):
-    def run(index, *tensors):
-        return experts(*tensors, spec.for_layer(index, config.num_hidden_layers))
+    def run(index, *tensors, **options):
+        return experts(*tensors, spec.for_layer(index, config.num_hidden_layers), **options)
 
     strict.install([chunk], describe(config), Strict(run, spec))
 

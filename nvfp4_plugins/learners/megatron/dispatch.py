@@ -11,8 +11,8 @@ from ...ops.experts import combine
 from ...spec import ExecutionSpec
 from .tokens import Rows
 
-Local = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Runs `ops.experts` on this rank's experts, whose ids start at 0. It takes (x, index, weights)."""
+Local = Callable[..., Tensor]
+"""Runs `ops.experts` on this rank's experts, whose ids start at 0. It takes (x, index, weights), and `weighted`."""
 
 
 def tokens_per_expert(index: Tensor, experts: int) -> Tensor:
@@ -39,24 +39,19 @@ def across_ranks(
     rows = all_to_all(group, Rows.apply(x, order, inverse, index.shape[1]), received, sent)
     ids = torch.arange(experts, device=x.device) % (experts // ranks)
     ids = ids.repeat_interleave(incoming, output_size=len(rows))[:, None]
-    if spec.router_weight == "before_fc2":
-        factors = all_to_all(group, Rows.apply(weights.reshape(-1, 1), order, inverse), received, sent)
-    else:
-        factors = rows.new_ones(ids.shape)
-    outputs = Rows.apply(all_to_all(group, local(rows, ids, factors), sent, received), inverse, order)
-    return _Combine.apply(outputs.view(*index.shape, -1), index, weights.bfloat16(), spec)
+    factors = all_to_all(group, Rows.apply(weights.reshape(-1, 1), order, inverse), received, sent)
+    outputs = Rows.apply(all_to_all(group, local(rows, ids, factors, weighted=False), sent, received), inverse, order)
+    return _Combine.apply(outputs.view(*index.shape, -1), index, weights.detach(), spec)
 
 
 class _Combine(torch.autograd.Function):
+    """Weights and adds each token's outputs. The experts' ranks apply the weights to the gradient, as one rank does."""
+
     @staticmethod
     def forward(ctx: Any, by_slot: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec) -> Tensor:
-        ctx.save_for_backward(*((by_slot, weights) if spec.router_weight == "after_fc2" else ()))
         ctx.shape = by_slot.shape
         return combine(by_slot, index, weights, spec)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if not (saved := ctx.saved_tensors):
-            return grad[:, None].expand(ctx.shape), None, None, None
-        by_slot, weights = saved
-        return grad[:, None] * weights[..., None], None, (by_slot @ grad[..., None])[..., 0], None
+        return grad[:, None].expand(ctx.shape), None, None, None

@@ -104,11 +104,11 @@ class _Layer(Decoder):
         groups = [expert_weights(moe, projection) for projection in LINEARS]
         own = functools.partial(experts, self._module.layer_number - 1)
 
-        def local(*inputs: Tensor) -> Tensor:
+        def local(*inputs: Tensor, **options: bool) -> Tensor:
             # Activation checkpointing saves no stack anyway, and `with_stacks` would displace its hooks.
             if self._recomputed:
-                return own(*inputs, *map(torch.stack, groups))
-            return with_stacks(functools.partial(own, *inputs), groups)
+                return own(*inputs, *map(torch.stack, groups), **options)
+            return with_stacks(functools.partial(own, *inputs, **options), groups)
 
         return across_ranks(local, x, index, weights, block.count, moe.ep_group, spec)
 
