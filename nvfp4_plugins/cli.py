@@ -114,6 +114,8 @@ def _side_spec(recorded: ExecutionSpec | None, both: list[str], own: list[str]) 
 
 
 def _diagnose(arguments: argparse.Namespace) -> int:
+    # On a CPU the operations are small, and OpenMP's idle threads would spin between them. Torch reads this on import.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     engine = {}
     for key, value in parse_options("--engine", arguments.engine).items():
         try:

@@ -79,9 +79,12 @@ def _compare_layer(learner: Learner, layer: int, watched: WatchedLayer, own: Cal
         nudged = theirs.hidden * (1 + torch.randn(theirs.hidden.shape, generator=generator) / 64)
         tied |= flipped(learner.route(layer, nudged.bfloat16()), choice)
 
+    split = watched.holders and watched.holders[-1] > 0
     return {
         "layer": layer,
         "weights": compare_digests(digests(packed), watched.digests),
+        "holders": watched.holders if split else None,
+        "odd_rank": watched.odd_rank and watched.odd_rank._asdict(),
         "own_routes": {
             "input": distance(own.hidden, theirs.hidden),
             "route_flips": flipped(own.index, theirs.index).double().mean().item(),

@@ -112,6 +112,7 @@ def diagnose(request: Request) -> Report:
         "learner": {"spec": learner_spec and learner_spec.to_dict(), "temperature": request.temperature},
         "sampler": {
             "engine": request.engine,
+            "ranks": seen.ranks,
             "spec": seen.spec and seen.spec.to_dict(),
             "temperature": sampling.temperature,
         },

@@ -36,9 +36,6 @@ class Calls:
         """Concatenates the records' rows."""
         return cls(*(torch.cat(tensors) for tensors in zip(*(vars(part).values() for part in parts))))
 
-    def last(self, rows: int) -> "Calls":
-        return Calls.of(*(tensor[-rows:] for tensor in vars(self).values()))
-
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the arguments of an expert layer on `device`: hidden [T, H], ids [T, K] and weights [T, K]."""
         return self.hidden.to(device), self.index.long().to(device), self.weights.bfloat16().to(device)

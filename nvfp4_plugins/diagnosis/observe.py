@@ -15,9 +15,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..errors import SettingError
-from ..samplers.frozen import FrozenSampler, Sample
+from ..format import experts_and_rows
+from ..models.loading import default_device
+from ..samplers.frozen import FrozenSampler, Recording, Sample, joined
 from ..spec import ExecutionSpec
 from .layers import Calls, Digests, Inside, digests, look_inside
+from .split import OddRank, odd_rank, whole_call
 
 PROBES = 4
 """The number of probes: sequences that are sampled alone and recorded layer by layer."""
@@ -53,8 +56,11 @@ class WatchedLayer:
     """The layer's inputs and output for the last tokens of each probe."""
     routes: list[Routes]
     """The routes of each probe."""
-    inside: Inside | None
-    digests: Digests | None
+    odd_rank: OddRank | None
+    inside: Inside | None = None
+    digests: Digests | None = None
+    holders: list[int] | None = None
+    """The rank that holds each expert."""
 
 
 @dataclasses.dataclass
@@ -62,6 +68,7 @@ class Observation:
     """The results of a sampling run. `spec` is the one that the sampler ran, and `layers` is keyed by layer index."""
 
     spec: ExecutionSpec | None
+    ranks: int
     samples: list[Sample]
     probes: list[Sample]
     layers: dict[int, WatchedLayer]
@@ -99,8 +106,7 @@ def _observe(sampling: Sampling) -> Observation:
 
     samples: list[Sample] = []
     probes: list[Sample] = []
-    watched: dict[int, list[Calls]] = defaultdict(list)
-    routes: dict[int, list[Routes]] = defaultdict(list)
+    recorded: dict[int, list[list[Recording]]] = defaultdict(list)
     probed = prompts[: sampling.probes]
     with tqdm(
         total=len(prompts) + len(probed), desc="sampling", unit="sequence", leave=False, disable=None
@@ -109,39 +115,36 @@ def _observe(sampling: Sampling) -> Observation:
             samples += sampler.generate(prompts[first : first + _BATCH], tokens, temperature)
             progress.update(len(samples) - first)
         for prompt in probed:
-            sample, recent, ids = _probe(sampler, prompt, min(tokens, PROBE_ROWS // 2), temperature)
+            sample, by_rank = _probe(sampler, prompt, min(tokens, PROBE_ROWS // 2), temperature)
             probes.append(sample)
-            for layer in recent:
-                watched[layer].append(recent[layer])
-                routes[layer].append(ids[layer])
+            for layer in by_rank[0]:
+                recorded[layer].append([own[layer] for own in by_rank])
             progress.update()
 
-    layers = {}
-    for layer, parts in watched.items():
-        calls, packed = Calls.joined(parts), sampler.experts(layer)
-        inside = look_inside(packed, calls) if packed and sampler.spec else None
-        layers[layer] = WatchedLayer(calls, routes[layer], inside, digests(packed) if packed else None)
-    return Observation(sampler.spec, samples, probes, layers)
+    layers = {layer: _watched(sampler, layer, recordings) for layer, recordings in recorded.items()}
+    return Observation(sampler.spec, sampler.ranks, samples, probes, layers)
 
 
 def _probe(
     sampler: FrozenSampler, prompt: list[int], tokens: int, temperature: float
-) -> tuple[Sample, dict[int, Calls], dict[int, Routes]]:
-    recent: dict[int, Calls] = {}
-    ids: dict[int, list[Tensor]] = defaultdict(list)
-    weights: dict[int, list[Tensor]] = defaultdict(list)
+) -> tuple[Sample, list[dict[int, Recording]]]:
     # The last sampled token is never fed back, though an engine that runs ahead may do so.
     fed = len(prompt) + tokens - 1
-
-    def watch(layer: int, *tensors: Tensor) -> None:
-        if (room := fed - sum(map(len, ids[layer]))) > 0:
-            call = Calls.of(*(tensor[:room] for tensor in tensors))
-            ids[layer].append(call.index)
-            weights[layer].append(call.weights)
-            recent[layer] = Calls.joined([recent[layer], call] if layer in recent else [call]).last(PROBE_ROWS)
-
-    with sampler.watching(watch):
-        (sample,) = sampler.generate([prompt], tokens, temperature)
-    if seen := {sum(map(len, calls)) for calls in ids.values()} - {fed}:
+    sampler.start_recording(fed, PROBE_ROWS)
+    (sample,) = sampler.generate([prompt], tokens, temperature)
+    by_rank = sampler.stop_recording()
+    if seen := {len(recording.index) for own in by_rank for recording in own.values()} - {fed}:
         raise SettingError(f"the sampler's experts saw {min(seen)} of {fed} tokens: switch its prefix cache off")
-    return sample, recent, {layer: (torch.cat(ids[layer]).long(), torch.cat(weights[layer])) for layer in ids}
+    return sample, by_rank
+
+
+def _watched(sampler: FrozenSampler, layer: int, recordings: list[list[Recording]]) -> WatchedLayer:
+    """Puts one layer together from its recordings, which are by probe and then by rank, and the ranks' weights."""
+    calls = Calls.joined([whole_call(by_rank) for by_rank in recordings])
+    routes = [(first.index.long(), first.weights) for first, *_ in recordings]
+    watched = WatchedLayer(calls, routes, next(filter(None, map(odd_rank, recordings)), None))
+    if shares := sampler.experts(layer):
+        packed = joined(shares, default_device()) if len(shares) > 1 else shares[0]
+        watched.inside, watched.digests = look_inside(packed, calls) if sampler.spec else None, digests(packed)
+        watched.holders = [rank for rank, own in enumerate(shares) for _ in range(experts_and_rows(own.down_proj)[0])]
+    return watched

@@ -38,10 +38,11 @@ def _side(side: Report) -> str:
 
 def headline(report: Report) -> list[str]:
     """Returns the lines that say what was compared: the model, both sides, the alignment and the sample size."""
+    split = f" on {ranks} ranks" if (ranks := report["sampler"].get("ranks", 1)) > 1 else ""
     return [
         f"Model: {report['model']}",
         f"Learner: transformers, {_side(report['learner'])}",
-        f"Sampler: {report['sampler']['engine']}, {_side(report['sampler'])}",
+        f"Sampler: {report['sampler']['engine']}{split}, {_side(report['sampler'])}",
         f"Alignment: {report['alignment']}, on the {report['platform']['kernel path']} path",
         f"Compared: {report['tokens']:,} tokens in {report['sequences']} sequences from {report['prompts']} prompts",
     ]

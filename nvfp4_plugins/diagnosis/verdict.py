@@ -26,7 +26,7 @@ class Finding(NamedTuple):
 def find_causes(report: Report) -> list[Finding]:
     """Lists the findings that a report supports, or a single `clean` finding if learner and sampler agree."""
     batch, weights = list(_batch_dependence(report)), list(_weights(report))
-    findings = [*batch, *weights]
+    findings = [*batch, *weights, *_ranks(report)]
     if not findings:
         findings += _arithmetic(report)
     findings += [*_caches(report), *_clear_routes(report), *_temperature(report)]
@@ -68,7 +68,9 @@ def _weights(report: Report) -> Iterator[Finding]:
     total, in_first = sum(layer["weights"]["experts"] for layer in compared), broken[0]["weights"]["experts"]
     values = [part for part in differing if part.endswith(("codes", "bf16"))]
     part = (values or list(differing))[0]
-    where = f"{part} of expert {differing[part][0]} ({sum(counts.values())} of {total} experts differ)"
+    expert, holders = differing[part][0], broken[0].get("holders")
+    holder = f" on rank {holders[expert]}" if holders else ""
+    where = f"{part} of expert {expert}{holder} ({sum(counts.values())} of {total} experts differ)"
     if values and counts[first] > max(1, in_first // 2):
         yield Finding(
             "stale_weights",
@@ -83,6 +85,20 @@ def _weights(report: Report) -> Iterator[Finding]:
         yield Finding(cause, "operands", first, f"The sampler holds wrong {what}: {where}.", remedy)
 
 
+def _ranks(report: Report) -> Iterator[Finding]:
+    for layer in report["layers"]:
+        if odd := layer.get("odd_rank"):
+            yield Finding(
+                "ranks",
+                odd["boundary"],
+                layer["layer"],
+                f"The sampler's rank {odd['rank']} differs from its rank 0 by {odd['size']:.2%}, where all ranks must "
+                "agree: one of the two has other weights or a faulty GPU, or a collective delivered wrong values.",
+                "Reload or sync the sampler. If it returns, run `nvfp4 doctor` on each of the two GPUs.",
+            )
+            return
+
+
 def _arithmetic(report: Report) -> Iterator[Finding]:
     specs = _spec_differences(report) if any(report[side]["spec"] for side in ("learner", "sampler")) else ""
     for layer in report["layers"]:
@@ -90,13 +106,16 @@ def _arithmetic(report: Report) -> Iterator[Finding]:
         if equal["output"] > (0 if equal["fc1"] is not None else _ROUNDING):
             one_side_quantizes = weights is None and bool(specs)
             operands = equal["codes"] or equal["scales"] or one_side_quantizes or (weights and weights["differing"])
+            remedy = "Run `nvfp4 doctor` on both machines."
+            if report["sampler"].get("ranks", 1) > 1:
+                remedy += " If a diagnosis on one rank is clean, the fault lies in the exchange between ranks."
             yield Finding(
                 "spec" if specs else "expert_kernel",
                 "operands" if operands else "expert outputs",
                 layer["layer"],
                 f"On equal inputs and routes the experts' outputs differ by {equal['output']:.2%}"
                 + (f", as the specs differ (learner against sampler: {specs})." if specs else "."),
-                "Give both sides one spec." if specs else "Run `nvfp4 doctor` on both machines.",
+                "Give both sides one spec." if specs else remedy,
             )
             return
 

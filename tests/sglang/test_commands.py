@@ -125,6 +125,26 @@ def test_diagnose(tmp_path, alignment, other, causes):
 
 
 @pytest.mark.extended
+@pytest.mark.skipif(GPU, reason="needs two GPUs")
+def test_two_ranks_have_their_fault_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_DISABLED_MODEL_ARCHS", sglang_engines.other_models("qwen3_moe"))
+    monkeypatch.setenv("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "0")
+    # On the CPU, SGLang pads the widths that leave a rank no multiple of 32.
+    model = tiny_model(vocab_size=332, moe_intermediate_size=64, intermediate_size=64)
+    model.save_pretrained(tmp_path / "learner")
+    model.model.layers[1].mlp.experts.down_proj.data[4, 0] *= -1
+    model.save_pretrained(tmp_path / "other")
+    spec = ExecutionSpec(alignment="strict")
+    settings = {"sampler_model": str(tmp_path / "other"), "sequences": 4, "tokens": 8, "control": False}
+    report = diagnose(
+        Request(str(tmp_path / "learner"), "sglang", spec, spec, engine_arguments={"tp_size": 2}, **settings)
+    )
+    (finding,) = report["findings"]
+    assert (finding["cause"], finding["layer"]) == ("weight_bytes", 1) and "expert 4 on rank 1" in finding["text"]
+    assert not any(report["layers"][0]["own_routes"].values())
+
+
+@pytest.mark.extended
 @pytest.mark.skipif(GPU, reason="its arguments are the CPU's")
 def test_the_server_quantizes_a_bf16_checkpoint_as_its_record_says(tmp_path):
     model = learner(tmp_path, ExecutionSpec.preset("miles"))

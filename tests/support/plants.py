@@ -6,11 +6,23 @@ LAYER = 1
 
 
 def weight_byte(sampler):
-    sampler.experts(LAYER).down_proj.codes.data[3, 0, 0, 5, 7] ^= 0x88
+    sampler.experts(LAYER)[0].down_proj.codes.data[3, 0, 0, 5, 7] ^= 0x88
 
 
 def scale(sampler):
-    sampler.experts(LAYER).gate_up_proj.block_scales.data[2, 0, 0, 9, 1] -= 8
+    sampler.experts(LAYER)[0].gate_up_proj.block_scales.data[2, 0, 0, 9, 1] -= 8
+
+
+def _on_rank_1(probe):
+    if probe.worker.rank == 1:
+        probe.layers[LAYER].nvfp4_store.packed().gate_up_proj.block_scales.data[1, 0, 0, 9, 1] -= 8
+        norm = f"layers.{LAYER + 1}.post_attention_layernorm.weight"
+        next(weight for name, weight in probe.model.named_parameters() if name.endswith(norm)).data[:8] *= 2
+
+
+def second_rank(sampler):
+    """In vLLM's second rank only: a scale of its second expert, and a norm of the next layer."""
+    sampler.on_ranks(_on_rank_1)
 
 
 def route(sampler):

@@ -16,6 +16,7 @@ from tiny import byte_tokenizer, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.diagnosis.diagnose import Request, diagnose
+from nvfp4_plugins.diagnosis.tables import as_text
 
 SMALL = {"kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.05}
 
@@ -53,6 +54,26 @@ def test_diagnose(tmp_path, alignment, plant, causes):
     assert [finding["cause"] for finding in report["findings"]] == causes
     assert (report["logprob_gap"]["max"] == 0) == (alignment == "strict")
     assert report["layers"][0]["weights"] == {"experts": 6, "differing": {}}
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(GPU, reason="needs two GPUs")
+@pytest.mark.parametrize(("alignment", "expert_parallel"), [("strict", False), ("experts", True)])
+def test_two_ranks_have_their_faults_named(tmp_path, alignment, expert_parallel):
+    tiny_model(num_hidden_layers=3).save_pretrained(tmp_path)
+    spec, split = ExecutionSpec(alignment=alignment), {"enable_expert_parallel": expert_parallel}
+    settings = {"prepare_sampler": plants.second_rank, "sequences": 4, "tokens": 8, "control": False}
+    arguments = {"tensor_parallel_size": 2, **split}
+    report = diagnose(Request(str(tmp_path), "vllm", spec, spec, engine_arguments=arguments, **settings))
+    scale, norm = report["findings"][:2]
+    assert (scale["cause"], scale["layer"]) == ("weight_scale", 1) and "of expert 4 on rank 1 (1 of 18" in scale["text"]
+    assert (norm["cause"], norm["layer"], norm["boundary"]) == ("ranks", 2, "expert inputs")
+    assert "rank 1" in norm["text"] and "vllm on 2 ranks" in as_text(report)
+    # The layer before the faults is the control.
+    sound = report["layers"][0]
+    assert sound["weights"] == {"experts": 6, "differing": {}} and sound["odd_rank"] is None
+    assert not any(sound["equal_inputs"][name] for name in ("codes", "fc1", "fc2", "output"))
+    assert alignment != "strict" or (len(report["findings"]) == 2 and not any(sound["own_routes"].values()))
 
 
 def test_doctor():

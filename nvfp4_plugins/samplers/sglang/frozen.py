@@ -1,13 +1,12 @@
 """An SGLang engine for diagnosis. It sets environment variables, so give it a process of its own."""
 
-import contextlib
 import json
 import multiprocessing.util
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +16,19 @@ from ... import record
 from ...errors import SettingError
 from ...ops.experts import PackedExperts
 from ...spec import ExecutionSpec
-from ..frozen import Sample, Watcher
+from ..frozen import Recording, Sample, refuse_other_splits
 from . import seams
 
 
 class Sampler:
-    """A `FrozenSampler` on SGLang, on one GPU or on the CPU."""
+    """A `FrozenSampler` on SGLang, on GPUs or on the CPU."""
 
     def __init__(
         self, path: str, spec: ExecutionSpec | None, longest: int, seed: int, arguments: Mapping[str, Any]
     ) -> None:
         """`arguments` go to `sglang.Engine`."""
-        if arguments.get("tp_size", 1) != 1:
-            raise SettingError("the diagnosis needs the whole sampler on one GPU: drop tp_size")
+        refuse_other_splits(arguments, "dp_size", "pp_size", "attn_cp_size", "nnodes")
+        self.ranks = arguments.get("tp_size", 1)
         settings: dict[str, Any] = {"dtype": "bfloat16", "random_seed": seed, "skip_tokenizer_init": True}
         settings |= {"host": "127.0.0.1", "max_running_requests": 256, seams.names().no_prefill_graphs: True}
         if not torch.cuda.is_available():
@@ -52,17 +51,16 @@ class Sampler:
         self._engine = Engine(model_path=path, **settings | dict(arguments))
         # A process waits for its children when it exits, so the engine must be shut down first.
         multiprocessing.util.Finalize(None, self._engine.shutdown, exitpriority=0)
-        self.spec = spec and self._ask("spec")
+        self.spec = spec and self._ask("spec")[0]
 
-    def _ask(self, question: str, **arguments: Any) -> Any:
-        """Calls a method of the probe in the scheduler.
+    def _ask(self, question: str, **arguments: Any) -> list[Any]:
+        """Calls a method of the probe in each rank's scheduler, and returns the answers by rank.
 
-        SGLang's RPCs return no value, so the answer comes in a file.
+        SGLang's RPCs return no value, so the answers come in files.
         """
         with tempfile.TemporaryDirectory() as folder:
-            path = str(Path(folder, "answer"))
-            self._engine.collective_rpc("nvfp4_answer", question=question, path=path, **arguments)
-            return torch.load(path, weights_only=False)
+            self._engine.collective_rpc("nvfp4_answer", question=question, folder=folder, **arguments)
+            return [torch.load(Path(folder, str(rank)), weights_only=False) for rank in range(self.ranks)]
 
     def generate(self, prompts: list[list[int]], tokens: int, temperature: float) -> list[Sample]:
         settings = {"temperature": temperature, "max_new_tokens": tokens, "ignore_eos": True}
@@ -72,19 +70,19 @@ class Sampler:
             Sample(prompt, [row[1] for row in rows], [row[0] for row in rows]) for prompt, rows in zip(prompts, scored)
         ]
 
-    def experts(self, layer: int) -> PackedExperts | None:
-        return self._ask("experts", layer=layer)
+    def experts(self, layer: int) -> list[PackedExperts] | None:
+        shares = self._ask("experts", layer=layer)
+        return shares if all(shares) else None
 
-    @contextlib.contextmanager
-    def watching(self, watcher: Watcher) -> Iterator[None]:
-        # A cached prefix would not reach the watcher. SGLang declines to flush while a request ends, so we retry.
+    def start_recording(self, tokens: int, rows: int) -> None:
+        # A cached prefix would not reach the recorder. SGLang declines to flush while a request ends, so we retry.
         for _ in range(200):
             if self._engine.flush_cache().success:
                 break
             time.sleep(0.05)
         else:
             raise SettingError("SGLang does not flush its cache: pass --engine disable_radix_cache=true")
-        self._ask("start_watching")
-        yield
-        for call in self._ask("stop_watching"):
-            watcher(*call)
+        self._ask("start_recording", tokens=tokens, rows=rows)
+
+    def stop_recording(self) -> list[dict[int, Recording]]:
+        return self._ask("stop_recording")

@@ -2,20 +2,22 @@
 
 import contextlib
 import functools
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
+from sglang.srt.distributed import get_tp_group
 from sglang.srt.entrypoints import engine
 from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.scheduler import Scheduler
 from torch import Tensor
 
 from ... import record
-from ...format import weight_from_parts, weight_parts
 from ...models.layout import layer_index
 from ...ops.experts import PackedExperts
+from ...ranks import Ranks
 from ...spec import ExecutionSpec
+from ..frozen import Recorder, Recording, joined, replaced
 
 
 class _Probe:
@@ -26,7 +28,7 @@ class _Probe:
             layer_index(name): module for name, module in modules if hasattr(module, "w13_weight")
         }
         self._patches = contextlib.ExitStack()
-        self._calls: list[tuple[Any, ...]] = []
+        self._alone = get_tp_group().world_size == 1
 
     def spec(self) -> ExecutionSpec | None:
         return record.recorded_spec(self._runner.model.config)
@@ -34,41 +36,40 @@ class _Probe:
     def experts(self, layer: int) -> PackedExperts | None:
         module = self._layers[layer]
         if hasattr(module, "nvfp4_store"):
-            # A parameter carries its loader, which cannot be pickled.
-            held = module.nvfp4_store.packed()
-            plain_parts = ([part.data for part in weight_parts(w)] for w in (held.gate_up_proj, held.down_proj))
-            gate_up, down = map(weight_from_parts, plain_parts)
-            extras = held.extras._make(part.data if isinstance(part, Tensor) else part for part in held.extras)
-            return PackedExperts(gate_up, down, held.spec, extras)
-        # SGLang's other backends, and its CPU kernels, shuffle the weights.
+            # Among several ranks they go to the CPU, so that the process that asks needs no other rank's GPU.
+            device = module.w2_weight.device if self._alone else torch.device("cpu")
+            return joined([module.nvfp4_store.packed()], device)
+        # SGLang's other backends, and its CPU kernels, shuffle the weights, and its ranks slice them.
         plain = self._runner.server_args.moe_runner_backend in ("auto", "triton") and module.w2_weight.is_cuda
         plain &= self._runner.model.config.model_type != "gpt_oss"  # which interleaves gate and up
         return (
             PackedExperts(module.w13_weight.data, module.w2_weight.data, ExecutionSpec().unquantized())
-            if plain
+            if plain and self._alone
             else None
         )
 
-    def start_watching(self) -> None:
-        self._calls = []
+    def start_recording(self, tokens: int, rows: int) -> None:
+        self._recorder = Recorder(tokens, rows)
         # A replayed graph calls no Python.
         for name in {"graph_runner", "decode_cuda_graph_runner"} & vars(self._runner).keys():
-            self._patches.enter_context(mock.patch.object(self._runner, name, None))
+            self._patches.enter_context(replaced(self._runner, name, None))
         for index, module in self._layers.items():
-            watched = functools.partial(self._watch, index, module.forward)
-            self._patches.enter_context(mock.patch.object(module, "forward", watched))
+            self._patches.enter_context(
+                replaced(module, "forward", functools.partial(self._run, index, module.forward))
+            )
 
-    def _watch(self, index: int, forward: Any, hidden: Tensor, *routes: Any) -> Tensor:
-        """Runs the experts and records copies of the tensors, as stock kernels and models may overwrite them."""
+    def _run(self, index: int, forward: Any, hidden: Tensor, *routes: Any) -> Tensor:
+        """Runs the experts and records the call. Its inputs are copied first, as stock kernels may overwrite them."""
         ids, weights = routes if len(routes) == 2 else (routes[0].topk_ids, routes[0].topk_weights)
-        inputs = [tensor.to("cpu", copy=True) for tensor in (hidden, ids, weights)]
+        x, ids, weights = (tensor.to("cpu", copy=True) for tensor in (hidden, ids, weights))
         output = forward(hidden, *routes)
-        self._calls.append((index, *inputs, output.to("cpu", copy=True)))
+        # SGLang's own layer leaves the sum over ranks to the model, unless it has `reduce_results`.
+        self._recorder.add(index, x, ids, weights, output, not getattr(self._layers[index], "reduce_results", True))
         return output
 
-    def stop_watching(self) -> list[tuple[Any, ...]]:
+    def stop_recording(self) -> dict[int, Recording]:
         self._patches.close()
-        return self._calls
+        return self._recorder.recordings()
 
 
 _probe_of = functools.cache(_Probe)
@@ -77,12 +78,15 @@ _probe_of = functools.cache(_Probe)
 def _answer(scheduler: Any, request: Any) -> Any:
     """Replaces SGLang's RPC handler, which nothing else uses in this engine, and saves the answer to a file."""
     arguments = dict(request.parameters)
-    question, path = arguments.pop("question"), arguments.pop("path")
+    question, folder = arguments.pop("question"), arguments.pop("folder")
+    ranks, failure = Ranks(get_tp_group()), None
     try:
-        torch.save(getattr(_probe_of(scheduler), question)(**arguments), path)
+        torch.save(getattr(_probe_of(scheduler), question)(**arguments), Path(folder, str(ranks.rank)))
     except Exception as error:  # an uncaught error would end the scheduler
-        return RpcReqOutput(success=False, message=str(error))
-    return RpcReqOutput(success=True, message="")
+        failure = str(error) or repr(error)
+    # Only the first rank replies, and it must wait until every rank has written its file.
+    failure = ranks.first(failure)
+    return RpcReqOutput(success=failure is None, message=failure or "")
 
 
 def _run_scheduler(*arguments: Any, **keywords: Any) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,13 +18,15 @@ from ...ops.experts import PackedExperts
 from ...ops.strict import log_softmax
 from ...spec import ExecutionSpec
 from ..experts import StoredExperts
-from ..frozen import Sample, Watcher
+from ..frozen import Recorder, Recording, Sample
 
 _BATCH = 64
 
 
 class Sampler:
     """A `FrozenSampler` on a transformers model, which needs no inference engine."""
+
+    ranks = 1
 
     def __init__(
         self, path: str, spec: ExecutionSpec | None, longest: int, seed: int, arguments: Mapping[str, Any]
@@ -33,6 +35,7 @@ class Sampler:
         self.model = load_model(path, **arguments)
         self.spec = spec and record.recorded_spec(convert(self.model, spec).config)
         self._generator = torch.Generator(self.model.device).manual_seed(seed)
+        self._hooks = contextlib.ExitStack()
         self._layers = {}
         for index, (name, module) in expert_modules(self.model).items():
             if spec is not None:
@@ -70,21 +73,23 @@ class Sampler:
             scores.append(logprobs.gather(1, ids))
         return list(map(Sample, prompts, torch.cat(chosen, 1).tolist(), torch.cat(scores, 1).tolist()))
 
-    def experts(self, layer: int) -> PackedExperts:
+    def experts(self, layer: int) -> list[PackedExperts]:
         module = self._layers[layer]
         if self.spec is not None:
-            return module.nvfp4_store.packed()
-        return PackedExperts(*layouts.operands(module, ExecutionSpec().unquantized()))
+            return [module.nvfp4_store.packed()]
+        return [PackedExperts(*layouts.operands(module, ExecutionSpec().unquantized()))]
 
-    @contextlib.contextmanager
-    def watching(self, watcher: Watcher) -> Iterator[None]:
+    def start_recording(self, tokens: int, rows: int) -> None:
         def hook(index: int, module: Any, inputs: Any, output: torch.Tensor) -> None:
-            watcher(index, inputs[0], inputs[1], inputs[2], output)
+            self._recorder.add(index, inputs[0], inputs[1], inputs[2], output)
 
-        with contextlib.ExitStack() as hooks:
-            for index, module in self._layers.items():
-                hooks.enter_context(module.register_forward_hook(functools.partial(hook, index)))
-            yield
+        self._recorder = Recorder(tokens, rows)
+        for index, module in self._layers.items():
+            self._hooks.enter_context(module.register_forward_hook(functools.partial(hook, index)))
+
+    def stop_recording(self) -> list[dict[int, Recording]]:
+        self._hooks.close()
+        return [self._recorder.recordings()]
 
 
 def _stored(index: int, module: Any) -> StoredExperts:
