@@ -48,5 +48,5 @@ TRANSFORMERS = Minimum("transformers", "5.6")
 TRANSFORMERS_FOR_TRAINING = Minimum("transformers", "5.9", "training with --plugin nvfp4")
 # Older ones can only map a file, and cannot read it in pieces.
 SAFETENSORS = Minimum("safetensors", "0.8", "reading a checkpoint tensor by tensor")
-# This is the oldest tested release. Only `nvfp4 dequantize` needs it, so it is not a declared dependency.
+# This is the oldest tested release. Only `nvfp4 dequantize` needs it, so it is an extra.
 COMPRESSED_TENSORS = Minimum("compressed-tensors", "0.17", "reading an INT4 checkpoint")

@@ -1,4 +1,4 @@
-"""Stand-ins that let the real frameworks and engines run without a GPU or their compiled libraries.
+"""Stand-ins that let the real verl, vLLM and SGLang run without a GPU, for the quickstart and `nvfp4 diagnose`.
 
 An ordinary run on a GPU loads none of them.
 """

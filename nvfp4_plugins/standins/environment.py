@@ -6,8 +6,8 @@ from pathlib import Path
 from ..samplers import CPU_SWITCH
 from ..samplers.vllm.seams import has_v1_runner
 
-# These folders go on `PYTHONPATH`. They stand in for compiled packages that are imported unconditionally.
-SGLANG_PACKAGES, OPENRLHF_PACKAGES = (Path(__file__).parent / "packages" / host for host in ("sglang", "openrlhf"))
+SGLANG_PACKAGES = Path(__file__).parent / "packages" / "sglang"
+"""Goes on `PYTHONPATH`. It stands in for the kernel library, which SGLang imports even on the CPU."""
 
 VLLM_ON_CPU = {
     CPU_SWITCH: "1",
@@ -31,12 +31,6 @@ SGLANG_ARGUMENTS = {
     "enable_memory_saver": False,
     "grammar_backend": "none",
     "sampling_backend": "pytorch",
-}
-OPENRLHF_ON_CPU = {
-    **VLLM_ON_CPU,
-    "DS_ACCELERATOR": "cpu",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 VERL_ON_CPU = {**VLLM_ON_CPU, "VERL_PLATFORM": "cpu", "VERL_ENGINE_DEVICE": "cuda"}
 VERL_MODULE = f"{__package__}.verl_platform"

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib.metadata import packages_distributions
+import zipfile
 
 import pytest
 import tomllib
@@ -15,13 +15,19 @@ from installations import declare
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from nvfp4_plugins import __version__
+
 UV = ROOT / ".venvs/uv/bin/uv"
 ENVIRONMENT = {**os.environ, "UV_NATIVE_TLS": "1"}
-DEPENDENCIES = [*map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])]
-# Imported only inside a host or a vendor's library, which brings them. Triton comes with torch.
-BROUGHT_BY_OTHERS = {
-    *("verl", "omegaconf", "ray", "psutil", "tensordict", "transfer_queue", "megatron", "openrlhf", "deepspeed"),
-    *("vllm", "sglang", "flashinfer", "transformer_engine", "triton"),
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+DEPENDENCIES = [*map(Requirement, PROJECT["dependencies"])]
+EXTRAS = [Requirement(text) for extra in PROJECT["optional-dependencies"].values() for text in extra]
+# The distributions whose names are not those of their modules.
+PROVIDERS = {
+    "flashinfer": ["flashinfer-python"],
+    "megatron": ["megatron-core", "megatron-bridge"],
+    "transfer_queue": ["TransferQueue"],
+    "yaml": ["pyyaml"],
 }
 USE = """
 import importlib.metadata, pkgutil, sys, torch, nvfp4_plugins
@@ -103,7 +109,7 @@ def test_installing_changes_no_package_whatever_a_host_pins(tmp_path, wheel, rel
     assert changed_by_installing(tmp_path, wheel, "transformers>=5.9,<6") is None
 
 
-def test_the_dependencies_are_what_the_package_imports():
+def imported_modules():
     modules = set()
     for path in (ROOT / "nvfp4_plugins").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
@@ -111,9 +117,18 @@ def test_the_dependencies_are_what_the_package_imports():
                 modules |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 modules.add(node.module.partition(".")[0])
-    modules -= {"nvfp4_plugins", *sys.stdlib_module_names, *BROUGHT_BY_OTHERS}
-    modules.remove("compressed_tensors")  # which `nvfp4 dequantize` asks for when it meets INT4
-    distributions = packages_distributions()
-    imported = {canonicalize_name(distributions.get(module, [module])[0]) for module in modules}
+    return modules - {"nvfp4_plugins"}
+
+
+def test_the_dependencies_and_extras_are_what_the_package_imports():
+    modules = imported_modules() - sys.stdlib_module_names
+    imported = {canonicalize_name(name) for module in modules for name in PROVIDERS.get(module, [module])}
     # transformers needs jinja2 for chat templates, but does not ask for it.
-    assert imported | {"jinja2"} == {canonicalize_name(dependency.name) for dependency in DEPENDENCIES}
+    assert imported | {"jinja2"} == {canonicalize_name(each.name) for each in DEPENDENCIES + EXTRAS}
+    assert [str(each) for each in DEPENDENCIES + EXTRAS if each.specifier] == []
+
+
+def test_the_package_holds_no_mock_and_poses_as_no_other_distribution(wheel):
+    assert not imported_modules() & {"unittest", "mock", "pytest"}
+    folders = {part for name in zipfile.ZipFile(wheel).namelist() for part in name.split("/")[:-1]}
+    assert {name for name in folders if name.endswith("-info")} == {f"nvfp4_plugins-{__version__}.dist-info"}

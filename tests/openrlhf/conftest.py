@@ -2,8 +2,7 @@ import os
 import sys
 
 from helpers import GPU
-
-from nvfp4_plugins.standins.environment import OPENRLHF_ON_CPU, OPENRLHF_PACKAGES
+from openrlhf_standins import OPENRLHF_ON_CPU, OPENRLHF_PACKAGES
 
 os.environ |= {} if GPU else OPENRLHF_ON_CPU
 sys.path.append(str(OPENRLHF_PACKAGES))

@@ -8,24 +8,24 @@ import json
 import os
 import traceback
 
+import megatron_without_te  # noqa: F401
 import torch
 from helpers import GPU
 from one_gpu import own_machine
 
-import nvfp4_plugins.standins.megatron_without_te
 from nvfp4_plugins.standins.environment import VERL_MODULE, VERL_ON_CPU
 
 # Megatron would compile its small fusions, which takes longer than these tests.
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 if not GPU:
-    import nvfp4_plugins.standins.megatron_on_cpu  # noqa: F401
+    import megatron_on_cpu  # noqa: F401
 
     os.environ.update(VERL_ON_CPU)
     os.environ.setdefault("VERL_USE_EXTERNAL_MODULES", VERL_MODULE)
 
 _inherited = []
 LIMIT = datetime.timedelta(minutes=5)
-STAND_INS = "nvfp4_plugins.standins.megatron_without_te" + ",nvfp4_plugins.standins.megatron_on_cpu" * (not GPU)
+STAND_INS = "megatron_without_te" + ",megatron_on_cpu" * (not GPU)
 _OVERRIDE = "++actor_rollout_ref.actor.megatron.override_transformer_config"
 _FUSIONS = "moe_grouped_gemm moe_permute_fusion masked_softmax_fusion persist_layer_norm apply_rope_fusion"
 WITHOUT_TE = [

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from clusters import QUICKSTART, cluster
 from helpers import GPU
-
-from nvfp4_plugins.standins.environment import OPENRLHF_ON_CPU, OPENRLHF_PACKAGES
+from openrlhf_standins import OPENRLHF_ON_CPU, OPENRLHF_PACKAGES
 
 sys.path.append(str(QUICKSTART))
 import echo_task

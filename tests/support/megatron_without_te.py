@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from .hollow import hollow
+from nvfp4_plugins.standins.hollow import hollow
 
 for part in ("peft.lora_layers", "models.gpt_full_te_layer_autocast_spec", "diffusion", "data"):
     module = sys.modules[f"megatron.bridge.{part}"] = ModuleType(f"megatron.bridge.{part}")

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..seams import wraps
-from . import unpinned  # noqa: F401
+from nvfp4_plugins.seams import wraps
+from nvfp4_plugins.standins import unpinned  # noqa: F401
 
 
 def _returning(value: Any) -> Any:

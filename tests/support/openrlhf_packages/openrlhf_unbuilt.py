@@ -7,7 +7,7 @@ import deepspeed
 import torch
 from torch import distributed
 
-from ..seams import wraps
+from nvfp4_plugins.seams import wraps
 
 
 @wraps(deepspeed, "initialize")
@@ -25,7 +25,7 @@ class _Cpu(str):
 
 
 def _without_gpu() -> None:
-    from . import openrlhf_group  # noqa: F401
+    from nvfp4_plugins.standins import openrlhf_group  # noqa: F401
 
     backend: Any = import_module("deepspeed.comm.torch")
     backend.build_shm_op = lambda: None
