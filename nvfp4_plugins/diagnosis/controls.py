@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..models.replay import flipped, recorded_routes
 from ..samplers.frozen import Sample
-from .layers import Calls, compare_digests, compare_insides, digests, distance, flipped, look_inside
+from ..selfcheck.compare import distance
+from .layers import Calls, compare_digests, compare_insides, digests, look_inside
 from .learner import Learner, fed_tokens
 from .observe import PROBE_ROWS, Observation, WatchedLayer
 
@@ -23,7 +25,7 @@ def run_controls(learner: Learner, seen: Observation, temperature: float) -> dic
     """
     probes = seen.probes
     own_logits, own = _forward(learner, probes)
-    with learner.replaying({layer: watched.routes for layer, watched in seen.layers.items()}):
+    with recorded_routes(learner.model, {layer: watched.routes for layer, watched in seen.layers.items()}):
         fixed_logits, fixed = _forward(learner, probes)
 
     def mean_gap(logits: Sequence[Tensor], temperature: float) -> float:

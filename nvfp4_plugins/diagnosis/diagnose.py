@@ -17,17 +17,17 @@ from ..models.layout import find_experts
 from ..models.loading import default_device, load_config, load_skeleton, load_tokenizer, read_config
 from ..ops.backend import describe
 from ..plugins.alignment import align
+from ..prompts.files import load_prompts
+from ..reporting import DIAGNOSIS_VERSION
+from ..reporting.statistics import CLIP_RANGE, DRAWS, Gaps
 from ..samplers import engine_features
 from ..samplers.frozen import FrozenSampler, Sample
 from ..spec import ExecutionSpec
 from .controls import run_controls
 from .learner import Learner
 from .observe import Sampling, observe
-from .prompts import load_prompts
-from .statistics import CLIP_RANGE, DRAWS, Gaps
 from .verdict import Report, find_causes
 
-FORMAT_VERSION = 1
 _NOISE_SEQUENCES = 16
 
 
@@ -104,7 +104,7 @@ def diagnose(request: Request) -> Report:
     scores = learner.score(samples, request.temperature, "scoring")
     main = gaps(scores - _sampled(samples), samples)
     report: Report = {
-        "version": FORMAT_VERSION,
+        "version": DIAGNOSIS_VERSION,
         "model": request.model,
         "platform": describe(default_device(), learner_spec),
         "alignment": _alignment(learner_spec, seen.spec),

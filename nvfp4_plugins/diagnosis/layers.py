@@ -12,6 +12,7 @@ from ..ops.checksum import checksum
 from ..ops.experts import PackedExperts
 from ..ops.quantize import quantize
 from ..reference import experts as reference
+from ..selfcheck.compare import distance
 
 Digests = dict[tuple[str, str], Tensor]
 """A checksum per expert, by projection and part."""
@@ -83,17 +84,6 @@ def digests(packed: PackedExperts) -> Digests:
         for projection in PROJECTIONS
         for part, tensor in named_parts(getattr(packed, projection)).items()
     }
-
-
-def distance(ours: Tensor, theirs: Tensor) -> float:
-    """Returns the L2 distance relative to the norm of `theirs`. A NaN counts as infinitely far."""
-    ours, theirs = ours.double().cpu(), theirs.double().cpu()
-    return 0.0 if torch.equal(ours, theirs) else ((ours - theirs).norm() / theirs.norm()).nan_to_num(torch.inf).item()
-
-
-def flipped(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Returns bool [tokens]: whether two routings [tokens, K] choose different sets of experts."""
-    return (ours.sort(-1).values.cpu() != theirs.sort(-1).values.cpu()).any(-1)
 
 
 def compare_insides(ours: Inside | None, theirs: Inside | None) -> dict[str, float | None]:

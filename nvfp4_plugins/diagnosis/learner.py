@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from ..ops.experts import PackedExperts, pack_experts
 from ..ops.strict import score
 from ..samplers.frozen import Sample
 from ..spec import ExecutionSpec
-from .layers import Calls, flipped
+from .layers import Calls
 
 _BATCH_TOKENS = 8192
 
@@ -80,24 +80,6 @@ class Learner:
             for index, (_, module) in self.layers.items():
                 hook = functools.partial(lambda index, _, inputs, output: watcher(index, inputs, output), index)
                 hooks.enter_context(module.register_forward_hook(hook))
-            yield
-
-    @contextlib.contextmanager
-    def replaying(self, routes: Mapping[int, Sequence[tuple[Tensor, Tensor]]]) -> Iterator[None]:
-        """Context manager: routes each sequence by the given (ids, weights) wherever its own set of experts differs."""
-
-        def replace(layer: int, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            hidden, index, own = inputs
-            index, own = (x.clone().view(len(routes[layer]), -1, x.shape[1]) for x in (index, own))
-            for row, (ids, theirs) in enumerate(routes[layer]):
-                ids, theirs = ids.to(index), theirs.to(own)
-                other = flipped(index[row, : len(ids)], ids)
-                index[row, : len(ids)][other], own[row, : len(ids)][other] = ids[other], theirs[other]
-            return hidden, index.flatten(0, 1), own.flatten(0, 1)
-
-        with contextlib.ExitStack() as hooks:
-            for layer, (_, module) in self.layers.items():
-                hooks.enter_context(module.register_forward_pre_hook(functools.partial(replace, layer)))
             yield
 
     def packed(self, layer: int) -> PackedExperts:

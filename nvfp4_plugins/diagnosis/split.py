@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import torch
 
+from ..models.replay import flipped
 from ..samplers.frozen import Recording
-from .layers import Calls, distance, flipped
+from ..selfcheck.compare import distance
+from .layers import Calls
 
 
 class OddRank(NamedTuple):

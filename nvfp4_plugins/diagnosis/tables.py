@@ -3,8 +3,9 @@
 import json
 import math
 import textwrap
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..reporting.tables import Table, text_table
 from ..spec import ExecutionSpec
 from .verdict import Report
 
@@ -14,15 +15,6 @@ _LAYER_COLUMNS = {
     "fixed_routes": {"codes": "codes", "scales": "scales", "fc1": "FC1", "fc2": "FC2", "output": "output"},
     "equal_inputs": {"route_flips": "routes", "codes": "codes", "fc1": "FC1", "fc2": "FC2", "output": "output"},
 }
-
-
-class Table(NamedTuple):
-    """A titled table of formatted cells."""
-
-    title: str
-    caption: str
-    rows: list[list[str]]
-    """The cells, with the header as the first row."""
 
 
 def _percent(value: float | None) -> str:
@@ -112,19 +104,6 @@ def _estimate(run: Report, key: str) -> str:
     show = _percent if key == "outside_clip_fraction" else "{:.3g}".format
     low, high = run["intervals"][key]
     return show(run[key]) if low == high else f"{show(run[key])}\n[{show(low)}, {show(high)}]"
-
-
-def text_table(table: Table) -> list[str]:
-    """Formats a table as lines of aligned columns. A cell may span several lines."""
-    lines = ["", table.title, *textwrap.wrap(table.caption, 110), ""]
-    widths = [max(len(line) for cell in column for line in cell.split("\n")) for column in zip(*table.rows)]
-    for row in table.rows:
-        cells = [cell.split("\n") for cell in row]
-        for depth in range(max(map(len, cells))):
-            texts = [cell[depth] if depth < len(cell) else "" for cell in cells]
-            padded = [texts[0].ljust(widths[0]), *map(str.rjust, texts[1:], widths[1:])]
-            lines.append("  " + "  ".join(padded).rstrip())
-    return lines
 
 
 def as_text(report: Report) -> str:

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..diagnosis.prompts import load_prompts
-from ..diagnosis.statistics import Gaps
 from ..errors import SettingError
 from ..format import BLOCK, QuantizedTensor
 from ..models.layout import PROJECTIONS
 from ..models.loading import load_tokenizer
 from ..ops.experts import PackedExperts
 from ..ops.quantize import quantize
+from ..prompts.files import load_prompts
 from ..reference import experts as reference
+from ..reporting.statistics import Gaps
 from ..sync.store import ExpertStore
 from . import streamed
 from .weights import Weights

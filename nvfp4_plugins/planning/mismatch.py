@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..diagnosis.diagnose import FORMAT_VERSION
 from ..errors import SettingError
+from ..reporting import DIAGNOSIS_VERSION
 from ..spec import ExecutionSpec
 from .job import Setting
 from .shape import Shape
@@ -64,8 +64,10 @@ def read_report(path: Path, shape: Shape) -> list[Measurement]:
 
 
 def _measurements(report: Any, shape: Shape) -> list[Measurement]:
-    if report["version"] != FORMAT_VERSION:
-        raise SettingError(f"version {report['version']!r} is not {FORMAT_VERSION}: upgrade nvfp4-plugins to read it")
+    if report["version"] != DIAGNOSIS_VERSION:
+        raise SettingError(
+            f"version {report['version']!r} is not {DIAGNOSIS_VERSION}: upgrade nvfp4-plugins to read it"
+        )
     model, noise = str(report["model"]), report["update_noise"]
     if (layers := len(report["layers"])) != len(shape.expert_layers):
         raise SettingError(f"{model} has {layers} expert layers, not {len(shape.expert_layers)}: diagnose this model")

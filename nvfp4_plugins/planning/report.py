@@ -7,9 +7,9 @@ from html import escape
 from typing import NamedTuple
 
 from .. import record
-from ..diagnosis.page import document, html_table
-from ..diagnosis.plots import line_plot
-from ..diagnosis.tables import Table, text_table
+from ..reporting.page import document, html_table
+from ..reporting.plots import line_plot
+from ..reporting.tables import Table, text_table
 from ..spec import ExecutionSpec
 from .flags import changed_fields, verl_flags
 from .gpus import GIB, HOST_MEMORY, MAX_GPUS, MEASURED_GPU, NODE

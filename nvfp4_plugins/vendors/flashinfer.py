@@ -11,8 +11,10 @@ from torch import Tensor
 from .. import log
 from ..format import BLOCK, TILE_ROWS, TILE_VALUES, named_parts
 from ..ops.experts import pack_experts
+from ..selfcheck.compare import quantizer_fault, result_fault
+from ..selfcheck.inputs import EXPERTS, Noise
 from ..spec import ExecutionSpec
-from . import selfcheck, settings
+from . import settings
 from .seams import FLASHINFER
 
 TOLERANCE = 0.06
@@ -120,8 +122,10 @@ def experts(
 @functools.cache
 def verify(spec: ExecutionSpec, hidden: int, inner: int, top_k: int, device: torch.device) -> None:
     """Raises SettingError unless FlashInfer's quantizer matches our bytes, and its MoE our output at these sizes."""
-    noise = selfcheck.Noise(device)
-    selfcheck.check_quantizer("FlashInfer's quantizer", lambda x: quantize_tokens(x, spec)[:2], "row", spec, noise)
+    noise = Noise(device)
+    settings.require_passed(
+        "FlashInfer's quantizer", quantizer_fault(lambda x: quantize_tokens(x, spec)[:2], "row", spec, noise)
+    )
 
     ours = pack_experts(*noise.weights(hidden, inner), spec)
     # FlashInfer's kernels ship as binaries, and seem not to round FC1 before SwiGLU, so either rounding passes.
@@ -132,12 +136,12 @@ def verify(spec: ExecutionSpec, hidden: int, inner: int, top_k: int, device: tor
             parts[projection, part] = torch.empty_like(tensor)
             lay_out(projection, part, tensor, parts[projection, part], 0)
     # Hold only some of the experts, as one rank among several does.
-    held, total = range(selfcheck.EXPERTS, 2 * selfcheck.EXPERTS), 2 * selfcheck.EXPERTS * top_k
+    held, total = range(EXPERTS, 2 * EXPERTS), 2 * EXPERTS * top_k
     for tokens in (16, 600):  # its tiles grow with the batch
         x, scores = noise.rows(tokens, hidden), noise.normal(tokens, total)
         scores[:, held.start] += 2
         weights, index = scores.softmax(-1).topk(top_k)
         got = experts(x, index, weights, parts, held, total, spec)
         allowed = (layer(x, index - held.start, weights) for layer in layers)
-        selfcheck.check_close("FlashInfer's MoE", got, allowed, TOLERANCE)
+        settings.require_passed("FlashInfer's MoE", result_fault(got, allowed, TOLERANCE))
     log.say("FlashInfer's quantizer and MoE passed their checks on this GPU")

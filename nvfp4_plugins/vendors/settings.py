@@ -136,3 +136,9 @@ def check_job(spec: ExecutionSpec, widths: Iterable[tuple[int, int]], environmen
         check_card(torch.device("cuda", 0))
     check_release(TRANSFORMER_ENGINE)
     check_release(FLASHINFER)
+
+
+def require_passed(name: str, fault: str | None) -> None:
+    """Raises SettingError if the self-check of the vendor's kernel `name` has found a fault."""
+    if fault:
+        raise SettingError(f"{name} failed its check on this GPU: {fault}. Try another release, or {OWN_KERNELS}")

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from .. import log
 from ..ops.experts import experts
+from ..selfcheck.compare import quantizer_fault, result_fault
+from ..selfcheck.inputs import Noise
 from ..spec import ExecutionSpec
-from . import selfcheck, settings
+from . import settings
 from .seams import TRANSFORMER_ENGINE
 
 ROWS = 128
@@ -88,10 +90,10 @@ def verify(spec: ExecutionSpec, hidden: int, inner: int, device: torch.device) -
 
     The sampler's weights come from our quantizer, so this check ensures that they are the ones the learner uses.
     """
-    noise, name = selfcheck.Noise(device), "Transformer Engine's"
+    noise, name = Noise(device), "Transformer Engine's"
     for_input, for_weight = (functools.partial(_bytes, quantizer) for quantizer in quantizers(spec))
-    selfcheck.check_quantizer(f"{name} input quantizer", for_input, "row", spec, noise)
-    selfcheck.check_quantizer(f"{name} weight quantizer", for_weight, "expert", spec, noise)
+    settings.require_passed(f"{name} input quantizer", quantizer_fault(for_input, "row", spec, noise))
+    settings.require_passed(f"{name} weight quantizer", quantizer_fault(for_weight, "expert", spec, noise))
 
     counts = [ROWS + 1, 0, 1, ROWS]
     index = torch.tensor([[expert] for expert, count in enumerate(counts) for _ in range(count)], device=device)
@@ -102,9 +104,9 @@ def verify(spec: ExecutionSpec, hidden: int, inner: int, device: torch.device) -
 
     fc1, fc2 = grouped_linear(gate_up), grouped_linear(down)
     got = expert_rows(fc1, fc2, rows, counts, spec)
-    selfcheck.check_close(f"{name} expert layer", got, [want], TOLERANCE)
+    settings.require_passed(f"{name} expert layer", result_fault(got, [want], TOLERANCE))
     of_rows, *of_matrices = torch.autograd.grad(got, (rows, *fc1.parameters(), *fc2.parameters()), grad)
     gradients = of_rows, torch.stack(of_matrices[: len(counts)]), torch.stack(of_matrices[len(counts) :])
     for of, theirs, ours in zip(("input", "FC1", "FC2"), gradients, wanted):
-        selfcheck.check_close(f"{name} {of} gradient", theirs, [ours], TOLERANCE)
+        settings.require_passed(f"{name} {of} gradient", result_fault(theirs, [ours], TOLERANCE))
     log.say(f"{name} quantizers and expert layer passed their checks on this GPU")

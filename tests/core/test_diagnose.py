@@ -12,7 +12,7 @@ from tiny import FAMILIES, byte_tokenizer, tiny_model
 from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.cli import main
 from nvfp4_plugins.diagnosis.diagnose import Request, diagnose
-from nvfp4_plugins.diagnosis.statistics import Gaps
+from nvfp4_plugins.reporting.statistics import Gaps
 
 STRICT, EXPERTS = ExecutionSpec(alignment="strict"), ExecutionSpec(alignment="experts")
 

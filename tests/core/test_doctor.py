@@ -9,9 +9,9 @@ from helpers import ROOT
 from installations import declare, in_front
 
 from nvfp4_plugins.cli import main
-from nvfp4_plugins.diagnosis import selfcheck
 from nvfp4_plugins.diagnosis.doctor import attachment, imports, packages
 from nvfp4_plugins.ops import strict
+from nvfp4_plugins.selfcheck.kernels import CHECKS
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_a_hidden_entry_point_names_its_remedy(monkeypatch):
 
 
 def test_the_self_check_rejects_wrong_kernels(monkeypatch):
-    check, linear, cpu = selfcheck.CHECKS["norm, linear and log-softmax"], strict.linear, torch.device("cpu")
+    check, linear, cpu = CHECKS["norm, linear and log-softmax"], strict.linear, torch.device("cpu")
     monkeypatch.setattr(strict, "linear", lambda x, *rest: linear(x, *rest) * 1.01)
     assert "differs from the reference" in check(cpu)
     monkeypatch.setattr(strict, "linear", lambda x, *rest: linear(x, *rest) * (1.01 if len(x) == 40 else 1))
@@ -122,7 +122,7 @@ def test_the_self_check_rejects_wrong_kernels(monkeypatch):
 
 
 def test_the_self_check_rejects_a_cache_that_is_not_the_learners(monkeypatch):
-    check, cpu = selfcheck.CHECKS["8-bit KV cache"], torch.device("cpu")
+    check, cpu = CHECKS["8-bit KV cache"], torch.device("cpu")
     assert check(cpu) is None
     monkeypatch.setattr(strict, "through_int8_cache", lambda *heads: heads)
     assert check(cpu) == "learner and sampler differ"

@@ -5,8 +5,8 @@ import pyarrow.parquet
 import pytest
 from tiny import byte_tokenizer
 
-from nvfp4_plugins.diagnosis.prompts import load_prompts
 from nvfp4_plugins.errors import SettingError
+from nvfp4_plugins.prompts.files import load_prompts
 
 TOKENIZER = byte_tokenizer()
 CHAT = [{"role": "user", "content": "Café?"}]
@@ -48,7 +48,7 @@ def test_a_json_file_holds_an_array_or_one_prompt_or_lines(tmp_path, indent):
 
 
 def test_a_json_array_has_a_size_limit_and_lines_have_none(tmp_path, monkeypatch):
-    monkeypatch.setattr("nvfp4_plugins.diagnosis.prompts.MAX_DOCUMENT", 20)
+    monkeypatch.setattr("nvfp4_plugins.prompts.files.MAX_DOCUMENT", 20)
     assert read(tmp_path / "a.json", '"abc"\n' * 9) == ["abc"] * 9
     with pytest.raises(SettingError, match="longer than 20 characters: write one prompt per line"):
         read(tmp_path / "a.json", json.dumps(["abc"] * 9))

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from nvfp4_plugins import ExecutionSpec, convert, record
 from nvfp4_plugins.cli import main
 from nvfp4_plugins.diagnosis import page, tables
-from nvfp4_plugins.diagnosis.prompts import load_prompts
 from nvfp4_plugins.models.layout import expert_modules
 from nvfp4_plugins.ops.strict import through_int8_cache
+from nvfp4_plugins.prompts.files import load_prompts
 from nvfp4_plugins.ranks import ALONE
 from nvfp4_plugins.samplers.strict import StrictModel
 from nvfp4_plugins.samplers.weights import connect, expert_stores

@@ -10,8 +10,8 @@ from vendor_cases import MILES, both_roundings
 
 from nvfp4_plugins import quantize
 from nvfp4_plugins.ops.experts import pack_weight
+from nvfp4_plugins.selfcheck.compare import differing_bytes
 from nvfp4_plugins.vendors import flashinfer, settings, transformer_engine
-from nvfp4_plugins.vendors.selfcheck import differing_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:The FLASHINFER_NVFP4_4OVER6")
 

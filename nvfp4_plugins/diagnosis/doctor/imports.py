@@ -78,8 +78,8 @@ def kernels() -> Iterator[Result]:
 
     from ...models.loading import default_device
     from ...ops.backend import FP4_CORES, describe, kernel_path
+    from ...selfcheck.kernels import CHECKS
     from ...spec import ExecutionSpec
-    from ..selfcheck import CHECKS
 
     device = default_device()
     try:

@@ -16,24 +16,15 @@ from ..reference import strict as strict_reference
 from ..reference.quantize import quantize as reference_quantize
 from ..sequences import KEY_TILE, Sequences
 from ..spec import ExecutionSpec
-from .layers import distance
+from .compare import batch_fault, result_fault
+from .inputs import heavy_tailed
 
 Check = Callable[[torch.device], str | None]
 """Returns what is wrong, if anything."""
 
 
-def _noise(device: torch.device, *shape: int) -> Tensor:
-    generator = torch.Generator().manual_seed(sum(shape))
-    return (torch.randn(shape, generator=generator) * torch.randn(shape, generator=generator)).bfloat16().to(device)
-
-
-def _depends_on_batch(run: Callable[..., Tensor], *inputs: Tensor) -> bool:
-    whole = run(*inputs)
-    return not all(torch.equal(run(*(x[:count] for x in inputs)), whole[:count]) for count in (1, 40, 100, 200))
-
-
 def _quantizer(device: torch.device) -> str | None:
-    x = _noise(device, 64, 768)
+    x = heavy_tailed(device, 64, 768)
     for four_over_six in (False, True):
         pairs = zip(quantize(x, "row", four_over_six), reference_quantize(x.cpu(), "row", four_over_six))
         if not all(torch.equal(a.cpu().view(torch.uint8), b.view(torch.uint8)) for a, b in pairs):
@@ -43,31 +34,29 @@ def _quantizer(device: torch.device) -> str | None:
 
 def _experts(preset: str, device: torch.device) -> str | None:
     spec = ExecutionSpec.preset(preset)
-    matrices = _noise(device, 8, 256, 256) / 16, _noise(device, 8, 256, 128) / 16
-    weights, index = _noise(device, 1024, 8).softmax(-1).topk(2)
-    inputs, packed = (_noise(device, 1024, 256), index, weights), pack_experts(*matrices, spec)
+    matrices = heavy_tailed(device, 8, 256, 256) / 16, heavy_tailed(device, 8, 256, 128) / 16
+    weights, index = heavy_tailed(device, 1024, 8).softmax(-1).topk(2)
+    inputs, packed = (heavy_tailed(device, 1024, 256), index, weights), pack_experts(*matrices, spec)
     got = packed(*inputs)
-    if distance(got, reference.forward(*inputs, packed.gate_up_proj, packed.down_proj, spec)[0]) > 1e-3:
-        return "its output differs from the reference's"
+    if fault := result_fault(got, reference.forward(*inputs, packed.gate_up_proj, packed.down_proj, spec)[:1], 1e-3):
+        return fault
     if not torch.equal(got, experts(*inputs, *matrices, spec)):
         return "learner and sampler differ"
-    return "a token depends on its batch" if _depends_on_batch(packed, *inputs) else None
+    return batch_fault(packed, *inputs)
 
 
 def _dense(device: torch.device) -> str | None:
-    x, weight = _noise(device, 2048, 512), _noise(device, 2048, 512).flip(0) / 16
+    x, weight = heavy_tailed(device, 2048, 512), heavy_tailed(device, 2048, 512).flip(0) / 16
 
     def run(ops: object, x: Tensor) -> Tensor:
         return ops.log_softmax(ops.linear(ops.rms_norm(x, weight[0], 1e-6), weight, None))  # type: ignore[attr-defined]
 
-    if distance(run(strict, x), run(strict_reference, x)) > 1e-4:
-        return "their output differs from the reference's"
-    return "a token depends on its batch" if _depends_on_batch(lambda x: run(strict, x), x) else None
+    return result_fault(run(strict, x), [run(strict_reference, x)], 1e-4) or batch_fault(lambda x: run(strict, x), x)
 
 
 def _attention(device: torch.device) -> str | None:
     length = 1100  # more than one segment of keys
-    q, (k, v) = _noise(device, length, 8, 128), _noise(device, 2, length, 2, 128)
+    q, (k, v) = heavy_tailed(device, length, 8, 128), heavy_tailed(device, 2, length, 2, 128)
 
     def last(count: int) -> Sequences:
         starts, keys, first = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([0, count], [length], [0]))
@@ -75,15 +64,15 @@ def _attention(device: torch.device) -> str | None:
 
     got, want = strict.attention(q, k, v, last(length), 0.1), torch.empty_like(q)
     strict_reference.attention(q, k, v, last(length), 0.1, want)
-    if distance(got, want) > 5e-3:
-        return "its output differs from the reference's"
+    if fault := result_fault(got, [want], 5e-3):
+        return fault
     same = all(torch.equal(strict.attention(q[-n:], k, v, last(n), 0.1), got[-n:]) for n in (1, 90))
     return None if same else "decoding differs from a whole sequence"
 
 
 def _int8_cache(device: torch.device) -> str | None:
     length, pages = 1100, 18
-    q, (k, v) = _noise(device, length, 8, 128), _noise(device, 2, length, 2, 128)
+    q, (k, v) = heavy_tailed(device, length, 8, 128), heavy_tailed(device, 2, length, 2, 128)
     heads = strict.through_int8_cache(q, k, v)
     if not all(torch.equal(a.cpu(), b) for a, b in zip(heads, strict.through_int8_cache(q.cpu(), k.cpu(), v.cpu()))):
         return "its rounding differs from the reference's"

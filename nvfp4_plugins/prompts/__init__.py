@@ -1,0 +1,1 @@
+"""The prompts on which the commands measure a model: built in, or from the user's file."""
