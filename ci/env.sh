@@ -23,6 +23,7 @@ build_pinned() {
   [[ $name == verl ]] || options+=(--excludes ci/requirements/gpu-only.txt)
   # Megatron needs 3.12, which pyenv hides unless it is asked for.
   [[ $name == megatron* || $name == vendors ]] && python=3.12 && local -x PYENV_VERSION=3.12
+  [[ $name == oldest ]] && python=3.10 && local -x PYENV_VERSION=3.10
   echo "Installing the $name environment into $venv"
   "$uv" venv -q --clear --python "$python" "$venv"
   "$uv" pip install -q --python "$venv" -r "ci/requirements/$name.txt" "${options[@]}" -e .
@@ -34,7 +35,7 @@ case $name in
   uv) build=build_uv inputs=(/dev/null) ;;
   *)
     [[ -f ci/requirements/$name.txt ]] || { echo "ci/env.sh: ci/requirements has no $name.txt" >&2 && exit 2; }
-    build=build_pinned inputs=(ci/requirements/{"$name".*,verl.txt,gpu-only.txt} pyproject.toml)
+    build=build_pinned inputs=(ci/requirements/{"$name".*,core.txt,verl.txt,gpu-only.txt} pyproject.toml)
     ;;
 esac
 stamp="$PWD $(cat "${inputs[@]}" | cksum)"

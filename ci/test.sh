@@ -6,6 +6,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source ci/settings.sh
+set -- "${@/#.\/tests\//tests/}"
 suite=all
 [[ ${1:--} == -* || $1 == tests/* ]] || { suite=$1 && shift; }
 path= selection=
@@ -29,6 +30,10 @@ lint() {
   "$bin/lint-imports" --no-cache --no-logo
 }
 usual() { OMP_NUM_THREADS=1 isolated -m "not extended" "$@"; }
+quick() {
+  local slow=(tests/core/test_{kernels_compile,diagnose,doctor,two_ranks,packaging,export_safety}.py)
+  online -n 2 -m "not extended" tests/core "${slow[@]/#/--ignore=}" "$@"
+}
 use_gpu() {
   nvidia-smi -L >/dev/null 2>&1 || { echo "ci/test.sh: this suite needs a GPU" >&2 && exit 1; }
   use_shared_gpu
@@ -57,7 +62,7 @@ fi
 case $suite in
   all)
     for name in core verl openrlhf sglang vendors megatron megatron-latest; do ci/env.sh $name >/dev/null; done
-    # A host's start-up mostly keeps one core busy, so two run side by side.
+    # An engine's start-up mostly keeps one core busy, so two run side by side.
     log=$(mktemp) status=0
     ci/test.sh verl "$@" >"$log" 2>&1 &
     for name in core openrlhf sglang vendors megatron; do ci/test.sh $name "$@" || status=1; done
@@ -67,9 +72,13 @@ case $suite in
     ;;
   fast)
     use core
-    lint
-    slow=(tests/core/test_{kernels_compile,diagnose,doctor,two_ranks,packaging,export_safety}.py)
-    online -n 2 -m "not extended" tests/core "${slow[@]/#/--ignore=}" "$@"
+    [[ $selection ]] || lint
+    quick "$@"
+    ;;
+  oldest)
+    use oldest
+    "$bin/python" -m compileall -q nvfp4_plugins
+    quick "$@"
     ;;
   core)
     use core
@@ -123,11 +132,13 @@ case $suite in
     isolated tests/megatron/test_strict.py -k "two_ranks or four_ranks" "$@"
     ;;
   latest)
-    use latest
-    usual tests/core/test_{convert,strict_model,patching,dequantize,dequantize_int4}.py "$@"
-    usual tests/vllm "$@"
-    use latest-sglang
-    usual tests/core/test_patching.py tests/sglang/test_{engine,commands}.py "$@"
+    for name in latest verl-main; do
+      use $name
+      usual tests/core/test_{convert,strict_model,patching,dequantize,dequantize_int4}.py "$@"
+      usual tests/vllm "$@"
+      use $name-sglang
+      usual tests/core/test_patching.py tests/sglang/test_{engine,commands}.py "$@"
+    done
     ;;
   pretrained)
     use pretrained

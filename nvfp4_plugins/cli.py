@@ -34,11 +34,12 @@ def _parser() -> argparse.ArgumentParser:
     patch = commands.add_parser("patch", help="show, apply or revert our patches to trainers and engines")
     patch.set_defaults(run=_patch)
     patch.add_argument("action", choices=("status", "apply", "revert"))
-    patch.add_argument("hosts", nargs="*", metavar="HOST", help=f"{', '.join(patching.HOSTS)} (default: all installed)")
+    names = ", ".join(patching.PACKAGES)
+    patch.add_argument("packages", nargs="*", metavar="PACKAGE", help=f"{names} (default: all installed)")
 
     run = commands.add_parser("run", help="run a trainer with the plugin, without patching it")
     run.set_defaults(run=_run)
-    run.add_argument("host", choices=("openrlhf",))
+    run.add_argument("trainer", choices=("openrlhf",))
     run.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="train_ppo_ray's arguments, and --nvfp4")
 
     diagnose = commands.add_parser("diagnose", help="show where a learner and a sampler part ways", allow_abbrev=False)
@@ -77,22 +78,22 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
     failures = 0
     for result in examine():
-        print(f"{result.status:7} {result.subject:34} {result.detail}", flush=True)
+        print(f"{result.status:7} {result.subject:36} {result.detail}", flush=True)
         failures += result.status == "FAILED"
     print(f"\n{failures} of the checks failed." if failures else "\nAll is well.")
     return int(failures > 0)
 
 
 def _patch(arguments: argparse.Namespace) -> int:
-    for host in set(arguments.hosts) - set(patching.HOSTS):
-        raise unknown("host", host, patching.HOSTS)
-    hosts = list(dict.fromkeys(arguments.hosts)) or list(filter(patching.installed_release, patching.HOSTS))
-    if not hosts and arguments.action != "status":
-        raise SettingError(f"none of {', '.join(patching.HOSTS)} is installed in this environment")
-    changed = [] if arguments.action == "status" else patching.change(hosts, revert=arguments.action == "revert")
-    for host in hosts or patching.HOSTS:
-        note = "" if arguments.action == "status" or host in changed else " (as before)"
-        print(f"{host:9} {patching.installed_release(host) or '':8} {patching.state(host)}{note}")
+    for package in set(arguments.packages) - set(patching.PACKAGES):
+        raise unknown("package", package, patching.PACKAGES)
+    packages = list(dict.fromkeys(arguments.packages or filter(patching.installed_release, patching.PACKAGES)))
+    if not packages and arguments.action != "status":
+        raise SettingError(f"none of {', '.join(patching.PACKAGES)} is installed in this environment")
+    changed = [] if arguments.action == "status" else patching.change(packages, revert=arguments.action == "revert")
+    for package in packages or patching.PACKAGES:
+        note = "" if arguments.action == "status" or package in changed else " (as before)"
+        print(f"{package:9} {patching.installed_release(package) or '':8} {patching.state(package)}{note}")
     return 0
 
 

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from .errors import SettingError
 
 FOLDER = Path(__file__).with_name("patches")
-HOSTS = {
+PACKAGES = {
     "openrlhf": "`--plugin` in train_ppo_ray (`nvfp4 run openrlhf` works without it)",
     "sglang": "our method when SGLANG_PLUGINS leaves it out",
     "vllm": "our method when VLLM_PLUGINS leaves it out, and checked weight updates through vLLM's own endpoints",
@@ -45,17 +45,17 @@ def installed_release(package: str) -> str | None:
         return None
 
 
-def releases(host: str) -> list[str]:
+def releases(package: str) -> list[str]:
     """Lists the releases of a package for which there is a patch."""
-    return sorted(path.stem.partition("-")[2] for path in FOLDER.glob(f"{host}-*.patch"))
+    return sorted(path.stem.partition("-")[2] for path in FOLDER.glob(f"{package}-*.patch"))
 
 
-def _read(host: str) -> dict[Path, list[Hunk]]:
-    spec = find_spec(host)
+def _read(package: str) -> dict[Path, list[Hunk]]:
+    spec = find_spec(package)
     assert spec and spec.origin
     root = Path(spec.origin).parents[1]
     files: dict[Path, list[Hunk]] = {}
-    patch = (FOLDER / f"{host}-{installed_release(host)}.patch").read_bytes()
+    patch = (FOLDER / f"{package}-{installed_release(package)}.patch").read_bytes()
     for name, body in re.findall(rb"(?ms)^\+\+\+ b/(\S+)\n(.*?)(?=^--- a/|\Z)", patch):
         hunks = files[root / name.decode()] = []
         for old, new, text in re.findall(rb"(?ms)^@@ -(\d+)\S* \+(\d+)\S* @@\n(.*?)(?=^@@ |\Z)", body):
@@ -75,10 +75,10 @@ def _rewritten(text: bytes, hunks: list[Hunk], *, backward: bool) -> bytes | Non
     return b"".join(lines)
 
 
-def _plan(host: str, *, backward: bool) -> dict[Path, bytes] | None:
+def _plan(package: str, *, backward: bool) -> dict[Path, bytes] | None:
     """Returns the new text of each file that must change, or None if a file is neither patched nor original."""
     plan = {}
-    for path, hunks in _read(host).items():
+    for path, hunks in _read(package).items():
         text = path.read_bytes() if path.exists() else b""
         patched = _rewritten(text, hunks, backward=True) is not None
         if (other := _rewritten(text, hunks, backward=patched)) is None:
@@ -88,42 +88,42 @@ def _plan(host: str, *, backward: bool) -> dict[Path, bytes] | None:
     return plan
 
 
-def state(host: str) -> State:
+def state(package: str) -> State:
     """Tells whether the installed package is patched, by comparing its files with the patch."""
-    if (release := installed_release(host)) is None:
+    if (release := installed_release(package)) is None:
         return "not installed"
-    if release not in releases(host):
+    if release not in releases(package):
         return "no patch for this release"
-    if (unpatched := _plan(host, backward=False)) is None:
+    if (unpatched := _plan(package, backward=False)) is None:
         return "changed by something else"
     if not unpatched:
         return "applied"
-    return "partly applied" if _plan(host, backward=True) else "not applied"
+    return "partly applied" if _plan(package, backward=True) else "not applied"
 
 
-def is_applied(host: str) -> bool:
-    return state(host) == "applied"
+def is_applied(package: str) -> bool:
+    return state(package) == "applied"
 
 
-def change(hosts: Iterable[str], *, revert: bool) -> list[str]:
+def change(packages: Iterable[str], *, revert: bool) -> list[str]:
     """Patches or reverts the packages, finishing any interrupted change, and returns the names of those changed.
 
     If one of them cannot be changed, raises SettingError and leaves all of them as they were.
     """
     plan: dict[Path, bytes] = {}
     changed = []
-    for host in hosts:
-        found, release = state(host), installed_release(host)
+    for package in packages:
+        found, release = state(package), installed_release(package)
         remedies = {
-            "not installed": f"{host} is not installed in this environment",
-            "no patch for this release": f"no patch fits {host} {release}: install {' or '.join(releases(host))}",
-            "changed by something else": f"{host}'s files are not those of release {release}: reinstall it",
+            "not installed": f"{package} is not installed in this environment",
+            "no patch for this release": f"no patch fits {package} {release}: install {' or '.join(releases(package))}",
+            "changed by something else": f"{package}'s files are not those of release {release}: reinstall it",
         }
         if found in remedies:
             raise SettingError(f"{remedies[found]}. Nothing was changed")
-        if files := _plan(host, backward=revert):
+        if files := _plan(package, backward=revert):
             plan |= files
-            changed.append(host)
+            changed.append(package)
     _replace_all(plan)
     return changed
 

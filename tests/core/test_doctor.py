@@ -70,7 +70,7 @@ def test_a_library_is_too_old_fine_or_untested(site, release, status, text):
 @pytest.mark.parametrize(("host", "failed"), [("sglang", []), ("verl", ["transformers for training"])])
 def test_sglangs_own_transformers_serves_but_does_not_train(site, host, failed):
     declare(site, "transformers", "5.6.0")
-    declare(site, host, packages.HOSTS[host].RELEASES[0])
+    declare(site, host, packages.PATCH_POINTS[host].RELEASES[0])
     assert list(details(packages.libraries(), "FAILED")) == failed
 
 

@@ -10,7 +10,7 @@ from overlays import nvfp4, overlay
 from nvfp4_plugins import patching
 from nvfp4_plugins.errors import SettingError
 
-INSTALLED = list(filter(patching.installed_release, patching.HOSTS))
+INSTALLED = list(filter(patching.installed_release, patching.PACKAGES))
 each_host = pytest.mark.parametrize("host", INSTALLED or [pytest.param(None, marks=pytest.mark.skip(reason="no host"))])
 
 
@@ -32,10 +32,10 @@ def untouched(paths):
 
 
 def test_every_supported_release_has_a_patch_that_says_why_and_until_when():
-    from nvfp4_plugins.diagnosis.doctor import HOSTS
+    from nvfp4_plugins.diagnosis.doctor import PATCH_POINTS
 
-    assert {host: patching.releases(host) for host in patching.HOSTS} == {
-        h: sorted(HOSTS[h].RELEASES) for h in patching.HOSTS
+    assert {host: patching.releases(host) for host in patching.PACKAGES} == {
+        h: sorted(PATCH_POINTS[h].RELEASES) for h in patching.PACKAGES
     }
     for path in patching.FOLDER.glob("*.patch"):
         assert "\nReason: " in path.read_text() and "\nIt can go when " in path.read_text()
@@ -109,7 +109,7 @@ def test_a_change_that_was_killed_between_two_files_can_be_finished_or_undone(ho
 def test_an_unknown_or_absent_host_is_named(capsys):
     from nvfp4_plugins.cli import main
 
-    absent = next(host for host in patching.HOSTS if host not in INSTALLED)
+    absent = next(host for host in patching.PACKAGES if host not in INSTALLED)
     assert main(["patch", "apply", "vlm"]) == main(["patch", "apply", absent]) == 2
     said = capsys.readouterr().err
     assert "did you mean 'vllm'" in said and f"{absent} is not installed" in said

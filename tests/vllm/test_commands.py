@@ -79,7 +79,7 @@ def test_two_ranks_have_their_faults_named(tmp_path, alignment, expert_parallel)
 def test_doctor():
     done = subprocess.run([Path(sys.prefix, "bin", "nvfp4"), "doctor"], capture_output=True, text=True)
     print(done.stdout)
-    assert "vllm seams" in done.stdout and done.stdout.count("self-check passed") == 6
+    assert "vllm patch points" in done.stdout and done.stdout.count("self-check passed") == 6
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert done.returncode == bool(failed)
     # The packs leave out libraries that the other hosts import.

@@ -11,25 +11,26 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from . import attachment, imports, packages
-from .packages import HOSTS
+from .packages import PATCH_POINTS
 from .result import Check, Result, results_of
 
-__all__ = ["HOSTS", "Result", "examine"]
+__all__ = ["PATCH_POINTS", "Result", "examine"]
 
 
 def examine() -> Iterator[Result]:
     """Runs all checks, and yields each result as soon as it is known."""
     for subject, check in {
         "libraries": packages.libraries,
-        "hosts": packages.hosts,
+        "trainers and engines": packages.frameworks,
         "pins": packages.pins,
         "known conflicts": packages.conflicts,
         "entry points": attachment.plugin_entry_points,
         "patches": attachment.patches,
     }.items():
         yield from results_of(subject, check)
-    hosts = [(f"{name} import", functools.partial(imports.host, name)) for name in imports.installed_hosts()]
-    yield from _in_a_child([*hosts, ("models", imports.models), ("kernels", imports.kernels)])
+    installed = imports.installed_frameworks()
+    frameworks = [(f"{name} import", functools.partial(imports.framework, name)) for name in installed]
+    yield from _in_a_child([*frameworks, ("models", imports.models), ("kernels", imports.kernels)])
 
 
 def _silence() -> None:

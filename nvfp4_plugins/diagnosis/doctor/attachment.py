@@ -18,21 +18,21 @@ _ENTRY_POINTS = (
 
 def patches() -> Iterator[Result]:
     """Reports whether each installed package is patched, and what it lacks if it is not."""
-    for host, lacks in patching.HOSTS.items():
-        if (state := patching.state(host)) == "applied":
-            yield Result("ok", f"{host} patch", state)
+    for package, lacks in patching.PACKAGES.items():
+        if (state := patching.state(package)) == "applied":
+            yield Result("ok", f"{package} patch", state)
         elif state != "not installed":
             remedy = " `nvfp4 patch apply` adds that" if state in ("not applied", "partly applied") else ""
-            yield Result("note", f"{host} patch", f"{state}, so it lacks {lacks}.{remedy}")
+            yield Result("note", f"{package} patch", f"{state}, so it lacks {lacks}.{remedy}")
 
 
 def plugin_entry_points() -> Iterator[Result]:
     """Checks that our entry points are installed, and that no environment variable hides them."""
     for group, name, variable in _ENTRY_POINTS:
         allowed, subject = os.environ.get(variable or ""), f"entry point {group}"
-        host = group.partition(".")[0]
-        everything = allowed is None or (host, allowed.strip().lower()) in (("verl", "auto"), ("sglang", ""))
-        everything |= host in patching.HOSTS and patching.is_applied(host)
+        package = group.partition(".")[0]
+        everything = allowed is None or (package, allowed.strip().lower()) in (("verl", "auto"), ("sglang", ""))
+        everything |= package in patching.PACKAGES and patching.is_applied(package)
         if name not in entry_points(group=group).names:
             yield Result("FAILED", subject, "missing: install nvfp4-plugins with pip, as PYTHONPATH alone has none")
         elif not everything and name not in map(str.strip, (allowed or "").split(",")):

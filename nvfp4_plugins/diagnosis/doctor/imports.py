@@ -9,7 +9,7 @@ from ...learners.verl import seams as verl_seams
 from ...patching import installed_release
 from ...seams import missing_seams
 from ...versions import SEE_COMMANDS
-from .packages import HOSTS
+from .packages import PATCH_POINTS
 from .result import Result, in_one_line
 
 # The families of docs/support.md, by transformers' model_type.
@@ -20,18 +20,18 @@ FAMILIES = (
 MEGATRON = "verl's Megatron engine"
 
 
-def installed_hosts() -> list[str]:
+def installed_frameworks() -> list[str]:
     """Lists the installed trainers and engines, including verl's Megatron engine if Megatron-Bridge is installed."""
     megatron = installed_release("verl") and installed_release("megatron-bridge")
-    return [*filter(installed_release, HOSTS), *([MEGATRON] if megatron else [])]
+    return [*filter(installed_release, PATCH_POINTS), *([MEGATRON] if megatron else [])]
 
 
-def host(name: str) -> Iterator[Result]:
+def framework(name: str) -> Iterator[Result]:
     """Imports the modules of a trainer or engine that we attach to, and checks that all patch points exist."""
     if name == MEGATRON:
         seams = megatron_seams.CORE + megatron_seams.BRIDGE + verl_seams.MEGATRON
     else:
-        seams = HOSTS[name].every()
+        seams = PATCH_POINTS[name].every()
     for module in dict.fromkeys(seam.partition(":")[0] for seam in seams):
         try:
             importlib.import_module(module)
@@ -40,9 +40,9 @@ def host(name: str) -> Iterator[Result]:
             return
     missing = missing_seams(seams)
     for seam in missing:
-        yield Result("FAILED", f"{name} seam", f"this release lacks {seam}. {SEE_COMMANDS}")
+        yield Result("FAILED", f"{name} patch point", f"this release lacks {seam}. {SEE_COMMANDS}")
     if not missing:
-        yield Result("ok", f"{name} seams", f"it imports, and all {len(seams)} are there")
+        yield Result("ok", f"{name} patch points", f"it imports, and all {len(seams)} are there")
 
 
 def models() -> Iterator[Result]:

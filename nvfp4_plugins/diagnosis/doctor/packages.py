@@ -16,7 +16,7 @@ from ...samplers.vllm import seams as vllm_seams
 from ...versions import SEE_COMMANDS, comparable_release
 from .result import Result
 
-HOSTS = {"verl": verl_seams, "openrlhf": openrlhf_seams, "vllm": vllm_seams, "sglang": sglang_seams}
+PATCH_POINTS = {"verl": verl_seams, "openrlhf": openrlhf_seams, "vllm": vllm_seams, "sglang": sglang_seams}
 _FIRST_UNTESTED = {versions.TORCH: "2.16", versions.TRITON: "4", versions.TRANSFORMERS: "5.28"}
 
 
@@ -55,24 +55,26 @@ def libraries() -> Iterator[Result]:
         yield Result("note", "safetensors", f"`nvfp4 export` will not run, as {problem}")
 
 
-def hosts() -> Iterator[Result]:
+def frameworks() -> Iterator[Result]:
     """Reports for each trainer and engine whether it is installed, and whether its release is a tested one."""
-    for host, seams in HOSTS.items():
-        found, listed = installed_release(host), ", ".join(seams.RELEASES)
+    for package, seams in PATCH_POINTS.items():
+        found, listed = installed_release(package), ", ".join(seams.RELEASES)
         if found is None:
-            yield Result("absent", host, f"we test {listed}, and docs/install.md has the command")
+            yield Result("absent", package, f"we test {listed}, and docs/install.md has the command")
         elif found in seams.RELEASES:
-            yield Result("ok", host, found)
+            yield Result("ok", package, found)
         else:
-            yield Result("note", host, f"{found} is untested (we test {listed}): it runs if it has every patch point")
+            yield Result(
+                "note", package, f"{found} is untested (we test {listed}): it runs if it has every patch point"
+            )
 
 
 def pins() -> Iterator[Result]:
     """Reports violated version pins as notes, since verl cannot be installed with SGLang or Megatron-Bridge
     otherwise.
     """
-    for host in filter(installed_release, (*HOSTS, "megatron-bridge")):
-        declared = map(Requirement, requires(host) or ())
+    for package in filter(installed_release, (*PATCH_POINTS, "megatron-bridge")):
+        declared = map(Requirement, requires(package) or ())
         broken = [
             f"{pin.name}{pin.specifier} (found {found})"
             for pin in declared
@@ -81,9 +83,9 @@ def pins() -> Iterator[Result]:
             and not pin.specifier.contains(found, prereleases=True)
         ]
         if broken:
-            yield Result("note", f"{host} pins", f"it declares {', '.join(broken)}")
+            yield Result("note", f"{package} pins", f"it declares {', '.join(broken)}")
         else:
-            yield Result("ok", f"{host} pins", "no installed package breaks them")
+            yield Result("ok", f"{package} pins", "no installed package breaks them")
 
 
 def _matching(requirement: str) -> str | None:
