@@ -142,7 +142,7 @@ def _watched(sampler: FrozenSampler, layer: int, recordings: list[list[Recording
     """Puts one layer together from its recordings, which are by probe and then by rank, and the ranks' weights."""
     calls = Calls.joined([whole_call(by_rank) for by_rank in recordings])
     routes = [(first.index.long(), first.weights) for first, *_ in recordings]
-    watched = WatchedLayer(calls, routes, next(filter(None, map(odd_rank, recordings)), None))
+    watched = WatchedLayer(calls, routes, odd_rank(recordings))
     if shares := sampler.experts(layer):
         packed = joined(shares, default_device()) if len(shares) > 1 else shares[0]
         watched.inside, watched.digests = look_inside(packed, calls) if sampler.spec else None, digests(packed)

@@ -1,13 +1,16 @@
 """Combines and compares what the ranks of a split sampler recorded in one expert layer."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from ..models.replay import flipped
 from ..samplers.frozen import Recording
 from ..selfcheck.compare import distance
 from .layers import Calls
+
+_STEPS = ("expert inputs", "routes", "expert outputs")
 
 
 class OddRank(NamedTuple):
@@ -15,8 +18,10 @@ class OddRank(NamedTuple):
 
     rank: int
     boundary: str
-    size: float
-    """The share of tokens with other experts, or else the relative L2 distance."""
+    token: int
+    """The first token that differs, counted back from the last, which is -1."""
+    distance: float
+    """The relative L2 distance at that token. Routes are compared as one weight per expert."""
 
 
 def whole_call(by_rank: list[Recording]) -> Calls:
@@ -28,23 +33,23 @@ def whole_call(by_rank: list[Recording]) -> Calls:
     return Calls(first.hidden, first.index[-rows:], first.weights[-rows:], output)
 
 
-def odd_rank(by_rank: list[Recording]) -> OddRank | None:
-    """Finds the first step, and in it the first rank, at which the ranks' copies of the same values differ."""
-    steps = {
-        "expert inputs": lambda own, first: _apart(own.hidden, first.hidden),
-        "routes": lambda own, first: (
-            flipped(own.index, first.index).double().mean().item() or _apart(own.weights, first.weights)
-        ),
-        "expert outputs": lambda own, first: 0.0 if first.partial else _apart(own.output, first.output),
-    }
-    for boundary, compare in steps.items():
-        for rank, own in enumerate(by_rank[1:], 1):
-            if size := compare(own, by_rank[0]):
-                return OddRank(rank, boundary, size)
-    return None
+def odd_rank(by_probe: list[list[Recording]]) -> OddRank | None:
+    """Finds the earliest token, and for it the earliest step, at which the ranks' copies of the same values differ."""
+    found = [odd for first, *others in by_probe for odd in _differences(first, others)]
+    return min(found, key=lambda odd: (odd.token, _STEPS.index(odd.boundary)), default=None)
 
 
-def _apart(own: torch.Tensor, first: torch.Tensor) -> float:
-    """Returns the relative distance. A NaN that both ranks have is no difference between them."""
-    both = own.isnan() & first.isnan()
-    return distance(own.masked_fill(both, 0), first.masked_fill(both, 0))
+def _differences(first: Recording, others: list[Recording]) -> Iterator[OddRank]:
+    for rank, own in enumerate(others, 1):
+        experts = int(max(first.index.max(), own.index.max())) + 1
+        for boundary, ours, theirs in zip(_STEPS, _shared(own, experts), _shared(first, experts)):
+            # A NaN that both ranks have is no difference between them.
+            if rows := ((ours != theirs) & ~(ours.isnan() & theirs.isnan())).any(1).nonzero()[:1, 0].tolist():
+                yield OddRank(rank, boundary, rows[0] - len(ours), distance(ours[rows], theirs[rows]))
+
+
+def _shared(own: Recording, experts: int) -> list[Tensor]:
+    """Returns the values of `_STEPS` for the last tokens, without an output that is only this rank's term."""
+    index, weights = (x[-len(own.hidden) :] for x in (own.index, own.weights))
+    routes = weights.new_zeros(len(index), experts).scatter_(1, index.long().clamp(min=0), weights)
+    return [own.hidden, routes] if own.partial else [own.hidden, routes, own.output]

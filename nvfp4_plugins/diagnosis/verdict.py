@@ -86,17 +86,18 @@ def _weights(report: Report) -> Iterator[Finding]:
 
 
 def _ranks(report: Report) -> Iterator[Finding]:
-    for layer in report["layers"]:
-        if odd := layer.get("odd_rank"):
-            yield Finding(
-                "ranks",
-                odd["boundary"],
-                layer["layer"],
-                f"The sampler's rank {odd['rank']} differs from its rank 0 by {odd['size']:.2%}, where all ranks must "
-                "agree: one of the two has other weights or a faulty GPU, or a collective delivered wrong values.",
-                "Reload or sync the sampler. If it returns, run `nvfp4 doctor` on each of the two GPUs.",
-            )
-            return
+    # The earliest token decides: ranks that differ late in the model can sample other tokens, and then differ anywhere.
+    if layers := [layer for layer in report["layers"] if layer.get("odd_rank")]:
+        first = min(layers, key=lambda layer: layer["odd_rank"]["token"])
+        odd = first["odd_rank"]
+        yield Finding(
+            "ranks",
+            odd["boundary"],
+            first["layer"],
+            f"The sampler's rank {odd['rank']} differs from its rank 0 by {odd['distance']:.2%}, where all ranks must "
+            "agree: one of the two has other weights or a faulty GPU, or a collective delivered wrong values.",
+            "Reload or sync the sampler. If it returns, run `nvfp4 doctor` on each of the two GPUs.",
+        )
 
 
 def _arithmetic(report: Report) -> Iterator[Finding]:

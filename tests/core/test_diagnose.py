@@ -12,7 +12,9 @@ from tiny import FAMILIES, byte_tokenizer, tiny_model
 from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.cli import main
 from nvfp4_plugins.diagnosis.diagnose import Request, diagnose
+from nvfp4_plugins.diagnosis.split import odd_rank, whole_call
 from nvfp4_plugins.reporting.statistics import Gaps
+from nvfp4_plugins.samplers.frozen import Recording
 
 STRICT, EXPERTS = ExecutionSpec(alignment="strict"), ExecutionSpec(alignment="experts")
 
@@ -66,6 +68,17 @@ def test_a_planted_fault_is_named(folder, monkeypatch, spec, fault, cause, words
     report = run(folder, spec, engine_arguments={"attn_implementation": "eager"}, **fault)
     assert causes(report)[0] == cause and re.search(words, report["findings"][0]["text"])
     assert {name for name, _ in causes(report)[1:]} <= {"attention"}
+
+
+def test_ranks_are_compared_from_the_earliest_token_on():
+    ones, index = torch.ones(5, 4), torch.tensor([[0, 1]] * 9)
+    first = Recording(ones, index, torch.full((9, 2), 0.5), ones, partial=False)
+    late, early = (ones.index_fill(0, torch.tensor([row]), 2) for row in (3, 1))
+    assert odd_rank([[first, first._replace(index=index.flip(1))]]) is None
+    assert odd_rank([[first, first, first._replace(hidden=late, output=early)]]) == (2, "expert outputs", -4, 1)
+    assert odd_rank([[first, first], [first, first._replace(index=index + 1)]])[:3] == (1, "routes", -5)
+    terms = [first._replace(partial=True), first._replace(output=early, partial=True)]
+    assert odd_rank([terms]) is None and torch.equal(whole_call(terms).output, ones + early)
 
 
 def test_another_attention_kernel_is_named_and_its_drift_is_not_blamed_on_the_experts(folder):

@@ -60,7 +60,8 @@ def test_diagnose(tmp_path, alignment, plant, causes):
 @pytest.mark.skipif(GPU, reason="needs two GPUs")
 @pytest.mark.parametrize(("alignment", "expert_parallel"), [("strict", False), ("experts", True)])
 def test_two_ranks_have_their_faults_named(tmp_path, alignment, expert_parallel):
-    tiny_model(num_hidden_layers=3).save_pretrained(tmp_path)
+    # With an even vocabulary the ranks share the head, and so sample the same tokens despite the faults.
+    tiny_model(num_hidden_layers=3, vocab_size=332).save_pretrained(tmp_path)
     spec, split = ExecutionSpec(alignment=alignment), {"enable_expert_parallel": expert_parallel}
     settings = {"prepare_sampler": plants.second_rank, "sequences": 4, "tokens": 8, "control": False}
     arguments = {"tensor_parallel_size": 2, **split}
