@@ -1,0 +1,1 @@
+from ..reporting.plots import line_plot, tail_plot  # noqa: F401

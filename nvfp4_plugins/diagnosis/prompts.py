@@ -1,0 +1,1 @@
+from ..prompts.files import BUILT_IN  # noqa: F401
