@@ -31,6 +31,8 @@ def align(
     if config.model_type == "gpt_oss" and spec.alignment != "strict":
         raise SettingError(f"gpt-oss needs strict alignment, as the engines' own model cannot hold our experts; {line}")
     for feature in features:
+        if feature.kind == "data_parallel" and spec.alignment != "strict":
+            raise SettingError(f"{feature.setting} needs strict alignment: {feature.remedy} ({line})")
         if feature.kind == "ngram_speculation" and (spec.alignment != "strict" or has_delta_nets(config)):
             raise SettingError(f"{feature.setting} needs strict alignment and no delta nets: {feature.remedy}")
     if not asked:

@@ -22,6 +22,7 @@ Kind = Literal[
     "hidden_method",
     "other_transport",
     "sampler_parallel",
+    "data_parallel",
     "speculative_decoding",
     "ngram_speculation",
     "blocks_strict",
@@ -66,6 +67,8 @@ class Launch:
     sampler_ranks: int = 1
     sampler_ranks_chosen: bool = True
     """False if `sampler_ranks` is only the framework's default, and not the user's choice."""
+    sampler_data_ranks: int = 1
+    """The groups of `sampler_ranks` that share one sampler's experts, under data-parallel attention."""
     resumed_config: Path | None = None
     """`config.json` of the checkpoint that the job resumes from."""
     updates_per_rollout: int = 1

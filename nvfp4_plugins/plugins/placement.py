@@ -29,7 +29,7 @@ def place_sampler(launch: Launch, weight_bytes: int, kv_cache: str) -> tuple[boo
     Raises `SettingError` if the weights do not fit into the memory of all the sampler's ranks.
     """
     memory, ranks = launch.sampler_memory, launch.sampler_ranks
-    if memory is not None and weight_bytes > memory * ranks:
+    if memory is not None and weight_bytes > memory * ranks * launch.sampler_data_ranks:
         raise SettingError(
             f"the packed model takes {_gib(weight_bytes)} and the sampler may use {_gib(memory)} "
             f"of one GPU: raise its share of the memory, or its tensor parallel size of {ranks}"

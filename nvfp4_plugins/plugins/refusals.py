@@ -18,7 +18,7 @@ _REFUSED: dict[Kind, str] = {
     "other_model": "the sampler would run another model than the learner",
     "no_logprobs": "the sampler would return logits, and the correction needs its log-probabilities",
     "other_transport": "this transport does not carry packed weights",
-    "sampler_parallel": "inside a sampler only plain tensor and expert parallelism are supported",
+    "sampler_parallel": "this way of splitting a sampler is not supported",
     "speculative_decoding": "speculative decoding is supported only with the n-gram drafts of vLLM's V1 runner",
 }
 

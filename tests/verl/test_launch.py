@@ -60,6 +60,15 @@ def test_a_tokenizer_that_needs_remote_code_must_be_trusted(launch, tmp_path):
     assert settings(launch(given, f"{MODEL}.trust_remote_code=True"))
 
 
+def test_data_parallel_samplers_need_vllm_and_strict_alignment(launch):
+    setting = f"{ROLLOUT}.data_parallel_size=2"
+    assert launch(setting, "trainer.n_gpus_per_node=4").actor_rollout_ref.rollout.tensor_model_parallel_size == 2
+    with pytest.raises(SettingError, match=f"{setting} needs strict alignment"):
+        launch(setting, "--nvfp4=alignment=experts")
+    with pytest.raises(SettingError, match=f"{setting}: .* or use vLLM"):
+        launch(setting, ON_SGLANG)
+
+
 def test_the_release_has_every_seam():
     assert missing_seams(seams.every()) == []
 
@@ -334,7 +343,7 @@ def test_auto_gives_way_and_strict_does_not(launch, capsys, setting):
         f"{ROLLOUT}.checkpoint_engine.backend=mooncake",
         f"{ROLLOUT}.checkpoint_engine.backend=kimi_ckpt_engine",
         f"{ROLLOUT}.checkpoint_engine.backend=delta_sharded",
-        f"{ROLLOUT}.data_parallel_size=2",
+        f"{ENGINE}.data_parallel_size=2",
         f"{ENGINE}.pipeline_parallel_size=2",
         f"{ENGINE}.worker_extension_cls=mine.Extension",
         f"{ROLLOUT}.quantization=fp8",

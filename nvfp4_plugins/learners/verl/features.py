@@ -36,7 +36,6 @@ _RULES: list[Rule] = [
     ("other_sampler", f"{ROLLOUT}.disaggregation.enabled", (False,), "set it to False"),
     ("other_transport", f"{ROLLOUT}.checkpoint_engine.backend", ("naive", "nccl", "nixl"), "set it to naive"),
     ("sampler_parallel", f"{ROLLOUT}.pipeline_model_parallel_size", (1,), "set it to 1"),
-    ("sampler_parallel", f"{ROLLOUT}.data_parallel_size", (1,), "set it to 1"),
     ("blocks_strict", f"{ACTOR}.calculate_sum_pi_squared", (False,), "set it to False"),
     ("blocks_strict", f"{ACTOR}.use_prefix_grouper", (False,), "set it to False"),
     ("blocks_strict", f"{MODEL}.tiled_mlp.enabled", (False,), "set it to False"),
@@ -108,6 +107,13 @@ def _sampler_features(config: Any, environment: Mapping[str, str]) -> Iterator[F
     if plain(config, f"{ROLLOUT}.mtp.enable") and plain(config, f"{ROLLOUT}.mtp.enable_rollout"):
         owner = MODEL if plain(config, f"{MODEL}.mtp.enable_rollout") else ROLLOUT
         yield Feature("speculative_decoding", f"{owner}.mtp.enable_rollout=True", "set it to False")
+
+    if rollout.data_parallel_size > 1:
+        setting = f"{ROLLOUT}.data_parallel_size={rollout.data_parallel_size}"
+        if rollout.name != "vllm":
+            yield Feature("sampler_parallel", setting, "set it to 1, or use vLLM")
+        else:
+            yield Feature("data_parallel", setting, "set it to 1")
 
     if rollout.name == "sglang":
         if rollout.enable_rollout_routing_replay:

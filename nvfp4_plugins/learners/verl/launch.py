@@ -36,6 +36,7 @@ def read_launch(config: Any, model: Model, overrides: Sequence[str]) -> Launch:
         sampler_memory=card_memory(share or plain(config, f"{ROLLOUT}.gpu_memory_utilization")),
         sampler_ranks=ranks,
         sampler_ranks_chosen=chosen,
+        sampler_data_ranks=config.actor_rollout_ref.rollout.data_parallel_size,
         resumed_config=resumed_config(config),
         updates_per_rollout=-(-config.data.train_batch_size // actor.ppo_mini_batch_size) * actor.ppo_epochs,
         learner="megatron" if plain(config, f"{ACTOR}.strategy") == "megatron" else "transformers",
@@ -60,7 +61,8 @@ def _sampler_ranks(config: Any, overrides: Sequence[str]) -> tuple[int, bool]:
     if ranks := engine_ranks(config):
         return ranks, True
     ranks = rollout.tensor_model_parallel_size
-    if ranks != DEFAULT_SAMPLER_TP or was_given(SAMPLER_TP, overrides) or rollout.expert_parallel_size > 1:
+    spread = max(rollout.expert_parallel_size, rollout.data_parallel_size) > 1
+    if ranks != DEFAULT_SAMPLER_TP or was_given(SAMPLER_TP, overrides) or spread:
         return ranks, True
     # verl cannot start with its default on an odd number of GPUs, so nothing is lost by trying 1.
     odd = any(pool.nnodes * pool.n_gpus_per_node % ranks for pool in (config.trainer, rollout))
