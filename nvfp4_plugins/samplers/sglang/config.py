@@ -18,7 +18,7 @@ from ... import record
 from ...errors import SettingError
 from ...seams import wraps
 from ...sequences import KEY_TILE
-from . import seams
+from . import data_parallel, seams
 
 logger = logging.getLogger("sglang.nvfp4_plugins")
 _DEFAULT_WINDOW_RATIOS = (0.8, None)  # of SGLang 0.5 and 1.0
@@ -114,7 +114,15 @@ def _configure(arguments: Any) -> None:
     overrides = json.loads(arguments.json_model_override_args or "{}")
     config = _overridden_config(arguments, overrides)
     given = {name: getattr(arguments, name, None) for name in ("kv_cache_dtype", *(rule[1] for rule in RULES))}
-    spec, line = settle_spec(record.as_trained(config), engine_features(given, os.environ), arguments.tp_size)
+    if (groups := data_parallel.groups(arguments)) > 1:
+        # `data_parallel` checks these. Their rules are for trainers, whose sync does not know of such a server.
+        given |= {"dp_size": None, "enable_dp_attention": None}
+    if arguments.tp_size % groups:
+        raise SettingError(f"with enable_dp_attention, tp_size must be a multiple of dp_size={groups}")
+    features = engine_features(given, os.environ)
+    spec, line = settle_spec(record.as_trained(config), features, arguments.tp_size // groups)
+    if groups > 1:
+        logger.warning(data_parallel.configure(arguments, spec, line))
     if spec.reference_only and not arguments.disable_cuda_graph:
         raise SettingError(f"{spec.reference_only[0]} has no kernels for CUDA graphs: pass --disable-cuda-graph")
     logger.warning(line)  # a warning, as SGLang has not set its logging up yet

@@ -13,8 +13,9 @@ from sglang.srt.model_loader import loader
 
 from ... import record
 from ...errors import SettingError, SyncError
+from ...ranks import Ranks
 from ...seams import wraps
-from . import seams
+from . import data_parallel, seams
 from .runner import set_runner
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ VERSION_QUERY = "nvfp4.version"
 """`get_weights_by_name` answers this name with the version of the packed weights that the sampler holds."""
 
 _updates: "Updates | None" = None
+_agreed_problem: str | None = None
+"""Under data-parallel attention, what all ranks found when a request last met an unfinished update."""
 
 
 def _start(start: Any, own: Any, server_args: Any, *arguments: Any, **keywords: Any) -> None:
@@ -35,6 +38,11 @@ def _start(start: Any, own: Any, server_args: Any, *arguments: Any, **keywords: 
 
         ModelRegistry.models[record.STRICT_ARCHITECTURE] = strict_model.StrictForCausalLM
         register_attention_backend(record.METHOD)(strict_model.Backend)
+        if data_parallel.groups(server_args) > 1:
+            from .data_parallel_model import DataParallelForCausalLM
+
+            ModelRegistry.models[record.STRICT_ARCHITECTURE] = DataParallelForCausalLM
+            wraps(Scheduler, "process_input_requests")(_finish_together)
     start(own, server_args, *arguments, **keywords)
 
 
@@ -111,9 +119,23 @@ def _end_update(end: Any, updater: Any, **keywords: Any) -> str | None:
     return _problem() or end(updater, **keywords)
 
 
+def _finish_together(process: Any, own: Any, requests: list[Any]) -> None:
+    """Finishes a pending update on all ranks once any of them has a request, as only its own group will admit it."""
+    global _agreed_problem
+    if _updates and _updates.unfinished:
+        work, _ = own._split_work_and_control_reqs(requests)
+        if Ranks(own.tp_group).first("a request" if work else None):
+            _agreed_problem = _problem()
+    process(own, requests)
+
+
 def _admit(admit: Any, own: Any, request: Any, *arguments: Any, **keywords: Any) -> None:
     """Finishes a pending update, and aborts the request if that fails. SGLang 0.5 has no call that ends an update."""
-    if problem := _problem():
+    if _updates and data_parallel.groups(own.server_args) > 1:
+        problem = _agreed_problem if _updates.unfinished else None
+    else:
+        problem = _problem()
+    if problem:
         request.set_finish_with_abort(f"the last weight update failed: {problem}")
     admit(own, request, *arguments, **keywords)
 

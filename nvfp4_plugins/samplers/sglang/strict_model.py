@@ -19,6 +19,7 @@ from ...ops.latent import paged_latent_attention
 from ...pages import codes_and_scales, stored_head_size
 from ...ranks import Ranks
 from ...sequences import Sequences
+from ..exchange import Exchange
 from ..strict import StrictModel
 from .delta_net import layer_cache, state_slots, use_pages
 from .runner import get_runner
@@ -59,8 +60,11 @@ def _sequences(batch: Any, slots_by_request: Tensor, page: int) -> Sequences:
 class StrictForCausalLM(StrictModel):
     """The model class that SGLang loads under strict alignment."""
 
-    def __init__(self, config: Any, quant_config: Any) -> None:
-        super().__init__(config, record.read_record(getattr(config, record.KEY)), Ranks(get_tp_group()))
+    def __init__(
+        self, config: Any, quant_config: Any, ranks: Ranks | None = None, exchange: Exchange | None = None
+    ) -> None:
+        spec = record.read_record(getattr(config, record.KEY))
+        super().__init__(config, spec, ranks or Ranks(get_tp_group()), exchange)
         self.logits_processor = _Logits(config.get_text_config(), skip_all_gather=True)
         body = self.description.body
         self._attention = body.attention[0]

@@ -1,0 +1,79 @@
+"""Real SGLang with data-parallel attention, over gloo. The learner has the bits of one rank."""
+
+import asyncio
+from importlib.metadata import version
+
+import pytest
+from helpers import GPU
+from learning import gaps, learner, optimizer_step, random_prompts, stream
+from sglang_engines import engine, resolved, update
+from tiny import tiny_model
+
+from nvfp4_plugins import ExecutionSpec, record
+from nvfp4_plugins.standins.environment import SGLANG_ARGUMENTS
+
+pytestmark = pytest.mark.skipif(GPU or not version("sglang").startswith("0.5.12"), reason="needs two ranks of 0.5.12")
+TWO_GROUPS = {"dp_size": 2, "enable_dp_attention": True}
+
+
+def answers(started, *lengths_by_group):
+    """Sends each group prompts of its lengths, and returns (prompt, output) pairs. They end at different steps."""
+
+    async def ask(group, prompt, tokens):
+        settings = {"max_new_tokens": tokens, "ignore_eos": True}
+        options = {"input_ids": prompt, "return_logprob": True, "routed_dp_rank": group}
+        return prompt, await started.async_generate(None, settings, **options)
+
+    async def ask_all():
+        requests = [(n, prompt) for n, lengths in enumerate(lengths_by_group) for prompt in random_prompts(lengths)]
+        return await asyncio.gather(*(ask(*request, 4 + n) for n, request in enumerate(requests)))
+
+    return started.loop.run_until_complete(asyncio.wait_for(ask_all(), 300))
+
+
+def gap(started, model, *lengths_by_group):
+    samples = []
+    for prompt, output in answers(started, *lengths_by_group):
+        logprobs, ids, _ = zip(*output["meta_info"]["output_token_logprobs"])
+        samples.append(([*prompt, *ids], list(logprobs)))
+    return gaps(model, samples)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3_moe", 2), ("qwen3_5_moe", 4)])
+def test_two_groups_with_uneven_batches_and_updates(tmp_path, family, ranks):
+    model = learner(tmp_path, ExecutionSpec(alignment="strict", bf16_last_layers=0.5), family, vocab_size=332)
+    with engine(tmp_path, tp_size=ranks, ep_size=ranks, **TWO_GROUPS) as started:
+
+        def assert_aligned():
+            for lengths in (([1, 7, 151], [70]), ([5], []), ([], [3, 100])):
+                assert gap(started, model, *lengths).max() == 0
+
+        assert_aligned()
+        optimizer_step(model, lr=0.02)
+        assert gap(started, model, [20], []).mean() > 0.01
+        packed = list(stream(model, max_bytes=5000))
+        assert update(started, packed[:-1]) is None
+        for lengths in (([5], []), ([], [5])):
+            with pytest.raises(ValueError, match="the last weight update failed: the sync lacks"):
+                answers(started, *lengths)
+        assert update(started, packed) is None
+        assert_aligned()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"attention_backend": "triton"}, "needs strict alignment.*attention_backend"),
+        ({"enable_two_batch_overlap": True}, "enable_two_batch_overlap is not supported"),
+        ({"tp_size": 3}, "a multiple of dp_size=2"),
+    ],
+)
+def test_what_the_groups_cannot_do_is_refused(tmp_path, changes, message):
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    tiny_model().save_pretrained(tmp_path)
+    arguments = {**SGLANG_ARGUMENTS, **TWO_GROUPS, "tp_size": 2, **changes}
+    with pytest.raises(ValueError, match=message):
+        resolved(model_path=str(tmp_path), quantization=record.METHOD, **arguments)
