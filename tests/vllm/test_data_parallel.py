@@ -143,3 +143,20 @@ def test_what_data_parallel_ranks_cannot_do_is_refused(tmp_path, changes, messag
     auto = {record.KEY: record.make_record(ExecutionSpec())}
     with pytest.raises((SettingError, ValueError), match=message):
         arguments(tmp_path, hf_overrides=auto, **changes).create_engine_config()
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("qwen3_moe", [1, 2, 4, 8]), ("qwen3_5_moe", None)])
+def test_graphs_end_at_the_largest_decode_batch_and_are_off_with_delta_nets(tmp_path, family, sizes):
+    from vllm.config import CompilationConfig, CUDAGraphMode
+
+    from nvfp4_plugins.samplers.vllm import data_parallel, graphs
+
+    learner(tmp_path, SPEC, family)
+    config = arguments(tmp_path).create_engine_config()
+    # The CPU platform has removed the graphs from the finished config.
+    config.model_config.enforce_eager, config.compilation_config = False, CompilationConfig()
+    notice = data_parallel.configure(config, SPEC, "")
+    graphs.configure(config)
+    assert config.compilation_config.cudagraph_capture_sizes == sizes
+    assert (config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE) == bool(notice) == (sizes is None)
+    assert [data_parallel.capacity(config, n) for n in ([4, 4], [4, 8], [5, 5])] == [sizes and 4, None, None]
