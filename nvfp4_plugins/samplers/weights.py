@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from .. import record
+from .. import log, record
 from ..errors import SettingError
 from ..models.layout import skeleton, transformers_config
 from ..models.remote_code import drop_remote_code
@@ -74,5 +74,5 @@ def connect(model: Any, ranks: Ranks, load_dense: LoadDense | None) -> Updates:
     dense = dense_parameters(model)
     device = next(iter(stores[0].parts().values())).device
     writer = Writer(manifest, stores, _adapted(model, manifest, load_dense), set(dense), device)
-    print(f"nvfp4: sampler rank {ranks.rank} runs spec {manifest.spec.fingerprint}", flush=True)
+    log.say(f"sampler rank {ranks.rank} runs spec {manifest.spec.fingerprint}")
     return Updates(Receiver(writer), ranks)

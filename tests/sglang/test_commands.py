@@ -55,22 +55,22 @@ def test_auto_gives_way_to_a_conflict_and_no_flag_changes_nothing(tmp_path):
     assert plain.json_model_override_args == "{}" and plain.attention_backend != record.METHOD
 
 
-def test_a_smaller_pool_for_windows_is_not_ignored_silently(tmp_path, caplog):
+def test_a_smaller_pool_for_windows_is_not_ignored_silently(tmp_path, capsys):
     tiny_model("gpt_oss").save_pretrained(tmp_path)
     for arguments in ({}, {"swa_full_tokens_ratio": 0.2}):
         configured(tmp_path, quantization=record.METHOD, **arguments)
-        assert ("swa_full_tokens_ratio has no effect" in caplog.text) == bool(arguments)
+        assert ("swa_full_tokens_ratio has no effect" in capsys.readouterr().err) == bool(arguments)
 
 
-def test_an_8_bit_cache_type_selects_ours_under_strict_and_stays_sglangs_otherwise(tmp_path, monkeypatch):
+def test_an_8_bit_cache_type_selects_ours_under_strict_and_stays_sglangs_otherwise(tmp_path, capsys):
     def caches(folder=tmp_path, **arguments):
         made = configured(folder, quantization=record.METHOD, kv_cache_dtype="fp8_e5m2", **arguments)
         return record.read_record(json.loads(made.json_model_override_args)[record.KEY]).kv_cache, made.kv_cache_dtype
 
     learner(tmp_path, ExecutionSpec())
-    monkeypatch.setattr("nvfp4_plugins.samplers.sglang.config.logger.warning", (said := []).append)
     assert caches() == ("int8", "auto")
-    assert "fp8_e5m2 selects kv_cache=int8" in said[0] and "changes the policy that the model" in said[0]
+    said = capsys.readouterr().err
+    assert "fp8_e5m2 selects kv_cache=int8" in said and "changes the policy that the model" in said
     with pytest.raises(ValueError, match="strict cannot be met, as enable_hierarchical_cache"):
         caches(enable_hierarchical_cache=True)
     tiny_model().save_pretrained(tmp_path / "plain")

@@ -12,7 +12,8 @@ from tiny import tiny_model
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.standins.environment import SGLANG_ARGUMENTS
 
-pytestmark = pytest.mark.skipif(GPU or not version("sglang").startswith("0.5.12"), reason="needs two ranks of 0.5.12")
+pytestmark = pytest.mark.skipif(GPU, reason="needs two cards")
+SUPPORTED = version("sglang").startswith("0.5.12")
 TWO_GROUPS = {"dp_size": 2, "enable_dp_attention": True}
 
 
@@ -40,6 +41,7 @@ def gap(started, model, *lengths_by_group):
 
 
 @pytest.mark.extended
+@pytest.mark.skipif(not SUPPORTED, reason="this release is refused")
 @pytest.mark.parametrize(("family", "ranks"), [("qwen3_moe", 2), ("qwen3_5_moe", 4)])
 def test_two_groups_with_uneven_batches_and_updates(tmp_path, family, ranks):
     model = learner(tmp_path, ExecutionSpec(alignment="strict", bf16_last_layers=0.5), family, vocab_size=332)
@@ -65,7 +67,7 @@ def test_two_groups_with_uneven_batches_and_updates(tmp_path, family, ranks):
     ("changes", "message"),
     [
         ({"attention_backend": "triton"}, "needs strict alignment.*attention_backend"),
-        ({"enable_two_batch_overlap": True}, "enable_two_batch_overlap is not supported"),
+        ({"enable_two_batch_overlap": True}, "enable_two_batch_overlap is not" if SUPPORTED else "needs SGLang 0.5.12"),
         ({"tp_size": 3}, "a multiple of dp_size=2"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,12 @@ from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.server_args import ServerArgs, add_attention_backend_choices, add_quantization_method_choices
 from transformers import PretrainedConfig
 
-from ... import record
+from ... import log, record
 from ...errors import SettingError
 from ...seams import wraps
 from ...sequences import KEY_TILE
 from . import data_parallel, seams
 
-logger = logging.getLogger("sglang.nvfp4_plugins")
 _DEFAULT_WINDOW_RATIOS = (0.8, None)  # of SGLang 0.5 and 1.0
 
 
@@ -122,10 +120,10 @@ def _configure(arguments: Any) -> None:
     features = engine_features(given, os.environ)
     spec, line = settle_spec(record.as_trained(config), features, arguments.tp_size // groups)
     if groups > 1:
-        logger.warning(data_parallel.configure(arguments, spec, line))
+        data_parallel.configure(arguments, spec, line)
     if spec.reference_only and not arguments.disable_cuda_graph:
         raise SettingError(f"{spec.reference_only[0]} has no kernels for CUDA graphs: pass --disable-cuda-graph")
-    logger.warning(line)  # a warning, as SGLang has not set its logging up yet
+    log.say(line.removeprefix("nvfp4: "), stderr=True)
 
     overrides[record.KEY] = record.make_record(spec)
     # Our ranks hold whole experts in any case, and they need global expert ids.
@@ -141,10 +139,10 @@ def _configure(arguments: Any) -> None:
         # Our attention has one page table for all layers, so those with a window keep their earlier keys too.
         arguments.disable_hybrid_swa_memory = True
         if arguments.swa_full_tokens_ratio not in _DEFAULT_WINDOW_RATIOS:
-            logger.warning("nvfp4: swa_full_tokens_ratio has no effect, as strict keeps every key in every layer")
+            log.warn("swa_full_tokens_ratio has no effect, as strict keeps every key in every layer")
         if has_delta_nets(config):
             # With pages of 64 tokens, SGLang's prefix cache needs states that only its own kernels write.
-            logger.warning("nvfp4: strict delta nets run text only, and without SGLang's radix cache")
+            log.warn("strict delta nets run text only, and without SGLang's radix cache")
             arguments.disable_radix_cache, arguments.enable_multimodal = True, False
             refuse_images()
     elif config.model_type == "mixtral":

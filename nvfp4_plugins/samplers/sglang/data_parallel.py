@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ... import record
+from ... import log, record
 from ...errors import SettingError
 from ...patching import installed_release
 from ...seams import require_seams
@@ -28,8 +28,8 @@ def groups(arguments: Any) -> int:
     return arguments.dp_size if getattr(arguments, "enable_dp_attention", False) else 1
 
 
-def configure(arguments: Any, spec: ExecutionSpec, alignment: str) -> str:
-    """Checks the arguments of a server with several groups, and switches its CUDA graphs off. Returns a line to log.
+def configure(arguments: Any, spec: ExecutionSpec, alignment: str) -> None:
+    """Checks the arguments of a server with several groups, and switches its CUDA graphs off.
 
     `alignment` says how the spec's alignment was resolved. Raises `SettingError` for what is unsupported.
     """
@@ -42,4 +42,4 @@ def configure(arguments: Any, spec: ExecutionSpec, alignment: str) -> str:
         if getattr(arguments, name):
             raise SettingError(f"{name} is not supported with {record.METHOD} and enable_dp_attention: remove it")
     arguments.disable_cuda_graph = True
-    return "nvfp4: CUDA graphs are off, as with enable_dp_attention the ranks exchange rows of varying number"
+    log.warn("CUDA graphs are off, as with enable_dp_attention the ranks exchange a varying number of rows")

@@ -25,12 +25,14 @@ VERSION_QUERY = "nvfp4.version"
 """`get_weights_by_name` answers this name with the version of the packed weights that the sampler holds."""
 
 _updates: "Updates | None" = None
+_data_parallel = False
 _agreed_problem: str | None = None
 """Under data-parallel attention, what all ranks found when a request last met an unfinished update."""
 
 
 def _start(start: Any, own: Any, server_args: Any, *arguments: Any, **keywords: Any) -> None:
     """Registers the strict model as a scheduler starts, and no earlier, as the registry imports all SGLang's models."""
+    global _data_parallel
     if server_args.quantization == record.METHOD:
         from sglang.srt.models.registry import ModelRegistry
 
@@ -38,7 +40,7 @@ def _start(start: Any, own: Any, server_args: Any, *arguments: Any, **keywords: 
 
         ModelRegistry.models[record.STRICT_ARCHITECTURE] = strict_model.StrictForCausalLM
         register_attention_backend(record.METHOD)(strict_model.Backend)
-        if data_parallel.groups(server_args) > 1:
+        if _data_parallel := data_parallel.groups(server_args) > 1:
             from .data_parallel_model import DataParallelForCausalLM
 
             ModelRegistry.models[record.STRICT_ARCHITECTURE] = DataParallelForCausalLM
@@ -131,11 +133,7 @@ def _finish_together(process: Any, own: Any, requests: list[Any]) -> None:
 
 def _admit(admit: Any, own: Any, request: Any, *arguments: Any, **keywords: Any) -> None:
     """Finishes a pending update, and aborts the request if that fails. SGLang 0.5 has no call that ends an update."""
-    if _updates and data_parallel.groups(own.server_args) > 1:
-        problem = _agreed_problem if _updates.unfinished else None
-    else:
-        problem = _problem()
-    if problem:
+    if _updates and _updates.unfinished and (problem := _agreed_problem if _data_parallel else _problem()):
         request.set_finish_with_abort(f"the last weight update failed: {problem}")
     admit(own, request, *arguments, **keywords)
 
