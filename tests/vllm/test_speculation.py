@@ -1,4 +1,4 @@
-"""n-gram speculation under strict alignment, in real vLLM."""
+"""Speculation under strict alignment, in real vLLM."""
 
 import contextlib
 from collections import Counter
@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from engines import engine
+from engines import engine, worker_of
 from helpers import DEVICE, GPU
 from learning import gaps, learner, random_prompts
 from tiny import QWEN3_30B_WIDTHS
@@ -17,6 +17,11 @@ from nvfp4_plugins.samplers.vllm.seams import has_v1_runner
 from nvfp4_plugins.truncation import Truncation
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+SUFFIXES = {
+    "method": "custom_class",
+    "model": "nvfp4_plugins.samplers.vllm.drafter.SuffixDrafter",
+    "num_speculative_tokens": 3,
+}
 VOCABULARY = 8
 """So few ids that every token has been seen before, and many drafts are right."""
 pytestmark = pytest.mark.skipif(not has_v1_runner(), reason="needs vLLM's V1 runner")
@@ -94,24 +99,126 @@ def test_the_gap_is_0_and_the_distribution_is_the_policys(tmp_path):
     assert torch.equal(logits.gather(1, ids[0, -30:, None])[:, 0], logits.amax(1))
 
 
+@contextlib.contextmanager
+def proposals(llm):
+    """Collects each step's batch size, and each draft's first token with the sequence that it follows."""
+    runner, steps = worker_of(llm).model_runner, []
+    own = runner.drafter.propose
+
+    def propose(sampled, *arguments, **options):
+        drafts, requests = own(sampled, *arguments, **options), map(runner.requests.get, runner.input_batch.req_ids)
+        texts = ((*request.prompt_token_ids, *request.output_token_ids) for request in requests)
+        steps.append((sum(map(bool, sampled)), [(text, draft[0]) for text, draft in zip(texts, drafts) if draft]))
+        return drafts
+
+    with mock.patch.object(runner.drafter, "propose", propose):
+        yield steps
+
+
+@torch.no_grad()
+def surprise_at_drafts(model, samples, steps, temperature):
+    """In standard deviations: how much more often than under the policy a draft's first token was sampled."""
+    drafted, excess, variance = [draft for _, drafts in steps for draft in drafts], 0, 0
+    outcomes = {}
+    for sequence, _ in samples:
+        policy = (model(torch.tensor([sequence], device=DEVICE)).logits[0].float() / temperature).softmax(-1).tolist()
+        outcomes |= {tuple(sequence[:end]): (sequence[end], policy[end - 1]) for end in range(1, len(sequence))}
+    for text, token in drafted:
+        if text in outcomes:  # a response's last draft is never verified
+            sampled, policy = outcomes[text]
+            excess, variance = (
+                excess + (sampled == token) - policy[token],
+                variance + policy[token] * (1 - policy[token]),
+            )
+    return excess / variance**0.5
+
+
+@pytest.mark.extended
+def test_suffix_drafts_keep_the_gap_at_0_and_the_distribution_the_policys(tmp_path):
+    model, temperature = learner(tmp_path, ExecutionSpec(), vocab_size=VOCABULARY), 0.2
+    prompts = random_prompts([50, 110], VOCABULARY)
+    requests = [(prompt, 80 + 6 * index, {"temperature": temperature}) for prompt in prompts for index in range(4)]
+    with engine(tmp_path, speculative_config=dict(SUFFIXES), max_logprobs=1) as llm:
+        drafts = worker_of(llm).model_runner.drafter.drafts
+        with verification() as counts, proposals(llm) as steps:
+            samples = sample_vllm(llm, requests)
+        with verification(biased=True), proposals(llm) as control_steps:
+            control = sample_vllm(llm, requests)
+        drafts.largest_batch = 3
+        with proposals(llm) as tail:
+            samples_with_a_limit = sample_vllm(llm, [(prompt, tokens - 70, own) for prompt, tokens, own in requests])
+        llm.llm_engine.step()  # which tells the worker of the last request's end
+        assert drafts.entries == 0
+    scores = [surprise_at_drafts(model, *run, temperature) for run in ((samples, steps), (control, control_steps))]
+    print(counts, "surprise:", scores)
+    assert 50 < counts["accepted"] < counts["drafted"] and abs(scores[0]) < 3.5 and scores[1] > 4.5
+    assert gaps(model, samples + samples_with_a_limit, temperature).max() == 0
+    assert gaps(model, control, temperature).max() > 0
+    assert max(batch for batch, drafted in tail if drafted) <= 3 < max(batch for batch, drafted in steps if drafted)
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(GPU, reason="a GPU replays the graphs themselves")
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_each_step_has_the_tensors_and_kernels_that_its_graph_would_have_captured(tmp_path, family):
+    """The runner chooses graphs and pads as on a GPU, and then runs the model eagerly."""
+    from vllm.config import CUDAGraphMode
+    from vllm.forward_context import get_forward_context
+
+    model, seen = learner(tmp_path, ExecutionSpec(), family, vocab_size=VOCABULARY), []
+    requests = [(prompt, 14, {"temperature": 1.0}) for prompt in random_prompts([3, 20, 40, 58, 70], VOCABULARY)]
+
+    def note(*arguments):
+        context = get_forward_context()
+        layers = [batch.sequences for batch in context.attn_metadata.values()]
+        tensors = [(x.data_ptr(), x.shape) for own in layers for x in (own.query_starts, own.key_counts, own.keys)]
+        assert context.cudagraph_runtime_mode == CUDAGraphMode.FULL
+        seen.append((context.batch_descriptor, layers[0].longest_query > 1, tensors))
+
+    with engine(tmp_path, speculative_config=dict(NGRAM)) as llm, verification() as counts:
+        runner = worker_of(llm).model_runner
+        dispatcher, config = runner.cudagraph_dispatcher, runner.compilation_config
+        config.cudagraph_capture_sizes, config.max_cudagraph_capture_size = [1, 2, 4, 8, 16, 96], 96
+        dispatcher.initialize_cudagraph_keys(CUDAGraphMode.FULL_DECODE_ONLY, runner.uniform_decode_query_len)
+        runner.get_model().register_forward_pre_hook(note)
+        for graph in dispatcher.cudagraph_keys[CUDAGraphMode.FULL]:
+            runner._dummy_run(graph.num_tokens, CUDAGraphMode.FULL, uniform_decode=graph.uniform)
+        captured, seen[:] = list(seen), []
+        samples = sample_vllm(llm, requests) + sample_vllm(llm, requests[:1])
+    assert all(step in captured for step in seen) and counts["accepted"] > 0
+    assert {(graph.uniform, prefill) for graph, prefill, _ in seen} == {(True, False), (False, True)}
+    assert gaps(model, samples).max() == 0
+
+
 @pytest.mark.skipif(not GPU, reason="takes the CPU too long")
-def test_50_000_tokens_at_the_released_widths(tmp_path):
+@pytest.mark.parametrize("drafts", [NGRAM, SUFFIXES], ids=["ngram", "suffixes"])
+def test_50_000_tokens_at_the_released_widths(tmp_path, drafts):
     model = learner(tmp_path, ExecutionSpec(), **QWEN3_30B_WIDTHS | {"num_experts": 16}, vocab_size=64)
     prompts = random_prompts([3000, *torch.randint(1, 900, (99,)).tolist()], 64)
     requests = [(prompt, 300 + 5 * index, {"temperature": 0.5}) for index, prompt in enumerate(prompts)]
     room = {"kv_cache_memory_bytes": 1 << 30, "max_model_len": 4096, "max_num_seqs": 64, "max_num_batched_tokens": 512}
-    with engine(tmp_path, speculative_config=dict(NGRAM), **room) as llm, verification() as counts:
+    with engine(tmp_path, speculative_config=dict(drafts), **room) as llm, verification() as counts:
         samples = sample_vllm(llm, requests)
     gap = gaps(model, samples, 0.5)
     print(f"speculation: {int((gap != 0).sum())} of {len(gap)} tokens differ, {counts}")
     assert gap.max() == 0 and len(gap) >= 50_000 and counts["accepted"] > 1000
 
 
-@pytest.mark.parametrize(("family", "alignment"), [("qwen3_moe", "experts"), ("qwen3_next", "strict")])
-def test_it_is_refused_where_it_would_not_be_exact(tmp_path, family, alignment):
+@pytest.mark.parametrize("drafts", [NGRAM, SUFFIXES], ids=["ngram", "suffixes"])
+@pytest.mark.parametrize(
+    ("family", "alignment", "ranks", "message"),
+    [
+        ("qwen3_moe", "experts", 1, "method={method} needs"),
+        ("qwen3_next", "strict", 1, "method={method} needs"),
+        ("qwen3_moe", "strict", 2, "speculative_config is not supported with .* data_parallel_size=2"),
+    ],
+    ids=["experts", "delta_nets", "data_parallel"],
+)
+def test_it_is_refused_where_it_would_not_be_exact(tmp_path, drafts, family, alignment, ranks, message):
     from vllm import EngineArgs
 
     learner(tmp_path, ExecutionSpec(alignment=alignment), family)
     common = {"quantization": record.METHOD, "skip_tokenizer_init": True, "max_model_len": 512}
-    with pytest.raises(ValueError, match="method=ngram needs"):
-        EngineArgs(str(tmp_path), speculative_config=dict(NGRAM), **common).create_engine_config()
+    arguments = EngineArgs(str(tmp_path), speculative_config=dict(drafts), data_parallel_size=ranks, **common)
+    with pytest.raises(ValueError, match=message.format(**drafts)):
+        arguments.create_engine_config()

@@ -35,8 +35,10 @@ def _speculation(given: Any, prefix: str) -> list[Feature]:
     setting = f"{prefix}speculative_config.method={method}"
     if not has_v1_runner():
         return [Feature("speculative_decoding", setting, "remove speculative_config, or use vLLM 0.24 or 0.29")]
-    if method != "ngram":
-        return [Feature("speculative_decoding", setting, "set it to ngram, or remove speculative_config")]
+    if method not in ("ngram", "custom_class"):
+        return [
+            Feature("speculative_decoding", setting, "set it to ngram or custom_class, or remove speculative_config")
+        ]
     return [Feature("ngram_speculation", setting, "remove speculative_config")]
 
 

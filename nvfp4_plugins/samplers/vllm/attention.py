@@ -19,6 +19,7 @@ from ...ops import strict
 from ...ops.latent import paged_latent_attention
 from ...pages import codes_and_scales, stored_head_size
 from ...sequences import KEY_TILE, Sequences
+from .rows import Rows, as_rows
 
 
 class Batch(NamedTuple):
@@ -29,13 +30,14 @@ class Batch(NamedTuple):
 
 
 class Builder(AttentionMetadataBuilder):
-    """Builds a `Batch` from vLLM's common attention metadata, without copying its tensors."""
+    """Builds a `Batch` from vLLM's common attention metadata. Without speculation it copies no tensor."""
 
     # vLLM updates the tensors below in place, so a captured graph sees each step's values.
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._rows = Rows(self.vllm_config.scheduler_config.max_num_seqs)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
         step, longest = common_attn_metadata, self.vllm_config.model_config.max_model_len
@@ -43,6 +45,10 @@ class Builder(AttentionMetadataBuilder):
             # vLLM captures graphs with dummy sequences as long as the whole batch, which overrun its block table.
             step.seq_lens.clamp_(max=longest)
         sequences = Sequences(step.query_start_loc, step.seq_lens, step.block_table_tensor, step.max_query_len)
+        if self.vllm_config.speculative_config and as_rows(
+            self.vllm_config, step.max_query_len, step.num_actual_tokens
+        ):
+            sequences = self._rows.split(sequences, step.num_actual_tokens)
         return Batch(sequences, step.slot_mapping[: step.num_actual_tokens])
 
 

@@ -65,6 +65,12 @@ _V1_RUNNER = (
     "vllm.v1.sample.logits_processor.builtin:MinPLogitsProcessor.apply",
     "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p",
 )
+SPECULATION = (
+    "vllm.v1.spec_decode.custom_class_proposer:create_custom_proposer",
+    # Replaced and wrapped on the instance of a strict worker that speculates.
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._is_uniform_decode",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner.execute_model",
+)
 # Replaced, in a strict worker's process.
 _V2_RUNNER = (
     "vllm.v1.worker.gpu.sample.logprob:compute_token_logprobs",
@@ -88,4 +94,4 @@ def strict() -> tuple[str, ...]:
 
 def every() -> tuple[str, ...]:
     """Returns all patch points for the installed release, each as `module:attribute`."""
-    return REGISTRATION + METHOD + HYBRID + strict()
+    return REGISTRATION + METHOD + HYBRID + strict() + (SPECULATION if has_v1_runner() else ())

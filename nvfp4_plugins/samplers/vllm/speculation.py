@@ -1,4 +1,4 @@
-"""Verifies n-gram drafts in vLLM's V1 runner with the strict sampler's own draw.
+"""Verifies drafts in vLLM's V1 runner with the strict sampler's own draw.
 
 A token is drawn at every position, as without speculation, and a request keeps its tokens up to the first that differs
 from the draft. For a deterministic draft this equals rejection sampling, and no probability has to be adjusted.

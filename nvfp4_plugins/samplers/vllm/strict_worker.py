@@ -8,7 +8,9 @@ from vllm.platforms import current_platform
 
 from ...ops.strict import log_softmax
 from ...ops.truncation import truncate
-from . import graphs
+from ...seams import require_seams
+from . import graphs, rows, seams
+from .drafter import SuffixDrafter
 from .sync import take_over_loading
 
 if current_platform.is_cpu():
@@ -39,6 +41,16 @@ def _change_v1(sampler: Any) -> None:
     draw_in_one_launch(sampler)
 
 
+def _speculate(runner: Any) -> None:
+    from .speculation import verify_by_drawing
+
+    require_seams("vllm", seams.RELEASES, seams.SPECULATION)
+    verify_by_drawing(runner.rejection_sampler)
+    rows.share_decode_graphs(runner)
+    if isinstance(runner.drafter, SuffixDrafter):
+        runner.drafter.follow(runner)
+
+
 def _divide(logits: Tensor, requests: Tensor, temperatures: Tensor) -> None:
     """Divides the logits by the temperatures in place. vLLM's own kernel uses an approximate division."""
     own = temperatures[requests, None]
@@ -64,8 +76,6 @@ class StrictWorker(Worker):
             _change_v1(self.model_runner.sampler)
             graphs.add_mixed_batches(self.model_runner.cudagraph_dispatcher)
             if self.speculative_config:
-                from .speculation import verify_by_drawing
-
-                verify_by_drawing(self.model_runner.rejection_sampler)
+                _speculate(self.model_runner)
         else:
             _change_v2()

@@ -1,0 +1,55 @@
+"""Runs a step with drafts as a decode step in which each row is a sequence of its own.
+
+A request with a draft has several queries, so it would run in the prefill kernel, which does not split its keys and is
+slow at long contexts. As single rows, drafts of any lengths also share the decode graphs with steps that have none.
+"""
+
+from typing import Any
+
+import torch
+
+from ...sequences import Sequences
+
+
+def as_rows(config: Any, longest_query: int, tokens: int) -> bool:
+    """Returns whether a step runs as single rows. The choice of a graph and of its attention must agree on that."""
+    depth, most = config.speculative_config.num_speculative_tokens, config.scheduler_config.max_num_seqs
+    return longest_query <= 1 + depth and tokens <= most
+
+
+class Rows:
+    """Splits sequences into their rows, in tensors that stay in place for CUDA graphs."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._buffers: tuple[torch.Tensor, ...] = ()
+
+    def split(self, sequences: Sequences, tokens: int) -> Sequences:
+        """Gives each row its sequence's pages and the keys up to its own. Padding rows get no query and no keys."""
+        ends, table = sequences.query_starts[1:], sequences.keys
+        if not self._buffers:
+            with torch.inference_mode(False):
+                shapes = (self._most + 1,), (self._most,), (self._most, table.shape[1])
+                numbers = torch.arange(self._most + 1, dtype=table.dtype, device=table.device)
+                self._buffers = numbers, *map(table.new_zeros, shapes)
+        numbers, starts = (buffer[: tokens + 1] for buffer in self._buffers[:2])
+        counts, pages = (buffer[:tokens] for buffer in self._buffers[2:])
+        owners = torch.searchsorted(ends, numbers[1:]).clamp_(max=len(ends) - 1)
+        torch.minimum(numbers, ends[-1], out=starts)
+        torch.mul((sequences.key_counts - ends)[owners] + numbers[1:], starts.diff(), out=counts)
+        torch.index_select(table, 0, owners, out=pages)
+        return Sequences(starts, counts, pages, 1)
+
+
+def share_decode_graphs(runner: Any) -> None:
+    """Makes the runner capture decode graphs of one query a sequence, and replay them for each step of single rows."""
+    runner.uniform_decode_query_len = runner.cudagraph_dispatcher.uniform_decode_query_len = 1
+
+    def is_decode(
+        max_num_scheduled_tokens: int, num_tokens: int, force_uniform_decode: bool | None = None, **rest: Any
+    ) -> bool:
+        if force_uniform_decode is not None:
+            return force_uniform_decode
+        return as_rows(runner.vllm_config, max_num_scheduled_tokens, num_tokens)
+
+    runner._is_uniform_decode = is_decode
