@@ -38,6 +38,8 @@ class Sampler:
                 **environment.SGLANG_ON_CPU,
                 "PYTHONPATH": environment.python_path(environment.SGLANG_PACKAGES),
             }
+            if self.ranks > 1:  # SGLang would ask for one NUMA node for each rank
+                os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", _cores_by_rank(self.ranks))
             sys.path.insert(0, str(environment.SGLANG_PACKAGES))
             settings |= {**environment.SGLANG_ARGUMENTS, "max_total_tokens": max(16384, 2 * longest)}
             settings |= {} if spec and spec.alignment == "strict" else {"attention_backend": "torch_native"}
@@ -86,3 +88,9 @@ class Sampler:
 
     def stop_recording(self) -> list[dict[int, Recording]]:
         return self._ask("stop_recording")
+
+
+def _cores_by_rank(ranks: int) -> str:
+    """Divides this process's cores among the ranks, in SGLang's notation. Ranks share cores if there are too few."""
+    cores = sorted(os.sched_getaffinity(0))
+    return "|".join(",".join(map(str, cores[rank::ranks] or cores)) for rank in range(ranks))
