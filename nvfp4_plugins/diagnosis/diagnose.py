@@ -85,8 +85,9 @@ def diagnose(request: Request) -> Report:
     if request.control and (learner_spec or sampler_spec):
         _free_memory()
         plain = {"model": request.model, "temperature": request.temperature, "spec": None, "prepare": None, "probes": 0}
-        if sampler_spec and sampler_spec.kv_cache == "int8":
-            plain["arguments"] = {key: value for key, value in sampling.arguments.items() if key != "kv_cache_dtype"}
+        dropped = ["kv_cache_dtype"] if sampler_spec and sampler_spec.kv_cache == "int8" else []
+        dropped += [] if torch.cuda.is_available() else ["enable_expert_parallel"]  # vLLM's CPU experts lack it
+        plain["arguments"] = {key: value for key, value in sampling.arguments.items() if key not in dropped}
         control = [_until_end(sample, ends) for sample in observe(dataclasses.replace(sampling, **plain)).samples]  # type: ignore[arg-type]
     _free_memory()
     samples, learner = [_until_end(sample, ends) for sample in seen.samples], Learner(request.model)

@@ -133,7 +133,7 @@ def _probe(
     sampler.start_recording(fed, PROBE_ROWS)
     (sample,) = sampler.generate([prompt], tokens, temperature)
     by_rank = sampler.stop_recording()
-    if seen := {len(recording.index) for own in by_rank for recording in own.values()} - {fed}:
+    if seen := {len(recording.ids) for own in by_rank for recording in own.values()} - {fed}:
         raise SettingError(f"the sampler's experts saw {min(seen)} of {fed} tokens: switch its prefix cache off")
     return sample, by_rank
 
@@ -141,7 +141,7 @@ def _probe(
 def _watched(sampler: FrozenSampler, layer: int, recordings: list[list[Recording]]) -> WatchedLayer:
     """Puts one layer together from its recordings, which are by probe and then by rank, and the ranks' weights."""
     calls = Calls.joined([whole_call(by_rank) for by_rank in recordings])
-    routes = [(first.index.long(), first.weights) for first, *_ in recordings]
+    routes = [(first.ids.long(), first.weights) for first, *_ in recordings]
     watched = WatchedLayer(calls, routes, odd_rank(recordings))
     if shares := sampler.experts(layer):
         packed = joined(shares, default_device()) if len(shares) > 1 else shares[0]

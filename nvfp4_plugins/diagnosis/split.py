@@ -30,7 +30,7 @@ def whole_call(by_rank: list[Recording]) -> Calls:
     output, rows = first.output, len(first.output)
     if first.partial and len(by_rank) > 1:
         output = torch.stack([own.output for own in by_rank]).float().sum(0).to(output.dtype)
-    return Calls(first.hidden, first.index[-rows:], first.weights[-rows:], output)
+    return Calls(first.hidden, first.ids[-rows:], first.weights[-rows:], output)
 
 
 def odd_rank(by_probe: list[list[Recording]]) -> OddRank | None:
@@ -41,7 +41,7 @@ def odd_rank(by_probe: list[list[Recording]]) -> OddRank | None:
 
 def _differences(first: Recording, others: list[Recording]) -> Iterator[OddRank]:
     for rank, own in enumerate(others, 1):
-        experts = int(max(first.index.max(), own.index.max())) + 1
+        experts = int(max(first.ids.max(), own.ids.max())) + 1
         for boundary, ours, theirs in zip(_STEPS, _shared(own, experts), _shared(first, experts)):
             # A NaN that both ranks have is no difference between them.
             if rows := ((ours != theirs) & ~(ours.isnan() & theirs.isnan())).any(1).nonzero()[:1, 0].tolist():
@@ -50,6 +50,6 @@ def _differences(first: Recording, others: list[Recording]) -> Iterator[OddRank]
 
 def _shared(own: Recording, experts: int) -> list[Tensor]:
     """Returns the values of `_STEPS` for the last tokens, without an output that is only this rank's term."""
-    index, weights = (x[-len(own.hidden) :] for x in (own.index, own.weights))
+    index, weights = (x[-len(own.hidden) :] for x in (own.ids, own.weights))
     routes = weights.new_zeros(len(index), experts).scatter_(1, index.long().clamp(min=0), weights)
     return [own.hidden, routes] if own.partial else [own.hidden, routes, own.output]

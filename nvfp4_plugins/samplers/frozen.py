@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import SettingError
 from ..format import weight_from_parts, weight_parts
+from ..operands import ExpertExtras
 from ..ops.experts import PackedExperts
 from ..spec import ExecutionSpec
 
@@ -28,7 +29,7 @@ class Recording(NamedTuple):
 
     hidden: Tensor
     """The input of the last tokens, [rows, hidden size]."""
-    index: Tensor
+    ids: Tensor
     """The expert ids of all tokens, [tokens, top-k], and below their weights."""
     weights: Tensor
     output: Tensor
@@ -104,7 +105,7 @@ def joined(shares: list[PackedExperts], device: torch.device) -> PackedExperts:
         for name in ("gate_up_proj", "down_proj")
     )
     extras = zip(*(share.extras for share in shares))
-    whole = shares[0].extras._make(join(parts) if isinstance(parts[0], Tensor) else parts[0] for parts in extras)
+    whole = ExpertExtras._make(join(parts) if isinstance(parts[0], Tensor) else parts[0] for parts in extras)
     return PackedExperts(gate_up, down, shares[0].spec, whole)
 
 

@@ -74,9 +74,9 @@ def test_ranks_are_compared_from_the_earliest_token_on():
     ones, index = torch.ones(5, 4), torch.tensor([[0, 1]] * 9)
     first = Recording(ones, index, torch.full((9, 2), 0.5), ones, partial=False)
     late, early = (ones.index_fill(0, torch.tensor([row]), 2) for row in (3, 1))
-    assert odd_rank([[first, first._replace(index=index.flip(1))]]) is None
+    assert odd_rank([[first, first._replace(ids=index.flip(1))]]) is None
     assert odd_rank([[first, first, first._replace(hidden=late, output=early)]]) == (2, "expert outputs", -4, 1)
-    assert odd_rank([[first, first], [first, first._replace(index=index + 1)]])[:3] == (1, "routes", -5)
+    assert odd_rank([[first, first], [first, first._replace(ids=index + 1)]])[:3] == (1, "routes", -5)
     terms = [first._replace(partial=True), first._replace(output=early, partial=True)]
     assert odd_rank([terms]) is None and torch.equal(whole_call(terms).output, ones + early)
 

@@ -49,6 +49,8 @@ class Sampler:
         if not torch.cuda.is_available():
             from ...standins.environment import VLLM_ON_CPU
 
+            if spec is None and self.ranks != 1 and arguments.get("enable_expert_parallel"):
+                raise SettingError("its own BF16 experts need GPUs for expert parallelism: drop enable_expert_parallel")
             pinned |= VLLM_ON_CPU
             settings |= {"enforce_eager": True, "max_num_batched_tokens": 2048}
         os.environ.update({**_DEFAULT_ENVIRONMENT, **os.environ, **pinned})
