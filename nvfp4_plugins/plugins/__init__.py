@@ -1,6 +1,6 @@
 """The plugin layer: the hooks that each framework's adapter calls, and `nvfp4`, an ordinary plugin on them."""
 
-from .hookspecs import Correction, Exporter, Rollout, Step, hookimpl
+from .hookspecs import Batch, Correction, Exporter, Receiver, Rollout, Scorer, Step, hookimpl
 from .launch import Feature, Launch
 
-__all__ = ["Correction", "Exporter", "Feature", "Launch", "Rollout", "Step", "hookimpl"]
+__all__ = ["Batch", "Correction", "Exporter", "Feature", "Launch", "Receiver", "Rollout", "Scorer", "Step", "hookimpl"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -108,6 +108,88 @@ class Exporter(Protocol):
         """
 
 
+class Receiver(Protocol):
+    """A sampler rank's side of a weight sync. It gets what the same plugin's `Exporter` yields, whole on every rank."""
+
+    def restart(self) -> None:
+        """Discards a sync that was cut short. verl calls this before each sync."""
+
+    def receive(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Loads the next tensors. They are views of a buffer that is reused, so copy what must outlast the call.
+
+        Keep an error until `finish`, as the learner would otherwise wait forever for this bucket's reply.
+        """
+
+    def finish(self) -> None:
+        """Ends the sync. Raises `SyncError` if it was bad or incomplete."""
+
+    def require(self, version: int) -> None:
+        """Raises `SyncError` unless the sampler holds the export with this `version`."""
+
+
+class SequenceShards(NamedTuple):
+    """The ranks that share a packed batch under Ulysses sequence parallelism. Each function is a collective."""
+
+    rank: int
+    size: int
+    all_gather: Callable[[torch.Tensor], torch.Tensor]
+    """Joins the ranks' tensors [tokens / size] into one, [tokens]."""
+    to_heads: Callable[[torch.Tensor], torch.Tensor]
+    """A differentiable all-to-all from [tokens / size, heads, width] to [tokens, heads / size, width]."""
+    to_tokens: Callable[[torch.Tensor], torch.Tensor]
+    """The inverse of `to_heads`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """A micro-batch for a `Scorer`. Tensors are [sequences, length], or [1, tokens] if the sequences are packed."""
+
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor | None
+    """None if the sequences are packed. Each then starts where `position_ids` returns to 0."""
+    position_ids: torch.Tensor
+    labels: torch.Tensor
+    """The id to score at each position."""
+    temperature: float
+    limit: int | None = None
+    """The sampler draws no id from this one on."""
+    banned: Sequence[int] = ()
+    """Further ids that the sampler never draws."""
+    recompute: bool = False
+    """Whether the user has asked not to keep the logits for the backward pass."""
+    shards: SequenceShards | None = None
+    """The ranks that hold the other tokens, if these tensors are only a slice of a packed batch."""
+    extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The framework's other keyword arguments for the model, such as images."""
+
+
+class Scorer(Protocol):
+    """Computes the learner's log-probabilities and entropies in place of the framework, with gradients.
+
+    The plugin then also answers for attention. The framework may load the model without flash-attn and pack its
+    sequences, so the model must keep those apart by their `position_ids`.
+    """
+
+    def score_batch(self, model: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Runs the model's parts, and returns both in the shape of the labels. verl's FSDP engine calls this.
+
+        It replaces `model.forward`, so it must not call `model` itself.
+        """
+
+    def score_logits(
+        self, logits: torch.Tensor, labels: torch.Tensor, temperature: float, limit: int | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns both as [tokens], from logits [tokens, vocabulary]. OpenRLHF and Megatron call this."""
+
+
+@hookspec
+def process_setup() -> Sequence[str]:  # type: ignore[empty-body]
+    """Returns functions, each as `module:name`, that the driver and every worker call before they read the model.
+
+    They take no arguments, and must be safe to call again. They are named so that a worker need not load the plugin.
+    """
+
+
 @hookspec
 def options() -> Sequence[str]:  # type: ignore[empty-body]
     """Returns the keys that `--NAME KEY=VALUE` accepts."""
@@ -122,7 +204,7 @@ def configure(launch: Launch, options: Mapping[str, str]) -> Any:
 
 
 @hookspec
-def sampler_arguments(settings: Any) -> Mapping[str, Any] | None:
+def sampler_arguments(engine: Literal["vllm", "sglang"], settings: Any) -> Mapping[str, Any] | None:
     """Returns arguments for the inference engine.
 
     `hf_overrides`, `tensor_parallel_size` and `enforce_eager` are translated for SGLang.
@@ -161,6 +243,14 @@ def replace_experts(
 
 
 @hookspec
+def scorer(role: Literal["actor", "reference"], truncation: Truncation | None, settings: Any) -> Scorer | None:
+    """Returns what scores this role's tokens in place of the framework's code. verl asks before it loads the model.
+
+    At most one plugin may return a value. Under Megatron it must do so exactly if `replace_experts` returns `Strict`.
+    """
+
+
+@hookspec
 def ratio_pass(settings: Any) -> Callable[[torch.nn.Module], AbstractContextManager[None]] | None:
     """Returns a function from the model to a context, in which extra forward passes compute PPO's ratio.
 
@@ -173,6 +263,14 @@ def export_weights(model: torch.nn.Module, settings: Any) -> Exporter | None:
     """Returns an exporter that takes over the actor's side of the weight sync. Runs once, after `prepare_learner`.
 
     At most one plugin may return a value. Under Megatron, `model` is the transformers model on the meta device.
+    """
+
+
+@hookspec
+def receive_weights(model: torch.nn.Module, settings: Any) -> Receiver | None:
+    """Returns what loads the exporter's tensors into vLLM's `model`. Runs once in each vLLM worker, before a sync.
+
+    At most one plugin may return a value. Without one, the tensors go to the model's own `load_weights`.
     """
 
 

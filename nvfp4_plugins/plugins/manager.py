@@ -1,5 +1,6 @@
 """Finds the plugins that a command line names, and calls their hooks, each with its own settings."""
 
+import pkgutil
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
@@ -53,6 +54,12 @@ def split_command_line(arguments: Sequence[str]) -> tuple[Requests, list[str]]:
     return {name: parse_options(f"--{name}", values[f"--{name}"]) for name in values["--plugin"]}, rest
 
 
+def set_up_process(functions: Iterable[str]) -> None:
+    """Calls the functions that `Plugins.setup` names."""
+    for name in functions:
+        pkgutil.resolve_name(name)()
+
+
 class Plugins:
     """The plugins of one job, in the order of its command line."""
 
@@ -76,7 +83,14 @@ class Plugins:
             keys = plugins._call_one(name, "options") or ()
             for key in options.keys() - set(keys):
                 raise unknown(f"--{name} key", key, keys)
+        if alone := sorted(plugins.implement("receive_weights") - plugins.implement("export_weights")):
+            raise SettingError(f"--plugin {alone[0]} has receive_weights, so it needs export_weights too")
         return plugins
+
+    @property
+    def setup(self) -> list[str]:
+        """The functions that the plugins' `process_setup` hooks name, for `set_up_process`."""
+        return [name for names in self.call("process_setup") for name in names]
 
     def configure(self, launch: Launch, requests: Requests) -> None:
         """Calls each plugin's `configure` hook, and keeps the result as that plugin's settings."""

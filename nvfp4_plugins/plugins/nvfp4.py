@@ -8,21 +8,23 @@ import torch
 from torch import nn
 
 from .. import log, record, versions
-from ..errors import SettingError
+from ..errors import SettingError, SyncError
 from ..models.convert import convert
 from ..models.layout import layer_count
 from ..models.loading import default_device
+from ..models.remote_code import prefer_transformers
 from ..ops.experts import experts
 from ..spec import OPTIONS, ExecutionSpec
 from ..sync.sender import Sender
 from ..truncation import Truncation
 from ..vendors import transformer_engine
 from .gap import GapHistory, find_fault, gap_metrics, likely_cause, staleness_metrics
-from .hookspecs import Correction, Experts, OnLinears, Rollout, Step, Strict, hookimpl
+from .hookspecs import Correction, Experts, OnLinears, Receiver, Rollout, Step, Strict, hookimpl
 from .launch import Feature, Launch
 from .policy import choose_policy
 from .ratio import Smoothing, choose_ratio, unquantized_rows
 from .refusals import refuse
+from .scoring import StrictScorer
 from .truncation import TRUNCATION_OPTIONS, choose_truncation
 
 _CHOICES = {"reference": ("actor", "bf16"), "on_gap": ("stop", "warn"), "ratio": ("auto", "own", "smooth")}
@@ -33,9 +35,13 @@ def _spec(settings: Mapping[str, Any]) -> ExecutionSpec:
     return ExecutionSpec.from_dict(settings["spec"])
 
 
+def _is_converted(role: str, settings: Mapping[str, Any]) -> bool:
+    return role == "actor" or settings["reference"] != "bf16"
+
+
 def _learner_spec(role: str, settings: Mapping[str, Any]) -> ExecutionSpec | None:
     """Returns and announces the spec that this worker runs. Returns None for a reference model that stays BF16."""
-    if role == "reference" and settings["reference"] == "bf16":
+    if not _is_converted(role, settings):
         return None
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     log.say(f"{role} rank {rank} runs spec {_spec(settings).fingerprint}")
@@ -47,6 +53,10 @@ class Nvfp4:
 
     def __init__(self) -> None:
         self._history, self._smoothing = GapHistory(), Smoothing()
+
+    @hookimpl
+    def process_setup(self) -> list[str]:
+        return [f"{prefer_transformers.__module__}:{prefer_transformers.__name__}"]
 
     @hookimpl
     def options(self) -> Sequence[str]:
@@ -72,13 +82,15 @@ class Nvfp4:
         return {**settings, **facts, "spec": spec.to_dict(), **guard}
 
     @hookimpl
-    def sampler_arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def sampler_arguments(self, engine: str, settings: Mapping[str, Any]) -> dict[str, Any]:
         spec = _spec(settings)
         return {
             "quantization": record.METHOD,
             "hf_overrides": {record.KEY: record.make_record(spec)},
             **({"tensor_parallel_size": 1} if settings["one_card"] else {}),
             **({"enforce_eager": True} if spec.reference_only else {}),
+            # verl would fill in FlashInfer, which SGLang would take for the user's choice.
+            **({"attention_backend": record.METHOD} if engine == "sglang" and spec.alignment == "strict" else {}),
         }
 
     @hookimpl
@@ -120,12 +132,24 @@ class Nvfp4:
         return OnLinears({index: theirs for index in range(count) if specs[index].quantized}, ours)
 
     @hookimpl
+    def scorer(self, role: str, truncation: Truncation | None, settings: Mapping[str, Any]) -> StrictScorer | None:
+        strict = _is_converted(role, settings) and _spec(settings).alignment == "strict"
+        return StrictScorer(truncation) if strict else None
+
+    @hookimpl
     def ratio_pass(self, settings: Mapping[str, Any]) -> Any:
         return self._smoothing if settings["ratio"] == "smooth" else None
 
     @hookimpl
     def export_weights(self, model: nn.Module, settings: Mapping[str, Any]) -> Sender:
         return Sender(model, _spec(settings))
+
+    @hookimpl
+    def receive_weights(self, model: Any) -> Receiver:
+        # Our quantization method attached this while vLLM loaded the model, as the first weights pass through it too.
+        if not hasattr(model, "nvfp4_updates"):
+            raise SyncError(f"this vLLM worker did not load its model with {record.METHOD}: run `nvfp4 doctor` on it")
+        return model.nvfp4_updates.receiver
 
     @hookimpl
     def rollout_metrics(self, rollout: Rollout, settings: Mapping[str, Any]) -> dict[str, float]:

@@ -13,8 +13,9 @@ from manual import blocks
 from tiny import tiny_config, tiny_model
 
 from nvfp4_plugins import ExecutionSpec, cli, convert
-from nvfp4_plugins.errors import GapError, SettingError
+from nvfp4_plugins.errors import GapError, SettingError, SyncError
 from nvfp4_plugins.learners.scored import SamplerSetup, Scored, as_rollout, with_evidence
+from nvfp4_plugins.models import strict
 from nvfp4_plugins.ops.experts import experts
 from nvfp4_plugins.plugins import Feature, Launch, Rollout, hookspecs
 from nvfp4_plugins.plugins.hookspecs import Step
@@ -93,7 +94,7 @@ def test_the_manuals_example_runs_and_its_table_has_every_hook(install):
     assert (metrics["wire/bytes_per_second"], metrics["nvfp4/sync_bytes"]) == (25, 100)
     hooks = {name: hook for name, hook in vars(hookspecs).items() if hasattr(hook, "nvfp4_plugins_spec")}
     signatures = {f"{name}({', '.join(inspect.signature(hook).parameters)})" for name, hook in hooks.items()}
-    assert set(re.findall(r"^\| `(\w+\(.*?\))`", page.read_text(), re.M)) == signatures
+    assert set(re.findall(r"^\| `(\w+\(.*?\))`", page.read_text().split("\n## ")[1], re.M)) == signatures
 
 
 def test_a_misspelt_hook_and_a_missing_plugin_are_errors(install):
@@ -102,6 +103,28 @@ def test_a_misspelt_hook_and_a_missing_plugin_are_errors(install):
         configured("--plugin", "count")
     with pytest.raises(SettingError, match="not installed on this node"):
         Plugins({"absent": {}})
+
+
+def test_a_receiver_needs_its_exporter_and_ours_needs_our_method(install):
+    install(OUTSIDER.replace("rollout_metrics(rollout,", "receive_weights(model,"))
+    with pytest.raises(SettingError, match="count has receive_weights, so it needs export_weights"):
+        configured("--plugin", "count")
+    with pytest.raises(SyncError, match="did not load its model with nvfp4_plugins"):
+        configured().single("receive_weights", model=tiny_model())
+
+
+@pytest.mark.parametrize(
+    ("option", "scored"),
+    [("reference=actor", [True, True]), ("reference=bf16", [True, False]), ("alignment=experts", [False, False])],
+)
+def test_exactly_the_strict_models_get_a_scorer(option, scored):
+    plugins = configured("--nvfp4", option)
+    for role, expected in zip(("actor", "reference"), scored):
+        plugins.call("prepare_learner", model=(model := tiny_model()), role=role)
+        assert bool(plugins.single("scorer", role=role, truncation=None)) == strict.is_installed(model) == expected
+    for engine in ("vllm", "sglang"):
+        ours = "attention_backend" in plugins.merged("sampler_arguments", engine=engine)
+        assert ours == (engine == "sglang" and scored[0])
 
 
 def test_gap_metrics_are_absolute_and_ignore_masked_tokens():

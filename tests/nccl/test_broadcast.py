@@ -51,7 +51,7 @@ def test_the_broadcast_gives_both_ranks_the_learners_bits(tmp_path, monkeypatch)
         monkeypatch.setattr(sync, "ray", SimpleNamespace(get=lambda calls: [wait() for wait in calls]))
         monkeypatch.setattr(sync, "BUCKET_BYTES", 50_000)
         join(0, 1, free_port())
-        ranks(reset_prefix_cache)  # waits for the engine
+        ranks(call_worker, "load_plugins", '{"nvfp4": {}}')  # this also waits for the engine
         trainer, sender = trainer_with(model, ranks), Sender(model, SPEC)
         for version in (1, 2):
             optimizer_step(model, lr=0.02)

@@ -18,7 +18,7 @@ LENGTH = 15
 
 
 def twin_scores(model, ids):
-    ids, scorer = ids.to(DEVICE), current_job().scorer
+    ids, scorer = ids.to(DEVICE), current_job().scorer("actor").score_logits
     scores = strict.score(model, ids.roll(-1, 1), TEMPERATURE, TOKENS, scorer=scorer, input_ids=ids)
     return scores[0][:, PROMPT - 1 : -1].cpu()
 

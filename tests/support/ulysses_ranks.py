@@ -6,7 +6,8 @@ from tiny import tiny_model
 from verl.utils.ulysses import set_ulysses_sequence_parallel_group
 
 from nvfp4_plugins import ExecutionSpec, convert
-from nvfp4_plugins.learners.verl.ulysses import attend_across_ranks
+from nvfp4_plugins.learners.verl.ulysses import sequence_shards
+from nvfp4_plugins.plugins.scoring import attend_across_ranks
 from nvfp4_plugins.standins import verl_platform  # noqa: F401  (for its all-to-all over gloo)
 
 
@@ -20,7 +21,7 @@ def compare_with_one_rank(rank, folder):
         direction, own = torch.randn(1, 20, 331).bfloat16(), slice(10 * rank, 10 * rank + 10)
         want = model(ids, position_ids=positions, use_cache=False).logits
         part = {"input_ids": ids[:, own], "position_ids": positions[:, own], "use_cache": False}
-        got = model(**part, attend=attend_across_ranks(model, positions[:, own])).logits
+        got = model(**part, attend=attend_across_ranks(model, positions[:, own], sequence_shards())).logits
         assert same_bits(got, want[:, own]) and (rank == 0 or not same_bits(model(**part).logits, got))
 
         names, parameters = zip(*model.named_parameters())

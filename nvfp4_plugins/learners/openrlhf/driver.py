@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import log
-from ...models.remote_code import prefer_transformers
-from ...plugins.manager import Plugins, Requests
+from ...plugins.manager import Plugins, Requests, set_up_process
 from ...seams import require_seams
 from . import seams
 from .job import Job
@@ -20,8 +19,7 @@ def configure(settings: dict[str, Any], requests: Requests, given: Sequence[str]
     `given` is the command line, which shows what the user chose. Raises `SettingError` to refuse the launch.
     """
     plugins = Plugins.requested(requests)
-    if "nvfp4" in requests:
-        prefer_transformers()
+    set_up_process(plugins.setup)
     plugins.configure(read_launch(settings), requests)
     require_seams("openrlhf", seams.RELEASES, seams.every())
     for key, value in _correction_changes(settings, plugins, given).items():

@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+import json
 from typing import Any
 
 import ray
@@ -33,8 +34,9 @@ def _changed_by_agent(settings: Any) -> list[str]:
 
 def replace_engine(plugins: Plugins) -> None:
     """Replaces `RolloutRayActor` with a subclass. Call it in the driver, before the engines are created."""
-    changes, compares = plugins.merged("sampler_arguments"), plugins.implement("rollout_metrics")
-    if plugins.implement("export_weights"):
+    changes, compares = plugins.merged("sampler_arguments", engine="vllm"), plugins.implement("rollout_metrics")
+    exports, job = plugins.implement("export_weights"), json.dumps(plugins.settings)
+    if exports:
         changes["worker_extension_cls"] = f"{__package__}.extension.WorkerExtension"
     if compares:
         changes |= {"logprobs_mode": "processed_logprobs", "max_logprobs": 1}
@@ -45,6 +47,8 @@ def replace_engine(plugins: Plugins) -> None:
     class RolloutRayActor(vllm_engine.RolloutRayActor.__ray_actor_class__):
         async def __init__(self, **arguments: Any) -> None:  # type: ignore[misc]
             await super().__init__(**arguments | changes)
+            if exports:
+                await self.llm.collective_rpc("load_plugins", args=(job,))
             self._foreign: set[str] = set()
             self._version = 0
 

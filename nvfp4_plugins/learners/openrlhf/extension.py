@@ -1,17 +1,26 @@
-"""OpenRLHF's extension of the vLLM worker, taking packed buckets by either of its transports."""
+"""OpenRLHF's extension of the vLLM worker, which takes an exporter's buckets by either of its transports."""
 
+import json
 import pickle
 
 import torch
 from openrlhf.trainer.ray.utils import get_physical_gpu_id
 from openrlhf.trainer.ray.vllm_worker_wrap import WorkerWrap
 
-from ...samplers.vllm.sync import updates_of
+from ...plugins.manager import Plugins
 from ...sync import buckets
 
 
 class WorkerExtension(WorkerWrap):
-    """Receives packed weights in a vLLM worker. The learner calls these methods through `collective_rpc`."""
+    """Passes the learner's buckets to a plugin's receiver. These methods are called through `collective_rpc`."""
+
+    def load_plugins(self, settings: str) -> None:
+        """Asks the plugins for their receiver, as the engine starts. `settings` is `Plugins.settings` as JSON."""
+        self._plugin_receiver = Plugins(json.loads(settings)).single("receive_weights", model=self.get_model())
+
+    def _load_bucket(self, bucket: torch.Tensor, layout: str) -> None:
+        load = self._plugin_receiver.receive if self._plugin_receiver else self.get_model().load_weights
+        load(buckets.unpack(bucket, layout))
 
     def receive_broadcast(self, layout: str, size: int) -> None:
         """Receives a bucket of `size` bytes by broadcast from the learner's first rank."""
@@ -22,20 +31,22 @@ class WorkerExtension(WorkerWrap):
             collective.broadcast(bucket, 0, group_name=self._model_update_group)
         else:
             self._model_update_group.broadcast(bucket, src=0, stream=torch.cuda.current_stream())
-        updates_of(self.get_model()).receiver.receive(buckets.unpack(bucket, layout))
+        self._load_bucket(bucket, layout)
 
     def receive_shared(self, layout: str, handles: dict[str, bytes]) -> None:
         """Reads a bucket through CUDA IPC. `handles` has a pickled handle for each physical GPU."""
         rebuild, arguments = pickle.loads(handles[get_physical_gpu_id()])
         # The seventh argument is the GPU's index, which differs between the two processes.
         bucket = rebuild(*arguments[:6], self.device.index, *arguments[7:])
-        updates_of(self.get_model()).receiver.receive(buckets.unpack(bucket, layout))
+        self._load_bucket(bucket, layout)
         torch.cuda.synchronize()
 
     def finish_sync(self) -> None:
         """Ends the sync. Raises `SyncError` if it was bad or incomplete."""
-        updates_of(self.get_model()).receiver.finish()
+        if self._plugin_receiver:
+            self._plugin_receiver.finish()
 
     def require_weight_version(self, version: int) -> None:
         """Raises `SyncError` unless this worker holds that weight version."""
-        updates_of(self.get_model()).receiver.require(version)
+        if self._plugin_receiver:
+            self._plugin_receiver.require(version)

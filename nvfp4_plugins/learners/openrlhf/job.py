@@ -4,8 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from ...models.remote_code import prefer_transformers
-from ...plugins.manager import Plugins
+from ...plugins.manager import Plugins, set_up_process
 
 
 class Job:
@@ -23,9 +22,9 @@ class Job:
 
 def _arrive(settings: Mapping[str, Any]) -> Job:
     _attach()
-    if "nvfp4" in settings:
-        prefer_transformers()
-    return Job(settings)
+    job = Job(settings)
+    set_up_process(job.plugins.setup)
+    return job
 
 
 @functools.cache

@@ -12,8 +12,6 @@ from openrlhf.trainer.ray.ppo_actor import ActorPPOTrainer
 from openrlhf.utils.deepspeed import DeepspeedStrategy
 from torch import Tensor
 
-from ...models import strict
-from ...ops.truncation import scorer
 from ...seams import wraps
 from ..status import Status
 from . import sync
@@ -30,7 +28,7 @@ def current_status(worker: Any) -> Status:
     return status.take()
 
 
-def _strict_forward(
+def _scored_forward(
     actor: Any,
     sequences: Tensor,
     action_mask: Tensor,
@@ -38,10 +36,10 @@ def _strict_forward(
     return_output: bool = False,
     **unused: Any,
 ) -> Any:
-    """Replaces `Actor.forward`, whose log-softmax differs from the sampler's. It always packs the batch."""
+    """Replaces `Actor.forward`, so that the plugin's scorer gets the logits. It always packs the batch."""
     real = attention_mask.bool()
     output = actor.model(sequences[real][None], position_ids=(real.cumsum(-1) - 1)[real][None])
-    packed = actor.plugin_scorer(output.logits[0], sequences.roll(-1, 1)[real], actor.temperature)
+    packed = actor.plugin_scorer.score_logits(output.logits[0], sequences.roll(-1, 1)[real], actor.temperature)
     logprobs, output.entropy = (part.new_zeros(real.shape).masked_scatter(real, part)[:, :-1] for part in packed)
     logprobs = logprobs[:, -action_mask.shape[1] :] * action_mask
     return (logprobs, output) if return_output else logprobs
@@ -60,18 +58,17 @@ def _prepare(prepare: Any, strategy: Any, *entries: Any) -> Any:
         # The actor's process also holds its moving average, which is the model that gets saved.
         role = "actor" if trains or hasattr(strategy, "plugin_exporter") else "reference"
         plugins.call("prepare_learner", model=actor.model, role=role)
-        if strict.is_installed(actor.model):
-            actor.plugin_scorer = scorer(plugins.single("truncation"))
-            actor.forward = MethodType(_strict_forward, actor)
+        if scorer := plugins.single("scorer", role=role, truncation=plugins.single("truncation")):
+            actor.plugin_scorer, actor.forward = scorer, MethodType(_scored_forward, actor)
         if trains:
             strategy.plugin_exporter = plugins.single("export_weights", model=actor.model)
     return prepare(strategy, *entries)
 
 
-def _save(save: Any, strategy: Any, model: Any, folder: str, tag: str, *arguments: Any, **keywords: Any) -> None:
-    save(strategy, model, folder, tag, *arguments, **keywords)
+def _save(save: Any, strategy: Any, model: Any, save_dir: str, tag: str, *arguments: Any, **keywords: Any) -> None:
+    save(strategy, model, save_dir, tag, *arguments, **keywords)
     if hasattr(strategy, "plugin_exporter") and strategy.is_rank_0():
-        model.module.config.to_json_file(Path(folder, tag, RECORD_FILE))
+        model.module.config.to_json_file(Path(save_dir, tag, RECORD_FILE))
 
 
 def _train_on_rollout(train: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -50,20 +50,20 @@ class _Watch:
         if self._probe:
             self._probe.send(self._step)
 
-    def step(self, train: Any, samples: Any, finished: int) -> tuple[dict[str, Any], int]:
+    def step(self, train: Any, rollout_samples: Any, global_step: int) -> tuple[dict[str, Any], int]:
         """Runs a training step, and adds the plugins' metrics to its own."""
-        self._step = finished + 1
-        metrics, finished = train(samples, finished)
+        self._step = global_step + 1
+        metrics, finished = train(rollout_samples, global_step)
         return metrics | self._metrics | self._plugins.merged("step_metrics", step=self._last_sync), finished
 
-    def log(self, log: Any, step: int, metrics: Any, client_states: dict[str, Any]) -> None:
+    def log(self, log: Any, global_step: int, logs_dict: Any, client_states: dict[str, Any]) -> None:
         """Keeps the trainer's state, for the checkpoint that a gap would trigger."""
         self._client_states = client_states
-        log(step, metrics, client_states)
+        log(global_step, logs_dict, client_states)
 
-    def compare(self, make: Any, samples: Any) -> Any:
+    def compare(self, make: Any, rollout_samples: Any) -> Any:
         """Makes the experiences and passes them to `rollout_metrics`. On a `GapError` it saves evidence and raises."""
-        experiences = make(samples)
+        experiences = make(rollout_samples)
         versions = [version for experience in experiences for version in experience.info.pop(VERSION).tolist()]
         if not self._plugins.implement("rollout_metrics"):
             return experiences

@@ -1,7 +1,7 @@
-"""Lets verl's FSDP engine load a strict model without flash-attn.
+"""Lets verl's FSDP engine load a model without flash-attn, if a plugin's scorer answers for its attention.
 
-verl asks transformers for FlashAttention 2, and transformers refuses to load a model if that is not installed. Strict
-alignment then replaces the attention with ours. verl's other uses of flash-attn, such as unpadding, are optional.
+verl asks transformers for FlashAttention 2, and transformers refuses to load a model if that is not installed.
+verl's other uses of flash-attn, such as unpadding, are optional.
 """
 
 import contextlib
@@ -9,24 +9,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import SettingError
-from ...plugins.manager import Plugins
-
-
-def _will_be_strict(plugins: Plugins, role: str) -> bool:
-    settings = plugins.settings.get("nvfp4")
-    if not settings or (role == "reference" and settings["reference"] == "bf16"):
-        return False
-    return settings["spec"]["alignment"] == "strict"
 
 
 @contextlib.contextmanager
-def attention_for_loading(hf_config: Any, plugins: Plugins, role: str) -> Iterator[None]:
-    """A context around verl's loading of the model, which selects a built-in attention if the model will be strict.
+def attention_for_loading(hf_config: Any, has_scorer: bool, role: str) -> Iterator[None]:
+    """A context around verl's loading of the model, which selects a built-in attention if a plugin will score it.
 
     Any other model keeps the attention that was asked for: with SDPA, verl's Ulysses would attend within each rank's
     tokens only, and packed sequences would take a mask of quadratic size.
     """
-    if _will_be_strict(plugins, role):
+    if has_scorer:
         # Unlike an entry in override_config, this is not saved with the checkpoints. gpt-oss has no SDPA.
         hf_config._attn_implementation = "eager" if hf_config.model_type == "gpt_oss" else "sdpa"
     try:

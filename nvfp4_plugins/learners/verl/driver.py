@@ -6,10 +6,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from ... import log, record
+from ... import log
 from ...errors import SettingError
-from ...models.remote_code import prefer_transformers
-from ...plugins.manager import Plugins, Requests
+from ...plugins.manager import Plugins, Requests, set_up_process
 from ...seams import missing_seams, require_seams
 from ..megatron import seams as megatron_seams
 from . import seams
@@ -40,8 +39,7 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
     for key, supported in _REQUIRED.items():
         if plain(config, key) not in supported:
             raise SettingError(f"{key}={plain(config, key)} does not support --plugin: set it to {supported[0]}")
-    if "nvfp4" in requests:
-        prefer_transformers()
+    set_up_process(plugins.setup)
     model = read_model(config)
     launch = read_launch(config, model, overrides)
     plugins.configure(launch, requests)
@@ -60,7 +58,8 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
 
 
 def _require_megatron(plugins: Plugins) -> None:
-    if unfit := sorted(plugins.implement("prepare_learner") - plugins.implement("replace_experts")):
+    changing = plugins.implement("prepare_learner") | plugins.implement("scorer")
+    if unfit := sorted(changing - plugins.implement("replace_experts")):
         raise SettingError(f"--plugin {unfit[0]} changes transformers models only: drop it, or use strategy=fsdp2")
     releases = " or ".join(megatron_seams.RELEASES)
     if missing := missing_seams(megatron_seams.CORE + seams.MEGATRON):
@@ -70,7 +69,7 @@ def _require_megatron(plugins: Plugins) -> None:
 def _sampler_changes(config: Any, model: Model, plugins: Plugins) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     engine, sglang = engine_key(config), plain(config, f"{ROLLOUT}.name") == "sglang"
-    for name, value in plugins.merged("sampler_arguments").items():
+    for name, value in plugins.merged("sampler_arguments", engine="sglang" if sglang else "vllm").items():
         key = _OWN_KEYS.get(name, f"{engine}.{name}")
         if name == "hf_overrides":
             key, value = model.sampler_key, {**model.sampler_overrides, **value}
@@ -78,9 +77,11 @@ def _sampler_changes(config: Any, model: Model, plugins: Plugins) -> dict[str, A
                 log.say(f"the sampler's config gets {model.sampler_overrides}")
             value = json.dumps(value) if sglang else value
         changes[key] = value
-    if sglang and not plain(config, f"{engine}.attention_backend"):
-        changes |= _strict_attention(engine, changes)
-    if plugins.implement("export_weights") and not sglang:
+    receivers = sorted(plugins.implement("receive_weights"))
+    if receivers and sglang and f"{engine}.quantization" not in changes:
+        # SGLang does not call that hook. There, only a quantization method can take over the loading.
+        raise SettingError(f"--plugin {receivers[0]} can receive weights in vLLM only: set {ROLLOUT}.name=vllm")
+    if receivers and not sglang:
         key = f"{engine}.worker_extension_cls"
         if plain(config, key):
             raise SettingError(f"{key}={plain(config, key)} takes the place of the plugin's weight sync: remove it")
@@ -96,13 +97,6 @@ def _check_spelling(config: Any, changes: dict[str, Any]) -> None:
         usual = name.partition(".")[0].replace("-", "_")
         if name != usual and f"{engine}.{usual}" in changes:
             raise SettingError(f"{engine}.{name} would replace the plugin's {usual}: write it as {engine}.{usual}")
-
-
-def _strict_attention(engine: str, changes: dict[str, Any]) -> dict[str, Any]:
-    """Selects our attention backend. verl would fill in FlashInfer, which SGLang would take for the user's choice."""
-    recorded = json.loads(changes.get(f"{engine}.json_model_override_args", "{}")).get(record.KEY)
-    strict = recorded and record.read_record(recorded).alignment == "strict"
-    return {f"{engine}.attention_backend": record.METHOD} if strict else {}
 
 
 def _reach_workers(config: Any, job: Job) -> None:

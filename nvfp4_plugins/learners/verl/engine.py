@@ -11,14 +11,14 @@ from verl.utils.fsdp_utils import fsdp_version, load_fsdp_model_to_gpu, offload_
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import FSDPEngineWithLMHead
 
-from ...models import strict
 from ...models.replay import Replay
+from ...plugins.hookspecs import Batch
 from .attention import attention_for_loading
 from .hooked import Hooked
 from .job import VENDOR, current_job
 from .ratio import RatioPass
 from .routes import sampler_routes
-from .ulysses import attend_across_ranks
+from .ulysses import sequence_shards
 from .vocabulary import banned_ids, hide_beyond, ids_to_keep, sampled_ids
 
 
@@ -30,7 +30,7 @@ class Scores(ModelOutput):
     entropy: Tensor | None = None
 
 
-def _strict_forward(
+def _scored_forward(
     model: Any,
     input_ids: Tensor,
     attention_mask: Tensor | None,
@@ -40,29 +40,37 @@ def _strict_forward(
     banned: list[int],
     recompute: bool,
     shift_labels: Tensor | None = None,
-    **unused: Any,
+    **extras: Any,
 ) -> Scores:
-    strict.check_text_only(unused)
-    labels = input_ids.roll(-1, -1) if shift_labels is None else shift_labels
-    inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    attend = attend_across_ranks(model, position_ids) if attention_mask is None else None
-    options: dict[str, Any] = {"recompute": recompute, "banned": banned, "scorer": current_job().scorer, **inputs}
-    return Scores(*strict.score(model, labels, temperature or 1.0, limit, attend=attend, **options))
+    """Replaces the model's `forward`, so that the plugin's scorer runs inside FSDP's hooks."""
+    batch = Batch(
+        input_ids,
+        attention_mask,
+        position_ids,
+        labels=input_ids.roll(-1, -1) if shift_labels is None else shift_labels,
+        temperature=temperature or 1.0,
+        limit=limit,
+        banned=banned,
+        recompute=recompute,
+        shards=sequence_shards() if attention_mask is None else None,
+        extras=extras,
+    )
+    return Scores(*model.plugin_scorer.score_batch(model, batch))
 
 
 @EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cuda", vendor=VENDOR)
 class Engine(Hooked, RatioPass, FSDPEngineWithLMHead):
-    """Runs the plugins' hooks on the model before FSDP shards it, and scores a strict model as the sampler does."""
+    """Runs the plugins' hooks on the model before FSDP shards it, and lets a plugin's scorer score it."""
 
     def _build_module(self) -> Any:
         plugins = current_job().plugins
-        with attention_for_loading(self.model_config.hf_config, plugins, self._role):
+        self._scorer = current_job().scorer(self._role)
+        with attention_for_loading(self.model_config.hf_config, self._scorer is not None, self._role):
             model = super()._build_module()
         plugins.call("prepare_learner", model=model, role=self._role)
         self._exporter = plugins.single("export_weights", model=model) if self._role == "actor" else None
-        self._strict = strict.is_installed(model)
-        if self._strict:
-            model.forward = MethodType(_strict_forward, model)
+        if self._scorer:
+            model.plugin_scorer, model.forward = self._scorer, MethodType(_scored_forward, model)
             self._limit, self._banned = sampled_ids(self.model_config), banned_ids(self.model_config)
         elif limit := ids_to_keep(self.model_config, self._role):
             # This is registered before FSDP wraps the head, so that FSDP's own hooks see the masked logits.
@@ -71,15 +79,14 @@ class Engine(Hooked, RatioPass, FSDPEngineWithLMHead):
         return model
 
     def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        if not self._strict:
-            inputs, arguments = super().prepare_model_inputs(micro_batch)
-            if self._replay:
-                self._replay.routes = sampler_routes(micro_batch, inputs, arguments.get("pad_size"))
-            return inputs, arguments
-        # verl's own scoring divides by the temperature in BF16. On its fused path the model does the scoring.
-        tensordict_utils.assign_non_tensor(micro_batch, use_fused_kernels=True)
+        if self._scorer:
+            # verl's own scoring divides by the temperature in BF16. On its fused path the model does the scoring.
+            tensordict_utils.assign_non_tensor(micro_batch, use_fused_kernels=True)
         inputs, arguments = super().prepare_model_inputs(micro_batch)
-        inputs |= {"limit": self._limit, "banned": self._banned, "recompute": self.model_config.use_fused_kernels}
+        if self._scorer:
+            inputs |= {"limit": self._limit, "banned": self._banned, "recompute": self.model_config.use_fused_kernels}
+        if self._replay:
+            self._replay.routes = sampler_routes(micro_batch, inputs, arguments.get("pad_size"))
         return inputs, arguments
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> tuple[Tensor, dict[str, Any]]:

@@ -5,8 +5,6 @@ verl swallows any Exception from here, so failures are raised as SystemExit.
 
 import contextlib
 import functools
-import json
-import os
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -18,7 +16,7 @@ from verl.utils.config import validate_config as _validate
 from ...errors import SettingError
 from ...plugins.manager import Requests, installed, split_command_line
 from ..exits import refuse_launch
-from .job import VARIABLE
+from .job import set_up_worker
 
 MAIN = "verl.trainer.main_ppo"
 
@@ -103,10 +101,7 @@ def _claim_flags() -> Requests:
 
 def _attach() -> None:
     requests = _claim_flags()
-    if VARIABLE in os.environ and "nvfp4" in json.loads(os.environ[VARIABLE])["plugins"]:  # a worker of our job
-        from ...models.remote_code import prefer_transformers
-
-        prefer_transformers()
+    set_up_worker()
     verl.utils.config.validate_config = (
         _with_plugins(requests, sys.argv[1:], lambda: sys.modules["__main__"]) if requests else _without_plugins
     )

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable
 from typing import Any, Literal
 
 from ...errors import SettingError
-from ...plugins.manager import Plugins
+from ...plugins.hookspecs import Scorer
+from ...plugins.manager import Plugins, set_up_process
 from ...truncation import Truncation
 
 VARIABLE = "NVFP4_PLUGINS_JOB"
@@ -39,18 +39,21 @@ class Job:
         """The truncation that the learner and the sampler share, if any."""
         return self.plugins.single("truncation")
 
-    @property
-    def scorer(self) -> Callable[..., Any]:
-        """The function that a strict learner calls in place of `ops.strict.score`, to apply the truncation."""
-        from ...ops.truncation import scorer  # imported late, as every process that imports verl imports this file
-
-        return scorer(self.truncation)
+    def scorer(self, role: str) -> Scorer | None:
+        """Returns the plugin's scorer for the actor or the reference model, if there is one."""
+        return self.plugins.single("scorer", role=role, truncation=self.truncation)
 
     def environment(self) -> dict[str, str]:
         """Returns the environment variables from which `current_job` rebuilds this job in a worker."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        text = json.dumps({**fields, "plugins": self.plugins.settings})
+        text = json.dumps({**fields, "plugins": self.plugins.settings, "setup": self.plugins.setup})
         return {VARIABLE: text, "VERL_ENGINE_VENDOR": VENDOR}
+
+
+def set_up_worker() -> None:
+    """Runs the plugins' setup functions, if this process is a worker of a job with plugins. It loads no plugin."""
+    if VARIABLE in os.environ:
+        set_up_process(json.loads(os.environ[VARIABLE])["setup"])
 
 
 @functools.cache
@@ -59,4 +62,5 @@ def current_job() -> Job:
     if VARIABLE not in os.environ:
         raise SettingError("this Ray worker did not get the job's runtime environment: let verl call ray.init itself")
     data: dict[str, Any] = json.loads(os.environ[VARIABLE])
+    del data["setup"]
     return Job(Plugins(data.pop("plugins")), **data)

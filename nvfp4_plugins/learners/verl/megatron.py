@@ -31,6 +31,9 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
         chunks, plugins, config = super()._build_megatron_module(), current_job().plugins, self.model_config.hf_config
         experts = plugins.single("replace_experts", config=config, role=self._role)
         self._strict = isinstance(experts, Strict)
+        self._scorer: Any = current_job().scorer(self._role)
+        if self._strict != (self._scorer is not None):
+            raise SettingError("under Megatron a plugin must return both a scorer and Strict, or neither")
         if self._strict:
             # Megatron-Bridge and the sampler build the stored model, without verl's `override_config`, so we do too.
             strict.install(chunks, describe(transformers_config(self.bridge.hf_pretrained.config)), experts)
@@ -59,7 +62,7 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
         temperature, *others = torch.as_tensor(batch["temperature"]).unique().tolist()
         if others:
             raise SettingError("strict alignment needs one temperature for a whole batch: use alignment=experts")
-        options = {"recompute": self._recomputes_logits, "banned": self._banned, "scorer": current_job().scorer}
+        options = {"recompute": self._recomputes_logits, "banned": self._banned, "scorer": self._scorer.score_logits}
         logprobs, entropy = strict.score(self.module[-1], hidden, label, temperature or 1.0, self._limit, **options)
         return {"log_probs": logprobs, **({"entropy": entropy} if calculate_entropy else {})}
 

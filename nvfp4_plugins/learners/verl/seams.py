@@ -82,4 +82,6 @@ _SAMPLERS = {
 
 def every() -> tuple[str, ...]:
     """Returns the patch points of the driver, the FSDP engine and each installed inference engine."""
-    return DRIVER + LEARNER + tuple(seam for name, own in _SAMPLERS.items() if installed_release(name) for seam in own)
+    return (
+        DRIVER + LEARNER + tuple(point for name, own in _SAMPLERS.items() if installed_release(name) for point in own)
+    )

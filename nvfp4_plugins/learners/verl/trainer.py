@@ -75,7 +75,7 @@ class Trainer(PPOTrainer):
         status = self.actor_rollout_wg.execute_func_rank_zero(take_status)
         step = status.since(self._exports, self.global_steps, seconds)
         self._exports = status.exports
-        if self._plugins.implement("export_weights"):
+        if self._plugins.implement("receive_weights"):
             ray.get([self._require_version(replica.servers[0]) for replica in manager.replicas])
         self._syncs.append(step)
         return result

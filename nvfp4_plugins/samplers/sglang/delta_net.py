@@ -30,7 +30,12 @@ def use_pages(config: Any, body: Body, ranks: int) -> None:
     shape = dataclasses.replace(stock.shape, temporal=(1, 1, body.mixers(DeltaNet)[0].page_size(ranks)))
     dtype = dataclasses.replace(stock.dtype, temporal=torch.bfloat16)
     kind.mamba2_cache_params = dataclasses.replace(stock, shape=shape, dtype=dtype)
-    # SGLang would otherwise wrap our attention backend in the one for its own delta net.
+    _keep_our_backend()
+
+
+@functools.cache
+def _keep_our_backend() -> None:
+    """Stops SGLang from wrapping our attention backend in the one for its own delta net."""
     wraps(pkgutil.resolve_name(seams.names().backend_setup), "attn_backend_wrapper")(_unwrapped)
 
 
