@@ -79,10 +79,10 @@ def signature_mismatch(original: Callable[..., Any], wrapper: Callable[..., Any]
     for position, name in enumerate(our_order):
         if name in their_order and their_order.index(name) != position:
             return f"takes `{name}` as argument {their_order.index(name) + 1}, and not as argument {position + 1}"
-    if name := _first_unmatched(theirs, ours):
-        return f"has a required argument `{name}` that is new to this package"
-    if name := _first_unmatched(ours, theirs):
-        return f"has no argument `{name}`"
+    if unmatched := _first_unmatched(theirs, ours):
+        return f"has a required argument `{unmatched}` that is new to this package"
+    if unmatched := _first_unmatched(ours, theirs):
+        return f"has no argument `{unmatched}`"
     return None
 
 
