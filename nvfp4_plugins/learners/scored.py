@@ -61,8 +61,7 @@ class SamplerSetup(NamedTuple):
     engine: str
     temperature: float
     ranks: int
-    on_one_rank: str
-    """The framework's setting for a tensor parallel size of 1."""
+    """The tensor parallel size."""
     without_caches: str
     """The framework's settings that switch off CUDA graphs and the prefix cache."""
 
@@ -75,6 +74,8 @@ def with_evidence(fault: GapError, sequence: Scored, folder: Path, checkpointed:
         return GapError(f"{fault}. The sequence could not be saved: {error}")
     command = ["nvfp4", "diagnose", setup.model, f"--sampler={setup.engine}", f"--prompts={path}"]
     command += [f"--temperature={max(setup.temperature, 0.01)}", *fault.options]
+    if setup.ranks > 1:
+        command.append(f"--engine={'tp_size' if setup.engine == 'sglang' else 'tensor_parallel_size'}={setup.ranks}")
     parts = [
         str(fault),
         f"Saved {'the checkpoint of the weights before this step, and ' if checkpointed else ''}{path}",
@@ -82,9 +83,8 @@ def with_evidence(fault: GapError, sequence: Scored, folder: Path, checkpointed:
     ]
     if setup.ranks > 1:
         parts += [
-            f"That runs the sampler on one GPU, and this job split it over {setup.ranks}",
-            f"If it finds nothing, repeat the job with `{setup.on_one_rank}` to test the split",
-            "If the model does not fit one GPU, run `nvfp4 doctor` on every node, and repeat the job "
+            f"That splits the sampler over {setup.ranks} GPUs of one machine, and loads the learner on one",
+            "If the model does not fit, run `nvfp4 doctor` on every node, and repeat the job "
             f"{setup.without_caches} to test CUDA graphs and the prefix cache",
         ]
     return GapError(". ".join(parts))

@@ -219,14 +219,16 @@ def test_a_fault_ends_in_a_command_that_diagnoses_the_runs_own_spec(tmp_path, ra
     sequences, plugins = trajectories(0, 1), configured("--nvfp4=preset=miles", "--nvfp4=bf16_last_layers=0.5")
     with pytest.raises(GapError) as raised:
         plugins.merged("rollout_metrics", rollout=as_rollout(1, sequences, (0.8, 1.2)))
-    setup, fault = SamplerSetup("my model's $folder", "vllm", 0.7, ranks, "tp=1", "with `eager`"), raised.value
+    setup, fault = SamplerSetup("my model's $folder", "vllm", 0.7, ranks, "with `eager`"), raised.value
     message = str(with_evidence(fault, sequences[fault.sequence], tmp_path / "a b", False, setup))
     command = cli._parser().parse_args(shlex.split(re.search(r"run `nvfp4 (diagnose .*?)`", message)[1]))
     assert (command.model, command.temperature) == (setup.model, 0.7)
     assert json.loads(command.prompts.read_text())["prompt_token_ids"] == [2, 3, 4, 2, 3]
     spec = ExecutionSpec.from_options(dict(option.split("=") for option in command.nvfp4))
     assert spec == ExecutionSpec.preset("miles", bf16_last_layers=0.5, alignment="strict")
-    assert ("`tp=1`" in message) == ("with `eager`" in message) == (ranks > 1) and "checkpoint" not in message
+    assert (command.engine == ["tensor_parallel_size=4"]) == ("with `eager`" in message) == (
+        ranks > 1
+    ) and "checkpoint" not in message
     # A folder that cannot be written must not hide the gap.
     assert str(with_evidence(fault, sequences[1], command.prompts, False, setup)).startswith(str(fault))
 

@@ -12,6 +12,7 @@ from helpers import GPU
 from learning import gaps, learner, optimizer_step, prompts
 from one_gpu import free_port, join
 from one_gpu_vllm import call_worker, reset_prefix_cache, two_ranks
+from openrlhf_standins import OPENRLHF_PACKAGES
 
 from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.sync.sender import Sender
@@ -45,7 +46,8 @@ def test_the_broadcast_gives_both_ranks_the_learners_bits(tmp_path, monkeypatch)
     model = learner(tmp_path, SPEC, vocab_size=332)
     with two_ranks(tmp_path, worker_extension_cls=EXTENSION) as ranks:
         if not GPU:
-            import nvfp4_plugins.standins.openrlhf_unbuilt  # noqa: F401
+            monkeypatch.syspath_prepend(OPENRLHF_PACKAGES)
+            import openrlhf_unbuilt  # noqa: F401
         from nvfp4_plugins.learners.openrlhf import sync
 
         monkeypatch.setattr(sync, "ray", SimpleNamespace(get=lambda calls: [wait() for wait in calls]))

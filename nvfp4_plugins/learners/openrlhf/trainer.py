@@ -104,12 +104,9 @@ class _Watch:
 
     def _setup_of_sampler(self) -> SamplerSetup:
         args = self._trainer.args
-        settings = (
-            "--vllm.tensor_parallel_size 1",
-            "with `--vllm.enforce_eager` and without `--vllm.enable_prefix_caching`",
-        )
+        settings = "with `--vllm.enforce_eager` and without `--vllm.enable_prefix_caching`"
         model, ranks = args.actor.model_name_or_path, args.vllm.tensor_parallel_size
-        return SamplerSetup(model, "vllm", args.rollout.temperature, ranks, *settings)
+        return SamplerSetup(model, "vllm", args.rollout.temperature, ranks, settings)
 
     def _save_checkpoint(self) -> Path:
         trainer, tag = self._trainer, f"global_step{self._step - 1}"

@@ -20,7 +20,7 @@ from .ages import store_ages
 from .batches import MiniBatches, fetch, names_custom_loop, score, shows_custom_loop, store
 from .hooked import AGES, COMPARED, FIELDS, read_scored, take_first_update, take_status
 from .job import current_job
-from .keys import ROLLOUT, SAMPLER_TP, engine_ranks
+from .keys import ROLLOUT, engine_ranks
 from .polling import poll_promptly
 from .probe import Probe
 from .ratio import score_before_updates
@@ -199,9 +199,9 @@ class Trainer(PPOTrainer):
             if rollout.name == "sglang"
             else f"{ROLLOUT}.enable_prefix_caching=False"
         )
-        settings = f"{SAMPLER_TP}=1", f"with `{ROLLOUT}.enforce_eager=True {cache}`"
+        settings = f"with `{ROLLOUT}.enforce_eager=True {cache}`"
         ranks = engine_ranks(self.config) or rollout.tensor_model_parallel_size
-        return SamplerSetup(model.path, rollout.name, rollout.temperature, ranks, *settings)
+        return SamplerSetup(model.path, rollout.name, rollout.temperature, ranks, settings)
 
     def _compute_metrics(self, batch: Any, metrics: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
         super()._compute_metrics(batch, metrics, *arguments, **keywords)
