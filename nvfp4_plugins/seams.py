@@ -77,7 +77,9 @@ def signature_mismatch(original: Callable[..., Any], wrapper: Callable[..., Any]
     ours = list(inspect.signature(functools.partial(wrapper, original)).parameters.values())
     their_order, our_order = _positional(theirs), _positional(ours)
     for position, name in enumerate(our_order):
-        if name in their_order and their_order.index(name) != position:
+        # A wrapper calls `self` what it likes, which may be the name of another of the original's arguments.
+        is_self = position == 0 and their_order[:1] == ["self"]
+        if not is_self and name in their_order and their_order.index(name) != position:
             return f"takes `{name}` as argument {their_order.index(name) + 1}, and not as argument {position + 1}"
     if unmatched := _first_unmatched(theirs, ours):
         return f"has a required argument `{unmatched}` that is new to this package"

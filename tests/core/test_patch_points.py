@@ -58,6 +58,15 @@ def test_a_signature_that_the_wrapper_cannot_serve_is_refused(release, message):
     assert owner.save is release
 
 
+def test_a_wrapper_may_call_self_by_the_name_of_another_argument():
+    class Mesh:
+        def size(self, mesh=None):
+            return 1
+
+    wraps(Mesh, "size")(lambda own, mesh: own(mesh) + 1)
+    assert Mesh().size() == 2
+
+
 def test_a_wrapper_that_passes_the_rest_on_takes_new_arguments_and_built_ins():
     owner = types.SimpleNamespace(save=lambda model, folder, *, tag: tag, neg=torch.neg)
     for name in ("save", "neg"):
