@@ -6,7 +6,6 @@ import sys
 
 import pluggy
 import pytest
-import tomllib
 import torch
 from helpers import ROOT, randn
 from manual import blocks
@@ -85,6 +84,7 @@ def test_flags_repeat_and_an_outsider_runs_beside_ours(install):
 
 
 def test_the_manuals_example_runs_and_its_table_has_every_hook(install):
+    tomllib = pytest.importorskip("tomllib")  # Python 3.10 has none
     page = ROOT / "docs" / "plugins.md"
     (source,), (project,), (command,) = (blocks(page, language) for language in ("python", "toml", "bash"))
     install(source, *tomllib.loads(project)["project"]["entry-points"]["nvfp4_plugins"].popitem())
