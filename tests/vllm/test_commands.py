@@ -17,6 +17,8 @@ from tiny import byte_tokenizer, tiny_model
 from nvfp4_plugins import ExecutionSpec, convert
 from nvfp4_plugins.diagnosis.diagnose import Request, diagnose
 from nvfp4_plugins.diagnosis.tables import as_text
+from nvfp4_plugins.errors import SettingError
+from nvfp4_plugins.samplers.vllm.frozen import Sampler
 
 SMALL = {"kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.05}
 
@@ -75,6 +77,12 @@ def test_two_ranks_have_their_faults_named(tmp_path, alignment, expert_parallel)
     assert sound["weights"] == {"experts": 6, "differing": {}} and sound["odd_rank"] is None
     assert not any(sound["equal_inputs"][name] for name in ("codes", "fc1", "fc2", "output"))
     assert alignment != "strict" or (len(report["findings"]) == 2 and not any(sound["own_routes"].values()))
+
+
+@pytest.mark.parametrize("name", ["data_parallel_size", "pipeline_parallel_size"])
+def test_a_split_that_hides_tokens_or_layers_from_a_rank_is_refused(name):
+    with pytest.raises(SettingError, match=f"drop {name}"):
+        Sampler("unread", None, 8, 0, {name: 2})
 
 
 def test_doctor():
