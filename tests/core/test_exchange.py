@@ -52,10 +52,11 @@ def test_the_layer_has_the_bits_of_one_rank(spec, capacity, size, peers):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"), [("qwen2_moe", {}), ("gpt_oss", {}), ("deepseek_v3", {"num_hidden_layers": 3})]
+    ("family", "changes"),
+    [("qwen2_moe", {}), ("qwen3_5_moe", {}), ("gpt_oss", {}), ("deepseek_v3", {"num_hidden_layers": 3})],
 )
 def test_the_strict_model(family, changes):
-    """With two ranks of two, padding, a shared expert, biases and a dense layer."""
+    """With two ranks of two, padding, a shared expert, delta nets, biases and a dense layer."""
     model = convert(tiny_model(family, device=DEVICE, vocab_size=336, **changes), SPEC)
     ids, packed = [torch.randint(336, (1, n), device=DEVICE) for n in (21, 1)], list(stream(model, max_bytes=5000))
 

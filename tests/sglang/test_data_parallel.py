@@ -42,10 +42,9 @@ def gap(started, model, *lengths_by_group):
 
 @pytest.mark.extended
 @pytest.mark.skipif(not SUPPORTED, reason="this release is refused")
-@pytest.mark.parametrize(("family", "ranks"), [("qwen3_moe", 2), ("qwen3_5_moe", 4)])
-def test_two_groups_with_uneven_batches_and_updates(tmp_path, family, ranks):
-    model = learner(tmp_path, ExecutionSpec(alignment="strict", bf16_last_layers=0.5), family, vocab_size=332)
-    with engine(tmp_path, tp_size=ranks, ep_size=ranks, **TWO_GROUPS) as started:
+def test_two_groups_with_uneven_batches_and_updates(tmp_path):
+    model = learner(tmp_path, ExecutionSpec(alignment="strict", bf16_last_layers=0.5), vocab_size=332)
+    with engine(tmp_path, tp_size=2, ep_size=2, **TWO_GROUPS) as started:
 
         def assert_aligned():
             for lengths in (([1, 7, 151], [70]), ([5], []), ([], [3, 100])):

@@ -48,8 +48,7 @@ def engine(folder, spec=None, **arguments):
         **({**WITHOUT_LIBRARIES, "cuda_graph_bs": [2, 8], "enable_memory_saver": True} if GPU else SGLANG_ARGUMENTS),
         **({"attention_backend": "torch_native"} if spec and spec.alignment == "experts" else {}),
     }
-    cores = [str(rank % 2) for rank in range(arguments.get("tp_size", 1))]
-    with mock.patch.dict(os.environ, SGLANG_CPU_OMP_THREADS_BIND="|".join(cores) if len(cores) > 1 else "all"):
+    with mock.patch.dict(os.environ, SGLANG_CPU_OMP_THREADS_BIND="0|1" if arguments.get("tp_size") == 2 else "all"):
         started = Engine(model_path=str(folder), **settings | arguments)
     try:
         yield started

@@ -34,6 +34,7 @@ def negate_experts(worker):
 def pad_as_for_graphs(worker, sizes):
     """Has vLLM dispatch, pad and describe its batches as for CUDA graphs of these sizes. The CPU runs them eagerly."""
     from vllm.config import CUDAGraphMode
+    from vllm.forward_context import get_forward_context
 
     from nvfp4_plugins.samplers.exchange import Exchange
 
@@ -41,5 +42,11 @@ def pad_as_for_graphs(worker, sizes):
     compilation.cudagraph_mode, compilation.cudagraph_capture_sizes = mode, list(sizes)
     compilation.max_cudagraph_capture_size = max(sizes)
     worker.model_runner.cudagraph_dispatcher.initialize_cudagraph_keys(mode, 1)
-    worker.capacities, call = set(), Exchange.__call__
-    Exchange.__call__ = lambda self, *arguments: worker.capacities.add(self.capacity) or call(self, *arguments)
+    worker.steps, call = set(), Exchange.__call__
+
+    def watched(exchange, store, hidden, *routing):
+        padded = get_forward_context().dp_metadata.num_tokens_across_dp_cpu[worker.parallel_config.data_parallel_rank]
+        worker.steps.add((exchange.capacity, len(hidden), int(padded)))
+        return call(exchange, store, hidden, *routing)
+
+    Exchange.__call__ = watched

@@ -12,9 +12,12 @@ from learning import gaps, learner, optimizer_step, random_prompts, stream
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError, SyncError
+from nvfp4_plugins.samplers.vllm.seams import has_v1_runner
 from nvfp4_plugins.standins.environment import python_path
 
 SPEC = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
+pytestmark = pytest.mark.skipif(GPU, reason="needs two cards")
+needs_v1 = pytest.mark.skipif(not has_v1_runner(), reason="this release is refused")
 _names = map(str, itertools.count())
 
 
@@ -72,7 +75,7 @@ def serve(tmp_path, monkeypatch):
 
 
 @pytest.mark.extended
-@pytest.mark.skipif(GPU, reason="needs two cards")
+@needs_v1
 def test_two_ranks_with_uneven_batches_updates_and_padding(tmp_path, serve):
     model = learner(tmp_path, SPEC)
 
@@ -111,25 +114,22 @@ def test_two_ranks_with_uneven_batches_updates_and_padding(tmp_path, serve):
         await llm.resume_generation()
         await assert_aligned()
         assert (await gap(llm, model, [2, 3], [200])).max() == 0
-        assert {None, 1, 4, 8} == set((await llm.collective_rpc(lambda worker: list(worker.capacities)))[0])
+        steps = set(map(tuple, (await llm.collective_rpc(lambda worker: list(worker.steps)))[0]))
+        assert {capacity for capacity, _, _ in steps} == {None, 1, 4, 8}
+        # A batch that was padded for a graph has run outside one, without its padding.
+        assert any(capacity is None and tokens < padded for capacity, tokens, padded in steps)
 
     serve(check)
 
 
-@pytest.mark.extended
-@pytest.mark.skipif(GPU, reason="needs four cards")
-def test_two_ranks_of_two_with_delta_nets(tmp_path, serve):
-    model = learner(tmp_path, SPEC, "qwen3_5_moe", vocab_size=332)
-
-    async def check(llm):
-        for lengths in (([1, 7, 100], [70]), ([], [5])):
-            assert (await gap(llm, model, *lengths)).max() == 0
-        await llm.collective_rpc(workers.on_rank, args=(0, workers.negate_experts))
-        assert (await gap(llm, model, [], [20])).mean() > 0.01
-
-    serve(check, tensor_parallel_size=2)
+@pytest.mark.skipif(has_v1_runner(), reason="this release is supported")
+def test_a_release_without_the_v1_runner_is_refused(tmp_path):
+    learner(tmp_path, SPEC)
+    with pytest.raises((SettingError, ValueError), match="needs vLLM's V1 model runner"):
+        arguments(tmp_path).create_engine_config()
 
 
+@needs_v1
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -145,7 +145,10 @@ def test_what_data_parallel_ranks_cannot_do_is_refused(tmp_path, changes, messag
         arguments(tmp_path, hf_overrides=auto, **changes).create_engine_config()
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("qwen3_moe", [1, 2, 4, 8]), ("qwen3_5_moe", None)])
+@needs_v1
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("qwen3_moe", [1, 2, 4, 8]), pytest.param("qwen3_5_moe", None, marks=pytest.mark.extended)]
+)
 def test_graphs_end_at_the_largest_decode_batch_and_are_off_with_delta_nets(tmp_path, family, sizes):
     from vllm.config import CompilationConfig, CUDAGraphMode
 
