@@ -7,8 +7,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from .draft_costs import VERIFICATION_MS, step_ms
 from .suffixes import ORDERS, Odds, SuffixIndex
 
-LARGEST_BATCH = 32
-"""Larger batches get no drafts, and their tokens are not indexed until the batch has shrunk."""
+LARGEST_BATCH, MOST_KEYS = 64, 1 << 18
+"""A batch with more requests, or more tokens in all, gets no drafts and is not indexed until it has shrunk.
+
+Beyond these, benchmarks/draft_limit.py models a gain that hardly pays for the lookups, or a loss."""
 MOST_ENTRIES = 1 << 20
 """The size of all indexes together. An entry takes about 100 bytes."""
 _CATCH_UP = 4096
@@ -39,14 +41,45 @@ class _Group:
     ended: deque[_Text] = dataclasses.field(default_factory=lambda: deque(maxlen=_MOST_ENDED))
 
 
+def choose(
+    guesses: list[Iterator[tuple[int, float]]], lengths: list[int], depth: int, most_rows: int
+) -> list[list[int]]:
+    """Takes the likeliest tokens, and as many of them as give the most expected tokens per modelled time."""
+    batch, keys = len(lengths), sum(lengths)
+    plain, candidates = step_ms(batch, batch, keys), []
+    for request, (guess, length) in enumerate(zip(guesses, lengths, strict=True)):
+        # Below this, a token would not pay for its row even in the fullest step.
+        fullest = batch * (1 + depth)
+        least = (step_ms(batch, fullest + 1, length) - step_ms(batch, fullest, 0)) * batch / plain
+        for place, (token, chance) in zip(range(depth), guess, strict=False):
+            if chance <= least:
+                break
+            candidates.append((-chance, place, request, token))
+    candidates.sort()
+    best, count, expected = batch / plain, 0, float(batch)
+    for taken, (negative_chance, _, request, _) in enumerate(candidates[: most_rows - batch], 1):
+        expected, keys = expected - negative_chance, keys + lengths[request]
+        if (rate := expected / (step_ms(batch, batch + taken, keys) + VERIFICATION_MS)) > best:
+            best, count = rate, taken
+    drafts: list[list[int]] = [[] for _ in lengths]
+    for *_, request, token in candidates[:count]:
+        drafts[request].append(token)
+    return drafts
+
+
 class Drafts:
     """Proposes up to `depth` tokens for each request, and at most as many as bring a step to `most_rows` rows."""
 
     def __init__(
-        self, depth: int, most_rows: int, largest_batch: int = LARGEST_BATCH, most_entries: int = MOST_ENTRIES
+        self,
+        depth: int,
+        most_rows: int,
+        largest_batch: int = LARGEST_BATCH,
+        most_keys: int = MOST_KEYS,
+        most_entries: int = MOST_ENTRIES,
     ) -> None:
         self.depth, self.most_rows = depth, most_rows
-        self.largest_batch, self.most_entries = largest_batch, most_entries
+        self.largest_batch, self.most_keys, self.most_entries = largest_batch, most_keys, most_entries
         self.entries = 0
         self._odds, self._allowance = Odds(), 0
         self._groups: dict[Hashable, _Group] = {}
@@ -78,9 +111,12 @@ class Drafts:
         """Returns a draft, which may be empty, for each request of the next step."""
         if not 0 < len(requests) <= min(self.largest_batch, self.most_rows - 1):
             return [[] for _ in requests]
-        self._catch_up([self._requests[request] for request in requests])
-        lengths = [len(text.context) + len(text.tokens) for _, text in map(self._requests.__getitem__, requests)]
-        return self._choose([self.guesses(request) for request in requests], lengths)
+        running = [self._requests[request] for request in requests]
+        lengths = [len(text.context) + len(text.tokens) for _, text in running]
+        if sum(lengths) > self.most_keys:
+            return [[] for _ in requests]
+        self._catch_up(running)
+        return choose(list(map(self.guesses, requests)), lengths, self.depth, self.most_rows)
 
     def guesses(self, request: Hashable) -> Iterator[tuple[int, float]]:
         """Yields a request's likely next tokens, each with the chance that it and all before it are right."""
@@ -111,26 +147,3 @@ class Drafts:
             text.indexed += len(new)
             self._allowance -= len(new)
         return text.indexed >= len(text.tokens)
-
-    def _choose(self, guesses: list[Iterator[tuple[int, float]]], lengths: list[int]) -> list[list[int]]:
-        """Takes the likeliest tokens, and as many of them as give the most expected tokens per modelled time."""
-        batch, keys = len(lengths), sum(lengths)
-        plain, candidates = step_ms(batch, batch, keys), []
-        for request, (guess, length) in enumerate(zip(guesses, lengths, strict=True)):
-            # Below this, a token would not pay for its row even in the fullest step.
-            fullest = batch * (1 + self.depth)
-            least = (step_ms(batch, fullest + 1, length) - step_ms(batch, fullest, 0)) * batch / plain
-            for place, (token, chance) in zip(range(self.depth), guess, strict=False):
-                if chance <= least:
-                    break
-                candidates.append((-chance, place, request, token))
-        candidates.sort()
-        best, count, expected = batch / plain, 0, float(batch)
-        for taken, (negative_chance, _, request, _) in enumerate(candidates[: self.most_rows - batch], 1):
-            expected, keys = expected - negative_chance, keys + lengths[request]
-            if (rate := expected / (step_ms(batch, batch + taken, keys) + VERIFICATION_MS)) > best:
-                best, count = rate, taken
-        drafts: list[list[int]] = [[] for _ in lengths]
-        for *_, request, token in candidates[:count]:
-            drafts[request].append(token)
-        return drafts

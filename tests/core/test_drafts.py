@@ -6,7 +6,7 @@ import random
 import pytest
 
 from nvfp4_plugins.samplers.draft_costs import VERIFICATION_MS, step_ms
-from nvfp4_plugins.samplers.drafts import Drafts
+from nvfp4_plugins.samplers.drafts import Drafts, choose
 from nvfp4_plugins.samplers.suffixes import ORDERS, Odds, SuffixIndex
 
 SEEDS = pytest.mark.parametrize("seed", range(5))
@@ -124,6 +124,12 @@ def test_drafts_and_memory_keep_within_their_limits(seed):
     assert fullest == 20 and not (drafts.entries or drafts._groups or drafts._requests)
 
 
+def test_drafts_stop_when_the_batch_has_too_many_tokens():
+    sample = text(random.Random(0), 20), text(random.Random(1), 10) * 100
+    limited, unlimited = (accepted(Drafts(4, 64, most_keys=keys), [sample] * 2) for keys in (1000, 3000))
+    assert 600 < limited < 800 and unlimited > 1400
+
+
 @SEEDS
 def test_the_drafts_are_the_best_that_the_model_allows(seed):
     generator, drafted = random.Random(seed), 0
@@ -134,7 +140,7 @@ def test_the_drafts_are_the_best_that_the_model_allows(seed):
             rows, expected = 3 + sum(counts), 3 + sum(sum(own[:count]) for own, count in zip(chances, counts))
             return expected / (step_ms(3, rows, rows * length) + VERIFICATION_MS * any(counts))
 
-        chosen = Drafts(3, 64)._choose([enumerate(own) for own in chances], [length] * 3)
+        chosen = choose([enumerate(own) for own in chances], [length] * 3, 3, 64)
         assert all(draft == list(range(len(draft))) for draft in chosen)
         assert rate(list(map(len, chosen))) == pytest.approx(max(map(rate, itertools.product(range(4), repeat=3))))
         drafted += any(chosen)

@@ -3,18 +3,18 @@
 from typing import Any
 
 from ...seams import wraps
-from ..drafts import LARGEST_BATCH, Drafts
+from ..drafts import LARGEST_BATCH, MOST_KEYS, Drafts
 
 
 class SuffixDrafter:
     """Drafts from each request's own text and from the other samples of its prompt, where that is likely to pay."""
 
-    largest_batch = LARGEST_BATCH
-    """A subclass may set another."""
+    largest_batch, most_keys = LARGEST_BATCH, MOST_KEYS
+    """A batch with more requests, or more tokens in all, gets no drafts. A subclass may set other limits."""
 
     def __init__(self, config: Any) -> None:
         depth, rows = config.speculative_config.num_speculative_tokens, config.scheduler_config.max_num_seqs
-        self.drafts = Drafts(depth, rows, self.largest_batch)
+        self.drafts = Drafts(depth, rows, self.largest_batch, self.most_keys)
         self._runner: Any = None
 
     def follow(self, runner: Any) -> None:
