@@ -141,8 +141,9 @@ def check(model, folder, prompt):
     cache, end = model.cache(len(prompt)), len(prompt)
     model(prompt[:-1], [(cache, 0, end - 1)])
     ours = model(prompt[-1:], [(cache, end - 1, end)])[0].softmax(-1)
-    theirs = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([prompt])).logits[0, -1].float().softmax(-1)
-    print(f"total variation from transformers in BF16: {(ours - theirs).abs().sum() / 2:.4f}")
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    theirs = reference(torch.tensor([prompt])).logits[0, -1].softmax(-1)
+    print(f"total variation from transformers in FP32: {(ours - theirs).abs().sum() / 2:.4f}")
 
 
 @torch.inference_mode()

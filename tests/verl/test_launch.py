@@ -163,7 +163,8 @@ def test_truncation_is_shared_and_an_option_sets_verls_key(launch):
 
 def test_ngram_speculation_keeps_the_gap_at_zero_and_other_kinds_are_refused(launch):
     ngram = f"{ENGINE}.speculative_config={{method:ngram,num_speculative_tokens:3}}"
-    assert settings(launch(ngram))["exact"]
+    ours = ngram.replace("ngram", "custom_class,model:nvfp4_plugins.samplers.vllm.drafter.SuffixDrafter")
+    assert settings(launch(ngram))["exact"] and settings(launch(ours))["exact"]
     for more, message in (("--nvfp4=alignment=experts", "needs strict"), ("--nvfp4=min_p=0.1", "min_p with")):
         with pytest.raises(SettingError, match=message):
             launch(ngram, more)
