@@ -1,7 +1,8 @@
 """Samples groups of responses from Granite 3.1 1B-A400M on one CPU core, as real text for `draft_acceptance.py`.
 
-The weights are the released BF16 ones, held in FP16, and the arithmetic is FP32. The forward pass is spelled out
-because that is twice as fast on an x86 CPU without BF16 instructions. `--check` compares it with transformers'.
+The weights are the released BF16 ones, held in FP16. The arithmetic is FP32 and the KV cache is BF16. The forward pass
+is spelled out to use PyTorch's FP16 matmul for x86, which needs no BF16 instructions. `--check` compares it with
+transformers', from which it differs by the cache's rounding.
 """
 
 import argparse
