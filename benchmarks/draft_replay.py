@@ -10,9 +10,9 @@ import random
 import torch
 from results import FOLDER
 
+from nvfp4_plugins.patch_points import wraps
 from nvfp4_plugins.samplers.drafts import Drafts
 from nvfp4_plugins.samplers.vllm.drafter import SuffixDrafter
-from nvfp4_plugins.seams import wraps
 
 INDEXED_PROMPT = 256
 """A long prompt stands for a response so far, which earlier steps would have indexed."""

@@ -6,7 +6,7 @@ Until then all layers share one layer's experts. By default they get their own b
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from nvfp4_plugins.seams import wraps
+from nvfp4_plugins.patch_points import wraps
 
 
 def wait_before_loading(wait):

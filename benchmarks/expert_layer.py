@@ -58,7 +58,7 @@ def working(layers, inputs):
             print(f"{name} is left out: {error!r}")
 
 
-def sampler(shape, skewed, card, tokens, rivals):
+def sampler(shape, skewed, gpu, tokens, rivals):
     count, hidden, inner = SHAPES[shape]
     weights = make_weights(count, hidden, inner)
     packed, unquantized = pack_experts(*weights, SPEC), pack_experts(*weights, SPEC.unquantized())
@@ -81,13 +81,13 @@ def sampler(shape, skewed, card, tokens, rivals):
         row = {"tokens": size, "active experts": active}
         row |= {name: graph_microseconds([prepare(*case) for case in cases]) for name, prepare in layers.items()}
         work = 6 * size * TOP_K * hidden * inner
-        row["floor"] = max(packed.nbytes * active / count / card["bytes_per_us"], work / card["flops_per_us"])
+        row["floor"] = max(packed.nbytes * active / count / gpu["bytes_per_us"], work / gpu["flops_per_us"])
         print(*(f"{value:14.0f}" for value in row.values()), flush=True)
         rows.append(row)
     return rows
 
 
-def learner(shape, card, rivals):
+def learner(shape, gpu, rivals):
     count, hidden, inner = SHAPES[shape]
     x, index, p = make_inputs(16384, count, hidden)
     weights = [torch.nn.Parameter(weight) for weight in make_weights(count, hidden, inner)]
@@ -114,7 +114,7 @@ def learner(shape, card, rivals):
     moved = sum(weight.nbytes for weight in weights) + pack_experts(*weights, SPEC).nbytes
     for name, spec in (("weight quantization", SPEC), ("with 4over6", SPEC.replace(four_over_six=True))):
         time = graph_microseconds([lambda spec=spec: [pack_weight(weight, spec) for weight in weights]])
-        result[name] = {"microseconds": time, "share of copy": moved / time / card["bytes_per_us"]}
+        result[name] = {"microseconds": time, "share of copy": moved / time / gpu["bytes_per_us"]}
         print(f"{name}: {time:.0f} us, {result[name]['share of copy']:.0%} of the copy bandwidth")
     return result
 
@@ -126,24 +126,22 @@ def measure(shapes, left_out):
     )
 
     torch.manual_seed(0)
-    card = ceilings()
-    print(
-        f"{card['card']}: copies {card['bytes_per_us'] / 1e6:.2f} TB/s, BF16 {card['flops_per_us'] / 1e6:.0f} TFLOP/s"
-    )
-    results = {**card, "sampler": {}, "learner": {}}
+    gpu = ceilings()
+    print(f"{gpu['gpu']}: copies {gpu['bytes_per_us'] / 1e6:.2f} TB/s, BF16 {gpu['flops_per_us'] / 1e6:.0f} TFLOP/s")
+    results = {**gpu, "sampler": {}, "learner": {}}
     for shape in shapes:
         if shape.startswith("inner"):
             baseline = {name: make for name, make in samplers.items() if name == "vLLM BF16"}
-            results["sampler"][shape] = sampler(shape, False, card, (8, 64, 256, 4096), baseline)
+            results["sampler"][shape] = sampler(shape, False, gpu, (8, 64, 256, 4096), baseline)
         else:
-            results["sampler"][shape] = sampler(shape, False, card, TOKENS, samplers)
-            results["sampler"][f"{shape}, skewed"] = sampler(shape, True, card, TOKENS, samplers)
+            results["sampler"][shape] = sampler(shape, False, gpu, TOKENS, samplers)
+            results["sampler"][f"{shape}, skewed"] = sampler(shape, True, gpu, TOKENS, samplers)
             save("expert_layer", results)
-            results["learner"][shape] = learner(shape, card, learners)
+            results["learner"][shape] = learner(shape, gpu, learners)
         save("expert_layer", results)
     if rows := results["sampler"].get("qwen3-30b"):
         series = {name: [(row["tokens"], row[name]) for row in rows] for name in list(rows[0])[2:]}
-        plot = line_plot(series, "tokens", f"microseconds per layer, {card['card']}", log_x=True)
+        plot = line_plot(series, "tokens", f"microseconds per layer, {gpu['gpu']}", log_x=True)
         (FOLDER / "expert_layer.svg").write_text(plot)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from nvfp4_plugins.seams import wraps
+from nvfp4_plugins.patch_points import wraps
 
 ROOM = 192
 """The tokens that a sequence may gain while it is timed."""

@@ -17,7 +17,7 @@ from pathlib import Path
 import parking
 from verl.workers.engine.fsdp import FSDPEngine
 
-from nvfp4_plugins.seams import wraps
+from nvfp4_plugins.patch_points import wraps
 
 FOLDER = Path(os.environ["RUN_FOLDER"])
 WARMS_UP = (FOLDER / "warm-up").exists()
@@ -34,7 +34,7 @@ def _report(name, data):
 
 
 def _measure_weights(worker):
-    """Runs in vLLM's worker. The first figure is vLLM's own: the card's memory that loading the model took."""
+    """Runs in vLLM's worker. The first figure is vLLM's own: the GPU's memory that loading the model took."""
     tensors = *worker.get_model().parameters(), *worker.get_model().buffers()
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
     loaded = getattr(worker.model_runner, "model_memory_usage", None)

@@ -11,6 +11,6 @@ FOLDER = Path(os.environ.get("BENCHMARK_DIR", Path(__file__).parents[1] / "outpu
 
 def save(name, results):
     FOLDER.mkdir(parents=True, exist_ok=True)
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    record = {"version": 1, "card": card, "results": results}
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    record = {"version": 1, "gpu": gpu, "results": results}
     (FOLDER / f"{name}.json").write_text(json.dumps(record, indent=1))

@@ -1,4 +1,4 @@
-"""For the benchmarks that start several verl runs on one card, as starting takes minutes."""
+"""For the benchmarks that start several verl runs on one GPU, as starting takes minutes."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Timing on the GPU, and the card's own ceilings."""
+"""Timing on the GPU, and the GPU's own ceilings."""
 
 import torch
 import triton
@@ -25,7 +25,7 @@ def ceilings():
     source = torch.randint(256, (1 << 30,), dtype=torch.uint8, device="cuda")
     target, square = torch.empty_like(source), torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
     return {
-        "card": torch.cuda.get_device_name(),
+        "gpu": torch.cuda.get_device_name(),
         "bytes_per_us": 2 * source.nbytes / microseconds(lambda: target.copy_(source)),
         "flops_per_us": 2 * 8192**3 / microseconds(lambda: square @ square),
     }

@@ -77,8 +77,8 @@ class Running:
         line = f"{verdict:7} {time.monotonic() - self.began:4.0f} s  {self.job.name}  {''.join(counts)}"
         with (LOGS / f"{self.suite}.log").open("a") as log:
             print(f"\n######## {line}\n{output}", file=log)
-            for host_log in [] if passed else self.folder.rglob("log.txt"):
-                print(f"#### The end of {host_log}\n{host_log.read_text(errors='replace')[-60000:]}", file=log)
+            for own_log in [] if passed else self.folder.rglob("log.txt"):
+                print(f"#### The end of {own_log}\n{own_log.read_text(errors='replace')[-60000:]}", file=log)
         causes = [] if passed else re.findall(r"^(?:E  +\S|FAILED |ERROR ).*", output, re.M) or output.splitlines()[-3:]
         return passed, "\n".join([line, *(f"          {cause[:160]}" for cause in causes[-4:])])
 

@@ -97,7 +97,7 @@ case $suite in
     use openrlhf
     # INT4 needs compressed-tensors, and a transformers that loads packed experts to compare with.
     usual tests/core/test_{patching,dequantize_int4}.py tests/openrlhf "$@"
-    usual tests/vllm/test_{engine,patched}.py -k "seam or qwen3 or patch" "$@"
+    usual tests/vllm/test_{engine,patched}.py -k "qwen3 or patch" "$@"
     ;;
   sglang)
     use sglang

@@ -39,25 +39,25 @@ class Ranks:
         first = rank * each + min(rank, spare)
         return range(first, first + each + (rank < spare))
 
-    def merge(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         """All-reduces `part`. Each element must be nonzero on at most one rank, so that the sum is exact."""
         return self._group.all_reduce(part)
 
-    def merge_and_split(self, part: Tensor) -> Tensor:
-        """Returns this rank's equal share of the rows that `merge` would return."""
+    def reduce_scatter(self, part: Tensor) -> Tensor:
+        """Returns this rank's equal share of the rows that `all_reduce` would return."""
         return self._group.reduce_scatter(part, 0)
 
-    def join(self, part: Tensor, dim: int = -1) -> Tensor:
+    def all_gather(self, part: Tensor, dim: int = -1) -> Tensor:
         """All-gathers the ranks' parts along `dim`."""
         return part if self.size == 1 else self._group.all_gather(part, dim)
 
-    def trade(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Sends each rank its number of `rows`, in the ranks' order, and returns those that they sent to this one."""
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         torch.distributed.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self._group.device_group)
         return arrived
 
-    def first(self, text: str | None) -> str | None:
+    def first_text(self, text: str | None) -> str | None:
         """Returns the text of the lowest rank that has one, or None. This is a collective: every rank must call it."""
         texts: list[str | None] = [text] * self.size
         if self.size > 1:

@@ -38,29 +38,29 @@ def recorded_spec(config: Any) -> ExecutionSpec | None:
     return None if record is None else read_record(record)
 
 
-def make_mark(spec: ExecutionSpec) -> dict[str, Any]:
+def export_quantization(spec: ExecutionSpec) -> dict[str, Any]:
     """Builds an export's `quantization_config`. Engines without the plugin reject its unknown `quant_method`."""
     return {"quant_method": METHOD, "version": EXPORT_VERSION, "spec": spec.to_dict()}
 
 
-def is_mark(mark: object) -> bool:
-    """Whether a `quantization_config` was written by `make_mark`."""
-    return isinstance(mark, Mapping) and mark.get("quant_method") == METHOD
+def is_our_quantization(entry: object) -> bool:
+    """Whether a `quantization_config` was built by `export_quantization`."""
+    return isinstance(entry, Mapping) and entry.get("quant_method") == METHOD
 
 
 def is_export(config: Any) -> bool:
     """Whether a transformers config belongs to a checkpoint that `nvfp4 export` packed."""
-    return is_mark(getattr(config, "quantization_config", None))
+    return is_our_quantization(getattr(config, "quantization_config", None))
 
 
-def check_mark(mark: Mapping[str, Any], spec: ExecutionSpec) -> None:
+def check_quantization(entry: Mapping[str, Any], spec: ExecutionSpec) -> None:
     """Raises SettingError unless an export's `quantization_config` describes the same policy as `spec`.
 
     The engine may still choose its own `alignment` and `tensor_cores`, and may turn on the 8-bit KV cache.
     """
-    if mark.get("version") != EXPORT_VERSION:
-        raise SettingError(f"the export has format version {mark.get('version')!r}: upgrade nvfp4-plugins")
-    exported = ExecutionSpec.from_dict(mark.get("spec"))
+    if entry.get("version") != EXPORT_VERSION:
+        raise SettingError(f"the export has format version {entry.get('version')!r}: upgrade nvfp4-plugins")
+    exported = ExecutionSpec.from_dict(entry.get("spec"))
     # The packed weights do not depend on the cache, so an engine may be asked for the 8-bit one.
     exported = exported.replace(kv_cache="int8") if spec.kv_cache == "int8" else exported
     if differences := exported.replace(alignment=spec.alignment, tensor_cores=spec.tensor_cores).differences(spec):
@@ -73,7 +73,7 @@ def as_trained(config: Any) -> Any:
     """Returns the config of the model that an export was made from. Any other config is returned unchanged."""
     if not is_export(config):
         return config
-    check_mark(config.quantization_config, recorded_spec(config) or ExecutionSpec())
+    check_quantization(config.quantization_config, recorded_spec(config) or ExecutionSpec())
     trained = copy.deepcopy(config)
     # Some engines copy it into the text config.
     for part in (trained, trained.get_text_config()):

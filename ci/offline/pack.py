@@ -1,4 +1,4 @@
-"""Packs the hosts into .hosts/ for a GPU machine without a network: `ci/pack_hosts.sh [PACK...]`."""
+"""Packs the trainers and engines into .hosts/ for a GPU machine without a network: `ci/pack_hosts.sh [PACK...]`."""
 
 import shutil
 import subprocess

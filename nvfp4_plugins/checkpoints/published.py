@@ -66,7 +66,7 @@ def _parts(entries: dict[str, Any]) -> tuple[dict[str, Any], ...]:
 
 
 def _form(settings: dict[str, Any]) -> str:
-    if record.is_mark(settings):
+    if record.is_our_quantization(settings):
         raise SettingError("the checkpoint is already quantized by `nvfp4 export`: give the one that it was made from")
     method = settings.get("quant_method")
     if method == "fp8":

@@ -17,7 +17,7 @@ from .weights import Weights
 
 
 def _tensors(weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    yield MARK, wire.encode(record.make_mark(weights.spec), torch.device("cpu"))
+    yield MARK, wire.encode(record.export_quantization(weights.spec), torch.device("cpu"))
     yield from weights.dense_tensors()
     for layer in weights.each_layer("writing"):
         for expert, projection, matrix in weights.matrices(layer):
@@ -29,7 +29,10 @@ def write(weights: Weights, folder: Path) -> list[str]:
     """Writes the packed checkpoint into `folder`, and returns notes for the user."""
     # Use file names that transformers does not load: it would ignore our quant_method and leave the experts random.
     write_shards(folder, "nvfp4", _tensors(weights))
-    entries = {record.KEY: record.make_record(weights.spec), "quantization_config": record.make_mark(weights.spec)}
+    entries = {
+        record.KEY: record.make_record(weights.spec),
+        "quantization_config": record.export_quantization(weights.spec),
+    }
     write_companions(folder, weights, **entries)
     return _promises(weights.spec, weights.source.config)
 

@@ -29,7 +29,7 @@ def is_native(spec: ExecutionSpec, device: torch.device) -> bool:
     return spec.may_run_natively and _choose(device)
 
 
-def _card(device: torch.device) -> int:
+def _capability(device: torch.device) -> int:
     """Returns the GPU's compute capability as one number, such as 90 for sm_90."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
@@ -38,18 +38,18 @@ def _card(device: torch.device) -> int:
 @functools.cache
 def _choose(device: torch.device) -> bool:
     """Returns whether this GPU can use the FP4 kernel, and logs the choice once."""
-    card = _card(device)
-    if card not in TARGETS:
+    capability = _capability(device)
+    if capability not in TARGETS:
         reason: str | None = "as the FP4 kernels are for " + ", ".join(f"sm_{target}" for target in TARGETS)
-    elif reason := _try_card(device):
+    elif reason := _try_gpu(device):
         reason = f"as the FP4 kernel FAILED its self-check: {reason}"
     path = f"16-bit tensor cores, {reason}" if reason else "FP4 tensor cores, which passed their self-check"
-    report = log.warn if reason and card in TARGETS else log.say
-    report(f"sm_{card} multiplies the experts on {path}", stderr=True)
+    report = log.warn if reason and capability in TARGETS else log.say
+    report(f"sm_{capability} multiplies the experts on {path}", stderr=True)
     return not reason
 
 
-def _try_card(device: torch.device) -> str | None:
+def _try_gpu(device: torch.device) -> str | None:
     """Runs `find_fault`, and reports an exception as a fault as long as the CUDA context still works."""
     try:
         return find_fault(device)
@@ -80,13 +80,13 @@ def find_fault(device: torch.device) -> str | None:
         x, weight, index = _inputs(width)
         packed, operand = reference_quantize.pack(weight, "row", False), reference_quantize.quantize(x, "row", False)
         want = torch.stack([reference.linear(operand, packed.expert(e, width)) for e in range(_EXPERTS)], 1)
-        on_card = type(packed)(*(part.to(device) for part in packed))
+        on_gpu = type(packed)(*(part.to(device) for part in packed))
         results = []
         for first, by_token in ((0, True), (0, False), (_TOKENS - 40, False), (_TOKENS - 1, True)):
             routes = route(index[first:].to(device), _EXPERTS, launch.native_gemm)
             rows = x[first:].to(device)
             codes = native_operand(rows if by_token else rows[routes.tokens], gated=False, four_over_six=False)
-            results.append(native_gemm(codes, routes, on_card, by_token=by_token)[routes.rows].cpu())
+            results.append(native_gemm(codes, routes, on_gpu, by_token=by_token)[routes.rows].cpu())
         # Allow one BF16 step of the output, plus a share of the median output for sums that cancel.
         allowed = (want.abs() + want.abs().median(-1, keepdim=True).values / 16) / 128
         if not ((results[0] - want).abs() <= allowed).all():

@@ -25,7 +25,7 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def card_memory(share: float) -> int | None:
+def gpu_memory(share: float) -> int | None:
     """Returns `share` of the first GPU's total memory in bytes, or None if this process sees no GPU."""
     return int(torch.cuda.get_device_properties(0).total_memory * share) if torch.cuda.is_available() else None
 

@@ -47,7 +47,7 @@ def _ranked(job: Job) -> tuple[list[Layout], Layout]:
 
     def distance(each: Job) -> tuple[int, float]:
         part = learner_misfit(each, size := learner_place(each)[1])
-        return {"batch": (0, each.replicas), "host": (2, size)}.get(part or "", (1, size))
+        return {"batch": (0, each.replicas), "cpu": (2, size)}.get(part or "", (1, size))
 
     return [], min(tried[1:] or tried, key=distance).layout
 

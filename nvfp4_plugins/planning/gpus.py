@@ -11,7 +11,7 @@ MAX_GPUS = 4096
 NETWORK = 320e9
 """Bytes per second of a collective across nodes, taking 400 Gbit/s per GPU."""
 PCIE = 25e9
-HOST_MEMORY = 224 * GIB
+CPU_MEMORY = 224 * GIB
 """The CPU memory that a learner may take for each GPU, of a node's 2 TiB."""
 
 

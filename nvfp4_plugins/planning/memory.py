@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..models.recompute import SHARE_OF_SPARE_MEMORY
-from .gpus import GIB, HOST_MEMORY, NODE
+from .gpus import CPU_MEMORY, GIB, NODE
 from .job import Job
 from .layouts import PASS_TOKENS
 from .stages import Stage, stages
@@ -104,7 +104,7 @@ def _resident_bytes(job: Job) -> float:
     return 12 * job.shape.parameters / job.learner_gpus
 
 
-def host_bytes(job: Job, offload: bool) -> float:
+def cpu_bytes(job: Job, offload: bool) -> float:
     """The CPU memory that the learner takes for each GPU."""
     if not job.layout.megatron:
         return _resident_bytes(job) * offload
@@ -173,11 +173,11 @@ def _placement(job: Job, ranks: int) -> Placement:
 
 
 def learner_misfit(job: Job, peak: float) -> str | None:
-    """Returns what rules out the layout: "learner" (GPU memory), "host" (CPU memory) or "batch". None if it fits."""
+    """Returns what rules out the layout: "learner" (GPU memory), "cpu" (CPU memory) or "batch". None if it fits."""
     if peak > job.usable_memory:
         return "learner"
-    if job.layout.cpu_optimizer and host_bytes(job, True) > HOST_MEMORY:
-        return "host"
+    if job.layout.cpu_optimizer and cpu_bytes(job, True) > CPU_MEMORY:
+        return "cpu"
     return "batch" if job.work.batch % job.work.batch_unit(job.replicas, job.setting.updates) else None
 
 

@@ -12,9 +12,9 @@ from ..reporting.plots import line_plot
 from ..reporting.tables import Table, text_table
 from ..spec import ExecutionSpec
 from .flags import changed_fields, verl_flags
-from .gpus import GIB, HOST_MEMORY, MAX_GPUS, MEASURED_GPU, NODE
+from .gpus import CPU_MEMORY, GIB, MAX_GPUS, MEASURED_GPU, NODE
 from .job import Setting
-from .memory import host_bytes, misfit
+from .memory import cpu_bytes, misfit
 from .mismatch import Measurement
 from .search import Row
 
@@ -105,9 +105,9 @@ def _obstacle(plan: Plan, row: Row) -> tuple[str, str]:
     usable = f"where {job.usable_memory / GIB:.1f} are usable"
     if part == "learner":
         return f"a learner on {gpus}", f"{placement.learner_bytes / GIB:,.1f} GiB on each GPU as {job.layout}, {usable}"
-    if part == "host":
+    if part == "cpu":
         need = (
-            f"{host_bytes(job, True) / GIB:,.0f} GiB of CPU memory for each GPU, where {HOST_MEMORY // GIB} are assumed"
+            f"{cpu_bytes(job, True) / GIB:,.0f} GiB of CPU memory for each GPU, where {CPU_MEMORY // GIB} are assumed"
         )
         return f"a learner on {gpus}", need
     if part == "batch":
@@ -172,8 +172,8 @@ def _notes(plan: Plan, choice: Row) -> list[str]:
         schedules = ((x.off_policy, x.sampler_gpus, x.updates) for x in (row.job.setting, job.setting))
         if row.outcome and row.job.setting.baseline and len(set(schedules)) == 1:
             sentences.append(f"It is modelled at {choice.speed / row.speed:.2f} times the speed of stock FP8.")
-    if host := host_bytes(job, choice.placement.offload) * min(NODE, job.learner_gpus):
-        sentences.append(f"The learner offloads about {host / GIB:,.0f} GiB to each node's CPU memory.")
+    if offloaded := cpu_bytes(job, choice.placement.offload) * min(NODE, job.learner_gpus):
+        sentences.append(f"The learner offloads about {offloaded / GIB:,.0f} GiB to each node's CPU memory.")
     return sentences
 
 

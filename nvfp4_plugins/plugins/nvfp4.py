@@ -87,7 +87,7 @@ class Nvfp4:
         return {
             "quantization": record.METHOD,
             "hf_overrides": {record.KEY: record.make_record(spec)},
-            **({"tensor_parallel_size": 1} if settings["one_card"] else {}),
+            **({"tensor_parallel_size": 1} if settings["one_gpu"] else {}),
             **({"enforce_eager": True} if spec.reference_only else {}),
             # verl would fill in FlashInfer, which SGLang would take for the user's choice.
             **({"attention_backend": record.METHOD} if engine == "sglang" and spec.alignment == "strict" else {}),

@@ -36,8 +36,8 @@ def choose_policy(launch: Launch, options: Mapping[str, str]) -> tuple[Execution
     spec, alignment = align(asked, launch.model_config, launch.features, vendors=launch.learner == "megatron")
     if spec.kv_cache != asked.kv_cache:
         _check_cache(launch, options)
-    settings["one_card"], placement = place_sampler(launch, size, spec.kv_cache)
-    if not settings["one_card"]:
+    settings["one_gpu"], placement = place_sampler(launch, size, spec.kv_cache)
+    if not settings["one_gpu"]:
         check_heads(launch.model_config, launch.sampler_ranks)
     modules = find_experts(model, spec)
     if spec.alignment == "quantizer":

@@ -202,7 +202,7 @@ def backward(
     may be None: the routing weights' gradient then comes from FC2's input and that input's gradient.
     """
 
-    def prime(x: Matrix, domain: Domain | str) -> Tensor:
+    def operand(x: Matrix, domain: Domain | str) -> Tensor:
         if isinstance(x, Tensor) and spec.backward != "original" and domain != "none":
             x = quantize(x, domain, spec.four_over_six)  # type: ignore[arg-type]
         return (x if isinstance(x, Tensor) else x.dequantize(torch.bfloat16)).float()
@@ -214,8 +214,8 @@ def backward(
     after = spec.router_weight == "after_fc2"
     for expert, rows, tokens, slots in route(index, experts):
         g, p = grad[tokens].float(), weights[tokens, slots, None].float()
-        d_h = g @ prime(_select(down_proj, expert, inner), spec.weight_scale)
-        h = prime(fc2_input(fc1[rows].float(), p, spec, extras.clamp), spec.activation_scale)
+        d_h = g @ operand(_select(down_proj, expert, inner), spec.weight_scale)
+        h = operand(fc2_input(fc1[rows].float(), p, spec, extras.clamp), spec.activation_scale)
         d_down_proj[expert] = g.T @ (h * p if after else h)
         d_p = d_h * swiglu(fc1[rows], extras.clamp) if not after else d_h * h if fc2 is None else g * fc2[rows]
         d_p = d_p.sum(-1)
@@ -226,7 +226,7 @@ def backward(
         d_fc1 = _swiglu_backward(d_h * p, fc1[rows], extras.clamp)
         if d_biases:
             d_biases[0][expert], d_biases[1][expert] = d_fc1.sum(0), (g * p if after else g).sum(0)
-        d_gate_up_proj[expert] = d_fc1.T @ prime(hidden[tokens], spec.activation_scale)
-        d_rows = d_fc1 @ prime(_select(gate_up_proj, expert, width), spec.weight_scale)
+        d_gate_up_proj[expert] = d_fc1.T @ operand(hidden[tokens], spec.activation_scale)
+        d_rows = d_fc1 @ operand(_select(gate_up_proj, expert, width), spec.weight_scale)
         d_hidden.index_add_(0, tokens, d_rows.bfloat16().float())  # as the kernels and expert parallelism round it
     return [d_hidden.bfloat16(), d_weights, d_gate_up_proj, d_down_proj, *d_biases]

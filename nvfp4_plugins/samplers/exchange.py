@@ -81,7 +81,7 @@ def _run(store: ExpertStore, index: Tensor, weights: Tensor, *activations: Tenso
 
 def _with_fixed_shapes(store: ExpertStore, rows: _Rows) -> Tensor:
     """Sends every token to every rank, and leaves room for all of its outputs on each, as any routing must fit."""
-    return store.ranks.merge_and_split(_run(store, *rows.parts(store.ranks.join(rows.data, 0))))
+    return store.ranks.reduce_scatter(_run(store, *rows.parts(store.ranks.all_gather(rows.data, 0))))
 
 
 def _routed_only(store: ExpertStore, rows: _Rows, index: Tensor) -> Tensor:
@@ -93,9 +93,9 @@ def _routed_only(store: ExpertStore, rows: _Rows, index: Tensor) -> Tensor:
     visits = routed.any(2)
     counts = torch.stack([visits.sum(1), routed.sum((1, 2))], 1)
     ones = [1] * ranks.size
-    tokens_out, pairs_out, tokens_in, pairs_in = torch.cat([counts, ranks.trade(counts, ones, ones)], 1).T.tolist()
+    tokens_out, pairs_out, tokens_in, pairs_in = torch.cat([counts, ranks.all_to_all(counts, ones, ones)], 1).T.tolist()
 
-    arrived = ranks.trade(rows.data[visits.nonzero()[:, 1]], tokens_out, tokens_in)
+    arrived = ranks.all_to_all(rows.data[visits.nonzero()[:, 1]], tokens_out, tokens_in)
     if len(arrived):
         ids, weights, *activations = rows.parts(arrived)
         # Both sides list the (token, expert) pairs by rank, then by token, then by slot.
@@ -107,5 +107,5 @@ def _routed_only(store: ExpertStore, rows: _Rows, index: Tensor) -> Tensor:
 
     by_slot = outputs.new_zeros(*index.shape, store.hidden)
     _, tokens, slots = routed.nonzero().T
-    by_slot[tokens, slots] = ranks.trade(outputs, pairs_in, pairs_out)
+    by_slot[tokens, slots] = ranks.all_to_all(outputs, pairs_in, pairs_out)
     return by_slot

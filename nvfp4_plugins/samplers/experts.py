@@ -22,7 +22,7 @@ def run_experts(store: ExpertStore, hidden: Tensor, top_k_index: Tensor, top_k_w
     if store.ranks.size == 1:
         return store.packed()(hidden, top_k_index, top_k_weights)
     own = store.packed().by_slot(hidden, top_k_index - store.held.start, top_k_weights)
-    return combine(store.ranks.merge(own), top_k_index, top_k_weights, store.spec)
+    return combine(store.ranks.all_reduce(own), top_k_index, top_k_weights, store.spec)
 
 
 class StoredExperts(nn.Module):

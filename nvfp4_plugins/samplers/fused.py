@@ -71,14 +71,14 @@ class FusedDecoder(Decoder):
         if block.q.heads is None:  # every rank has computed all heads
             q, k, v = (x[:, own_heads(x.shape[1], self._ranks)] for x in (q, k, v))
         sinks = [self._modules[block].sinks] if block.sinks else []
-        return self._ranks.join(self._attention(block, q, k, v, rotation, *sinks).view(len(q), -1))
+        return self._ranks.all_gather(self._attention(block, q, k, v, rotation, *sinks).view(len(q), -1))
 
     def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         module, taps = self._modules[block], self._modules[block.convolution].weight[:, 0]
         return self._recurrence(block, x, a, b, DeltaWeights(taps, module.A_log, module.dt_bias))
 
     def all_heads(self, x: Tensor) -> Tensor:
-        return self._ranks.join(x)
+        return self._ranks.all_gather(x)
 
     def rotate_and_attend(self, block: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q_norm, k_norm = block.q_norm, block.k_norm
@@ -91,7 +91,7 @@ class FusedDecoder(Decoder):
     def rotate_and_attend_latent(self, block: LatentAttention, q: Tensor, compressed: Tensor) -> Tensor:
         norm, up = self._modules[block.kv_norm].weight, self._modules[block.kv_up].weight
         rotation = LatentRotation(*self.waves, block.interleaved, norm, block.kv_norm.eps)
-        return self._ranks.join(self._attention(block, q, compressed, up, rotation).view(len(q), -1))
+        return self._ranks.all_gather(self._attention(block, q, compressed, up, rotation).view(len(q), -1))
 
     def add_and_norm(self, block: Norm, stream: Stream) -> tuple[Tensor, Tensor]:
         if stream.branch is None:
@@ -124,7 +124,7 @@ def project(parameters: Parameters, ranks: Ranks, first: Linear, x: Tensor) -> S
     y = ops.linear(x, matmul.weight, matmul.bias)
     if not matmul.gathered:
         return y.split(matmul.widths, -1)
-    return [part.flatten(-2) for part in ranks.join(y).unflatten(-1, (ranks.size, -1)).split(matmul.widths, -1)]
+    return [part.flatten(-2) for part in ranks.all_gather(y).unflatten(-1, (ranks.size, -1)).split(matmul.widths, -1)]
 
 
 _second_stream = functools.cache(torch.cuda.Stream)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ..samplers import CPU_SWITCH
-from ..samplers.vllm.seams import has_v1_runner
+from ..samplers.vllm.patch_points import has_v1_runner
 
 SGLANG_PACKAGES = Path(__file__).parent / "packages" / "sglang"
 """Goes on `PYTHONPATH`. It stands in for the kernel library, which SGLang imports even on the CPU."""

@@ -80,7 +80,7 @@ class ExportReader:
     def read(self, name: str, tensor: Tensor) -> bool:
         """Reads the tensor if only an export has such a name, and returns whether it did."""
         if name == MARK:
-            record.check_mark(wire.decode(tensor), self._writer.manifest.spec)
+            record.check_quantization(wire.decode(tensor), self._writer.manifest.spec)
             self._has_mark = True
         elif found := _PART.fullmatch(name):
             layer, expert, projection, part = int(found[1]), int(found[2]), found[3], found[4]

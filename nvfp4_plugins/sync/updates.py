@@ -27,14 +27,14 @@ class Updates:
         self.receiver.receive(tensors)
         if self.receiver.stream_ended:
             self.finish()
-        elif not self.receiver.inside_stream and (error := self._ranks.first(self.receiver.error)):
+        elif not self.receiver.inside_stream and (error := self._ranks.first_text(self.receiver.error)):
             self.receiver.fail(error)
             raise SyncError(error)
 
     def finish(self) -> None:
         """Raises `SyncError` unless every rank holds one complete set of weights."""
         own = self.receiver.problem()
-        if problem := self._ranks.first(own):
+        if problem := self._ranks.first_text(own):
             if own is None:
                 self.receiver.fail(problem)
             raise SyncError(problem)

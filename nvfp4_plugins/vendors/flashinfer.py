@@ -15,7 +15,7 @@ from ..selfcheck.compare import quantizer_fault, result_fault
 from ..selfcheck.inputs import EXPERTS, Noise
 from ..spec import ExecutionSpec
 from . import settings
-from .seams import FLASHINFER
+from .patch_points import FLASHINFER
 
 TOLERANCE = 0.06
 """The allowed relative L2 error. Rounding SwiGLU differently gives 3 to 5%, and a wrong FC2 quantizer 7 to 9%."""

@@ -11,9 +11,9 @@ import torch
 from packaging.version import Version
 
 from ..errors import SettingError
-from ..seams import require_seams
+from ..patch_points import require_patch_points
 from ..spec import ExecutionSpec
-from .seams import FLASHINFER, TRANSFORMER_ENGINE, Library
+from .patch_points import FLASHINFER, TRANSFORMER_ENGINE, Library
 
 OWN_KERNELS = "use alignment=experts, which runs our own kernels"
 
@@ -97,7 +97,7 @@ def check_variables(wanted: Mapping[str, str], environment: Mapping[str, Any]) -
             )
 
 
-def check_card(device: torch.device) -> None:
+def check_gpu(device: torch.device) -> None:
     """Raises SettingError unless the GPU is sm_10x, the only family with binaries of FlashInfer's per-token MoE."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     if capability is None or capability[0] != 10:
@@ -122,9 +122,9 @@ def check_release(library: Library) -> None:
 
 def check_library(library: Library, device: torch.device) -> None:
     """Checks the GPU, the release and the patch points. It imports the library, so it runs in a worker."""
-    check_card(device)
+    check_gpu(device)
     check_release(library)
-    require_seams(library.distribution, [f"{library.oldest} or later"], library.seams)
+    require_patch_points(library.distribution, [f"{library.oldest} or later"], library.patch_points)
 
 
 def check_job(spec: ExecutionSpec, widths: Iterable[tuple[int, int]], environment: Mapping[str, Any]) -> None:
@@ -133,7 +133,7 @@ def check_job(spec: ExecutionSpec, widths: Iterable[tuple[int, int]], environmen
     for hidden, inner in widths:
         check_widths(hidden, inner)
     if torch.cuda.is_available():
-        check_card(torch.device("cuda", 0))
+        check_gpu(torch.device("cuda", 0))
     check_release(TRANSFORMER_ENGINE)
     check_release(FLASHINFER)
 

@@ -14,7 +14,7 @@ from ..selfcheck.compare import quantizer_fault, result_fault
 from ..selfcheck.inputs import Noise
 from ..spec import ExecutionSpec
 from . import settings
-from .seams import TRANSFORMER_ENGINE
+from .patch_points import TRANSFORMER_ENGINE
 
 ROWS = 128
 """Each expert's rows are padded to a multiple of this, as Transformer Engine asks for NVFP4."""

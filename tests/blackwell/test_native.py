@@ -1,4 +1,4 @@
-"""On a Blackwell card, tests/kernels exercises the FP4 kernel only if these hold."""
+"""On a Blackwell GPU, tests/kernels exercises the FP4 kernel only if these hold."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from nvfp4_plugins.kernels import tensor_cores
 pytestmark = pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() < (10, 0), reason="needs Blackwell")
 
 
-def test_the_card_passes_the_self_check():
+def test_the_gpu_passes_the_self_check():
     assert tensor_cores.find_fault(DEVICE) is None
     assert tensor_cores.is_native(ExecutionSpec(), DEVICE)
 

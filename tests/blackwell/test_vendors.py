@@ -1,4 +1,4 @@
-"""Transformer Engine's and FlashInfer's compiled kernels, which need a data-center Blackwell card."""
+"""Transformer Engine's and FlashInfer's compiled kernels, which need a data-center Blackwell GPU."""
 
 import os
 from unittest import mock
@@ -12,14 +12,14 @@ from nvfp4_plugins import pack_experts
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.reference.experts import route
 from nvfp4_plugins.vendors import flashinfer, settings, transformer_engine
-from nvfp4_plugins.vendors.seams import FLASHINFER, TRANSFORMER_ENGINE
+from nvfp4_plugins.vendors.patch_points import FLASHINFER, TRANSFORMER_ENGINE
 
 EXPERTS, HIDDEN, INNER, TOP_K = 128, 2048, 768, 8  # Qwen3-30B-A3B's
 
 
 def needs(library):
     try:
-        settings.check_card(DEVICE)
+        settings.check_gpu(DEVICE)
         settings.check_release(library)
     except SettingError as error:
         return pytest.mark.skip(reason=str(error).partition(":")[0])

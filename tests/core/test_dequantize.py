@@ -107,7 +107,7 @@ def test_other_files_are_kept_and_kimi_loads_without_remote_code(tmp_path):
         (None, "nothing to decode"),
         ("fp8", "malformed"),
         ({"quant_method": "awq"}, 'quant_method="awq"'),
-        (record.make_mark(ExecutionSpec()), "by `nvfp4 export`"),
+        (record.export_quantization(ExecutionSpec()), "by `nvfp4 export`"),
         (FP8 | {"weight_block_size": None}, "weight_block_size=null"),
         (FP8 | {"activation_scheme": "static"}, 'activation_scheme="static"'),
         (FP8 | {"weight_block_size": [32, 32]}, r"_scale_inv has shape \(.*implies"),

@@ -31,7 +31,7 @@ def test_a_good_installation_passes(capsys):
     assert all(family in said for family in imports.FAMILIES) and "cannot be loaded" not in said
 
 
-def test_it_reports_hosts_and_libraries_that_raise_exit_or_crash(tmp_path):
+def test_it_reports_packages_and_libraries_that_raise_exit_or_crash(tmp_path):
     for name, release, code in [
         ("verl", "0.9.1", "raise SystemExit('no driver')"),
         ("vllm", "0.24.0", "import os; os.kill(os.getpid(), 9)"),
@@ -67,10 +67,10 @@ def test_a_library_is_too_old_fine_or_untested(site, release, status, text):
     assert text in details(packages.libraries(), status)["torch"]
 
 
-@pytest.mark.parametrize(("host", "failed"), [("sglang", []), ("verl", ["transformers for training"])])
-def test_sglangs_own_transformers_serves_but_does_not_train(site, host, failed):
+@pytest.mark.parametrize(("package", "failed"), [("sglang", []), ("verl", ["transformers for training"])])
+def test_sglangs_own_transformers_serves_but_does_not_train(site, package, failed):
     declare(site, "transformers", "5.6.0")
-    declare(site, host, packages.PATCH_POINTS[host].RELEASES[0])
+    declare(site, package, packages.PATCH_POINTS[package].RELEASES[0])
     assert list(details(packages.libraries(), "FAILED")) == failed
 
 

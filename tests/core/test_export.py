@@ -118,7 +118,7 @@ def test_a_sampler_refuses_a_damaged_or_foreign_export(tmp_path):
         loaded(model, whole, SPEC.replace(activation_scale="none"))
     assert loaded(model, whole, SPEC.replace(alignment="experts", tensor_cores="16bit")).holds(model)
     with pytest.raises(SettingError, match="format version 2: upgrade"):
-        record.check_mark({**record.make_mark(SPEC), "version": 2}, SPEC)
+        record.check_quantization({**record.export_quantization(SPEC), "version": 2}, SPEC)
 
 
 def test_an_engine_may_add_the_8_bit_cache_to_an_export_but_not_drop_it(tmp_path):

@@ -1,4 +1,4 @@
-"""No card is needed to compile the kernels at real sizes and see that they fit."""
+"""No GPU is needed to compile the kernels at real sizes and see that they fit."""
 
 import re
 
@@ -24,12 +24,12 @@ from nvfp4_plugins.operands import (
 )
 from nvfp4_plugins.sequences import Sequences
 
-# sm_86 and sm_89 have the least of the cards that take sm_80's tiles.
+# sm_86 and sm_89 have the least of the GPUs that take sm_80's tiles.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10, 120: 99 << 10}
 FP4_INSTRUCTION = {100: "tcgen05.mma", 103: "tcgen05.mma", 120: "mma.sync"}
 # Qwen3.5's. Decoding with them takes more shared memory than sm_86, sm_89 and sm_120 have.
 WIDE_HEADS = [pytest.param(capability, 256, marks=pytest.mark.extended) for capability in (80, 90, 100, 120)]
-each_card = pytest.mark.parametrize("capability", SHARED_MEMORY)
+each_gpu = pytest.mark.parametrize("capability", SHARED_MEMORY)
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -49,7 +49,7 @@ def check(compiled, capability):
         assert capability != 90 or overwritten_operands(kernel) == [], kernel.name
 
 
-@each_card
+@each_gpu
 def test_experts(monkeypatch, capability):
     compiled = compile_only(monkeypatch, capability)
     weights = empty(128, 1536, 2048), empty(128, 2048, 768)
@@ -65,7 +65,7 @@ def test_experts(monkeypatch, capability):
     assert ("_native_gemm" in {kernel.name for kernel in compiled}) == (capability in FP4_INSTRUCTION)
 
 
-@each_card
+@each_gpu
 def test_fused_steps(monkeypatch, capability):
     compiled, spec, x = compile_only(monkeypatch, capability), ExecutionSpec(), empty(1, 2048)
     packed = [pack(weight, "row", False) for weight in (empty(128, 1536, 2048), empty(128, 2048, 768))]
@@ -119,7 +119,7 @@ def test_blackwell_with_narrow_tiles_and_on_16_bit_cores(monkeypatch, capability
         assert {kernel.name for kernel in compiled if "gemm" in kernel.name} == {name}
 
 
-@each_card
+@each_gpu
 def test_strict_operations(monkeypatch, capability):
     compiled = compile_only(monkeypatch, capability)
     for count in (1, 64, 1024, 16384):
@@ -202,7 +202,7 @@ def test_gpt_oss(monkeypatch, capability):
 
 
 @pytest.mark.extended
-@each_card
+@each_gpu
 def test_delta_net(monkeypatch, capability):
     compiled, counts = compile_only(monkeypatch, capability), empty(9, dtype=torch.int32)
     inputs = *empty(9, 8256).split([8192, 32, 32], 1), DeltaWeights(empty(8192, 4), empty(32), empty(32)), 128

@@ -94,14 +94,14 @@ def changed_by_installing(environment, *requirements):
 @pytest.mark.parametrize(
     "name", sorted({path.name.partition(".")[0] for path in ROOT.glob("ci/requirements/*")} - {"gpu-only"})
 )
-def test_installing_changes_no_package_of_a_hosts_environment(wheel, name):
+def test_installing_changes_no_package_of_an_engines_environment(wheel, name):
     if not (ROOT / ".venvs" / name / "stamp").exists():
         pytest.skip(f"`ci/env.sh {name}` has not run")
     assert changed_by_installing(ROOT / ".venvs" / name, wheel) == {"nvfp4-plugins"}
 
 
 @pytest.mark.parametrize("release", ["0.0.1", "999"])
-def test_installing_changes_no_package_whatever_a_host_pins(tmp_path, wheel, release):
+def test_installing_changes_no_package_whatever_an_engine_pins(tmp_path, wheel, release):
     subprocess.run([UV, "venv", "-q", "--python", sys.executable, tmp_path], check=True)
     for dependency in DEPENDENCIES:
         declare(next(tmp_path.glob("lib/*/site-packages")), dependency.name, release)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.seams import wraps
+from nvfp4_plugins.patch_points import wraps
 
 
 def add(amount, own, *arguments):

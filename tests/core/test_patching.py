@@ -1,4 +1,4 @@
-"""The patches against whichever real hosts are installed. Each host's suite runs this file."""
+"""The patches against whichever real packages are installed. Each one's suite runs this file."""
 
 import os
 import stat
@@ -11,20 +11,22 @@ from nvfp4_plugins import patching
 from nvfp4_plugins.errors import SettingError
 
 INSTALLED = list(filter(patching.installed_release, patching.PACKAGES))
-each_host = pytest.mark.parametrize("host", INSTALLED or [pytest.param(None, marks=pytest.mark.skip(reason="no host"))])
+each_package = pytest.mark.parametrize(
+    "package", INSTALLED or [pytest.param(None, marks=pytest.mark.skip(reason="nothing to patch"))]
+)
 
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
-    """Hard links to copies of the files that the installed hosts' patches touch, as uv installs them."""
-    real = {host: patching._read(host) for host in INSTALLED}
-    moved = {host: {} for host in INSTALLED}
-    for index, (host, path) in enumerate([(name, path) for name, paths in real.items() for path in paths]):
+    """Hard links to copies of the files that the installed packages' patches touch, as uv installs them."""
+    real = {package: patching._read(package) for package in INSTALLED}
+    moved = {package: {} for package in INSTALLED}
+    for index, (package, path) in enumerate([(name, path) for name, paths in real.items() for path in paths]):
         (tmp_path / f"{index}.cached").write_bytes(path.read_bytes())
         os.link(tmp_path / f"{index}.cached", tmp_path / f"{index}.py")
-        moved[host][tmp_path / f"{index}.py"] = real[host][path]
+        moved[package][tmp_path / f"{index}.py"] = real[package][path]
     monkeypatch.setattr(patching, "_read", moved.__getitem__)
-    return [path for host in moved for path in moved[host]]
+    return [path for package in moved for path in moved[package]]
 
 
 def untouched(paths):
@@ -34,33 +36,33 @@ def untouched(paths):
 def test_every_supported_release_has_a_patch_that_says_why_and_until_when():
     from nvfp4_plugins.diagnosis.doctor import PATCH_POINTS
 
-    assert {host: patching.releases(host) for host in patching.PACKAGES} == {
+    assert {package: patching.releases(package) for package in patching.PACKAGES} == {
         h: sorted(PATCH_POINTS[h].RELEASES) for h in patching.PACKAGES
     }
     for path in patching.FOLDER.glob("*.patch"):
         assert "\nReason: " in path.read_text() and "\nIt can go when " in path.read_text()
 
 
-@each_host
-def test_the_command_applies_and_reverts_twice_over(host, tmp_path):
-    environment = overlay(host, tmp_path)
+@each_package
+def test_the_command_applies_and_reverts_twice_over(package, tmp_path):
+    environment = overlay(package, tmp_path)
 
     def said(action):
-        done = nvfp4("patch", action, host, environment=environment)
+        done = nvfp4("patch", action, package, environment=environment)
         assert done.returncode == 0, done.stderr
         return done.stdout.split(maxsplit=2)[2].strip()
 
     assert [said("status"), said("apply"), said("apply")] == ["not applied", "applied", "applied (as before)"]
     own = [path for path in tmp_path.rglob("*.py") if not path.is_symlink()]
-    installed = {path: path.read_bytes() for path in patching._read(host)}
+    installed = {path: path.read_bytes() for path in patching._read(package)}
     assert len(own) == len(installed) and all(compile(path.read_text(), path, "exec") for path in own)
-    assert patching.state(host) == "not applied"
+    assert patching.state(package) == "not applied"
     assert [said("revert"), said("revert")] == ["not applied", "not applied (as before)"]
     assert sorted(map(Path.read_bytes, own)) == sorted(installed.values())
 
 
-@each_host
-def test_files_are_replaced_with_their_mode_and_not_written_through(host, files):
+@each_package
+def test_files_are_replaced_with_their_mode_and_not_written_through(package, files):
     cached = {path: path.read_bytes() for path in files}
     for path in files:
         path.chmod(0o640)
@@ -70,8 +72,8 @@ def test_files_are_replaced_with_their_mode_and_not_written_through(host, files)
         assert stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
-@each_host
-def test_a_failure_anywhere_changes_nothing(host, files, monkeypatch):
+@each_package
+def test_a_failure_anywhere_changes_nothing(package, files, monkeypatch):
     replace = os.replace
 
     def full_disk(source, target):
@@ -90,26 +92,26 @@ def test_a_failure_anywhere_changes_nothing(host, files, monkeypatch):
     assert untouched(files)
 
     monkeypatch.setattr(patching, "version", lambda package: "9.9.9+cu130")
-    with pytest.raises(SettingError, match=f"no patch fits {host} 9.9.9: install "):
-        patching.change([host], revert=False)
+    with pytest.raises(SettingError, match=f"no patch fits {package} 9.9.9: install "):
+        patching.change([package], revert=False)
 
 
-@each_host
+@each_package
 @pytest.mark.parametrize("revert", [False, True])
-def test_a_change_that_was_killed_between_two_files_can_be_finished_or_undone(host, files, revert):
-    patched = patching._plan(host, backward=False)
+def test_a_change_that_was_killed_between_two_files_can_be_finished_or_undone(package, files, revert):
+    patched = patching._plan(package, backward=False)
     *_, last = patched
     patching._replace(last, patched[last])
-    assert patching.state(host) == ("partly applied" if len(patched) > 1 else "applied")
-    patching.change([host], revert=revert)
-    assert patching.state(host) == ("not applied" if revert else "applied")
+    assert patching.state(package) == ("partly applied" if len(patched) > 1 else "applied")
+    patching.change([package], revert=revert)
+    assert patching.state(package) == ("not applied" if revert else "applied")
     assert untouched(files) if revert else all(path.read_bytes() == text for path, text in patched.items())
 
 
-def test_an_unknown_or_absent_host_is_named(capsys):
+def test_an_unknown_or_absent_package_is_named(capsys):
     from nvfp4_plugins.cli import main
 
-    absent = next(host for host in patching.PACKAGES if host not in INSTALLED)
+    absent = next(package for package in patching.PACKAGES if package not in INSTALLED)
     assert main(["patch", "apply", "vlm"]) == main(["patch", "apply", absent]) == 2
     said = capsys.readouterr().err
     assert "did you mean 'vllm'" in said and f"{absent} is not installed" in said

@@ -290,7 +290,7 @@ def test_the_smooth_ratio_also_switches_the_experts_that_megatron_gets():
     assert torch.equal(layer(0, *inputs), experts(*inputs, spec)) and not torch.equal(layer(0, *inputs), smooth)
 
 
-def test_a_model_that_does_not_fit_one_card_is_refused():
+def test_a_model_that_does_not_fit_one_gpu_is_refused():
     with pytest.raises(SettingError, match="of one GPU"):
         configured(sampler_memory=1000)
 

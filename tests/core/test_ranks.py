@@ -1,4 +1,4 @@
-"""No bit depends on the number of a sampler's ranks. On a GPU this runs the kernels, with the ranks on one card."""
+"""No bit depends on the number of a sampler's ranks. On a GPU this runs the kernels, with the ranks on one GPU."""
 
 import pytest
 import torch

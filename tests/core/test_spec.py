@@ -114,7 +114,7 @@ def test_a_spec_file_may_repeat_a_value_by_an_alias():
     assert ExecutionSpec.from_yaml("weight_scale: &a none\nactivation_scale: *a") == ExecutionSpec().unquantized()
 
 
-def test_what_hosts_import_without_the_flag_is_light():
+def test_what_trainers_and_engines_import_without_the_flag_is_light():
     modules = "nvfp4_plugins, nvfp4_plugins.cli, nvfp4_plugins.samplers.vllm"
     code = f"import sys, {modules}; print({{'torch', 'transformers', 'verl', 'vllm'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -9,7 +9,7 @@ from nvfp4_plugins import convert
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.models.alignment import resolve_alignment
 from nvfp4_plugins.vendors import settings
-from nvfp4_plugins.vendors.seams import FLASHINFER, TRANSFORMER_ENGINE
+from nvfp4_plugins.vendors.patch_points import FLASHINFER, TRANSFORMER_ENGINE
 
 
 @pytest.mark.parametrize(
@@ -54,12 +54,12 @@ def test_variables_that_agree_are_accepted():
 
 
 @pytest.mark.parametrize(("capability", "name"), [((9, 0), "sm_90"), ((12, 0), "sm_120")])
-def test_other_cards_are_refused(monkeypatch, capability, name):
+def test_other_gpus_are_refused(monkeypatch, capability, name):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 3) if device.index else capability)
-    settings.check_card(torch.device("cuda:1"))
+    settings.check_gpu(torch.device("cuda:1"))
     for device, found in (("cuda:0", name), ("cpu", "the CPU")):
         with pytest.raises(SettingError, match=f"Blackwell.*not {found}: use alignment=experts"):
-            settings.check_card(torch.device(device))
+            settings.check_gpu(torch.device(device))
 
 
 @pytest.mark.parametrize(

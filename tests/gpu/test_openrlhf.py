@@ -1,4 +1,4 @@
-"""Real OpenRLHF with real vLLM on one card: CUDA IPC, sleep and CUDA graphs. It takes minutes."""
+"""Real OpenRLHF with real vLLM on one GPU: CUDA IPC, sleep and CUDA graphs. It takes minutes."""
 
 from openrlhf_runs import train, write_task
 

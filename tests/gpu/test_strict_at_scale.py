@@ -28,7 +28,7 @@ def start(folder, spec, family, widths, layers, **arguments):
         quantization="nvfp4_plugins",
         load_format="dummy",
         skip_tokenizer_init=True,
-        # The learner shares the card.
+        # The learner shares the GPU.
         gpu_memory_utilization=0.1,
         **arguments,
     )

@@ -169,7 +169,7 @@ def test_recompute_and_torch_compile_keep_the_bits():
 
 
 @needs_gpu
-def test_graph_replay_follows_new_weights_and_routes_without_host_synchronisation():
+def test_graph_replay_follows_new_weights_and_routes_without_cpu_synchronisation():
     old, new = (pack_experts(*layer_weights(E, H, INNER), DEFAULT) for _ in range(2))
     inputs, graph = routed(32, H, E, TOP_K), torch.cuda.CUDAGraph()
     before = old(*inputs)

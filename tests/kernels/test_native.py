@@ -93,6 +93,6 @@ def test_specs_that_never_touch_the_fp4_kernel(blackwell, monkeypatch, change):
 
 
 def test_hopper_says_that_it_takes_the_16_bit_cores(blackwell, monkeypatch, capsys):
-    monkeypatch.setattr(tensor_cores, "_card", lambda device: 90)
+    monkeypatch.setattr(tensor_cores, "_capability", lambda device: 90)
     assert not tensor_cores.is_native(DEFAULT, DEVICE)
     assert "sm_90 multiplies the experts on 16-bit tensor cores" in capsys.readouterr().err

@@ -3,7 +3,7 @@
 import importlib
 import runpy
 
-import megatron_host
+import megatron_setup
 import pytest
 import torch
 from helpers import GPU, ROOT, needs_gpu
@@ -41,7 +41,7 @@ def run(size, folder, cases, function=observe, **model):
     if not GPU:
         for module in ("verl.workers.engine_workers", "verl.models.mcore.bridge"):
             importlib.import_module(module)  # once, for the ranks to inherit
-    return megatron_host.on_ranks(size, folder, function, cases)
+    return megatron_setup.on_ranks(size, folder, function, cases)
 
 
 @pytest.fixture(scope="module")

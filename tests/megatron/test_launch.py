@@ -3,7 +3,7 @@
 import json
 import re
 
-import megatron_host  # noqa: F401
+import megatron_setup  # noqa: F401
 import pytest
 from megatron_engines import configured
 from runs import ACTOR, MODEL, ROLLOUT
@@ -11,11 +11,11 @@ from tiny import QWEN3_30B_WIDTHS, QWEN35_35B_WIDTHS, tiny_config
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.learners.megatron import seams as megatron_seams
+from nvfp4_plugins.learners.megatron import patch_points as megatron_patch_points
 from nvfp4_plugins.learners.megatron.settings import override_features
-from nvfp4_plugins.learners.verl import checkpoints, driver, job, seams
+from nvfp4_plugins.learners.verl import checkpoints, driver, job, patch_points
+from nvfp4_plugins.patch_points import missing_patch_points
 from nvfp4_plugins.plugins.nvfp4 import Nvfp4
-from nvfp4_plugins.seams import missing_seams
 from recipes import launch_of, with_and_without_upstream
 
 ENGINE, REF = f"{ACTOR}.megatron", "actor_rollout_ref.ref.megatron"
@@ -34,8 +34,8 @@ def alignment(config):
     return plugins["nvfp4"]["spec"]["alignment"]
 
 
-def test_the_releases_have_every_seam():
-    assert missing_seams(seams.MEGATRON + megatron_seams.CORE + megatron_seams.BRIDGE) == []
+def test_the_releases_have_every_patch_point():
+    assert missing_patch_points(patch_points.MEGATRON + megatron_patch_points.CORE + megatron_patch_points.BRIDGE) == []
 
 
 def test_alignment_is_strict(launch, capsys):

@@ -4,7 +4,7 @@ import dataclasses
 import weakref
 from importlib.metadata import version
 
-import megatron_host
+import megatron_setup
 import pytest
 import torch
 from helpers import DEVICE, layer_weights, randn, same_bits
@@ -12,9 +12,9 @@ from megatron_moe import EXPERTS, HIDDEN, INNER, TOKENS, alone, gradients, measu
 
 from nvfp4_plugins import ExecutionSpec, experts
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.learners.megatron import seams, settings
+from nvfp4_plugins.learners.megatron import patch_points, settings
 from nvfp4_plugins.learners.megatron.experts import replace_experts
-from nvfp4_plugins.seams import missing_seams
+from nvfp4_plugins.patch_points import missing_patch_points
 
 SPEC = ExecutionSpec()
 CASES = {
@@ -33,7 +33,7 @@ def weights():
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    return megatron_host.on_ranks(2, tmp_path_factory.mktemp("ranks"), measure_on_rank, CASES)
+    return megatron_setup.on_ranks(2, tmp_path_factory.mktemp("ranks"), measure_on_rank, CASES)
 
 
 def check(seen):
@@ -123,10 +123,10 @@ def test_what_a_models_own_config_switches_on_is_refused(weights, name, value):
         ours(layer, SPEC)
 
 
-def test_the_release_has_every_seam_and_field():
+def test_the_release_has_every_patch_point_and_field():
     from megatron.core.transformer import TransformerConfig
 
-    assert missing_seams(seams.CORE) == []
+    assert missing_patch_points(patch_points.CORE) == []
     fields = {field.name for field in dataclasses.fields(TransformerConfig)}
     absent = {name for name, _, _ in settings._RULES} - fields
-    assert not absent or version("megatron-core") in seams.RELEASES
+    assert not absent or version("megatron-core") in patch_points.RELEASES

@@ -3,7 +3,7 @@
 import importlib
 import runpy
 
-import megatron_host
+import megatron_setup
 import pytest
 import torch
 from helpers import GPU, ROOT
@@ -79,7 +79,7 @@ def test_the_prediction_layer_trains_and_stays_out_of_the_sync(tmp_path, monkeyp
     ]
     for module in ("verl.workers.engine_workers", "verl.models.mcore.bridge"):
         importlib.import_module(module)  # once, for the ranks to inherit
-    first, last = megatron_host.on_ranks(2, tmp_path, train, {"stages": settings})("stages")
+    first, last = megatron_setup.on_ranks(2, tmp_path, train, {"stages": settings})("stages")
     policy = {"holds the policy": True, "follows the update": True}
     assert first == policy | {"prediction layers that are Megatron's own": 0, "they trained": False}
     assert last == policy | {"prediction layers that are Megatron's own": 1, "they trained": True}

@@ -2,7 +2,7 @@
 
 import json
 
-import megatron_host  # noqa: F401
+import megatron_setup  # noqa: F401
 import pytest
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import get_num_layers_to_build

@@ -1,6 +1,6 @@
 """The strict decoder in megatron-core's real `GPTModel`, DDP and schedules, against our transformers binding."""
 
-import megatron_host
+import megatron_setup
 import pytest
 from helpers import GPU
 from megatron_layouts import check, compare_on_rank, forget_losses, forget_sums, nudge, twin_model
@@ -57,7 +57,7 @@ if GPU:  # where each further family would compile its own kernels
 
 def run(size, factory, cases):
     cases = {name: [settings] for name, settings in cases.items()}
-    return megatron_host.on_ranks(size, factory.mktemp("ranks"), compare_on_rank, cases, nccl=True)
+    return megatron_setup.on_ranks(size, factory.mktemp("ranks"), compare_on_rank, cases, nccl=True)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import importlib
 import runpy
 
-import megatron_host
+import megatron_setup
 import pytest
 import torch
 from helpers import GPU, ROOT
@@ -66,12 +66,12 @@ def run(folder, cases):
     if not GPU:
         for module in ("verl.workers.engine_workers", "verl.models.mcore.bridge"):
             importlib.import_module(module)  # once, for the ranks to inherit
-    return megatron_host.on_ranks(2, folder, observe_strict, cases)
+    return megatron_setup.on_ranks(2, folder, observe_strict, cases)
 
 
 @pytest.fixture(scope="module")
 def two_ranks(request, tmp_path_factory):
-    return run(tmp_path_factory.mktemp("ranks"), megatron_host.selected(request, LAYOUTS | MORE))
+    return run(tmp_path_factory.mktemp("ranks"), megatron_setup.selected(request, LAYOUTS | MORE))
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, *(pytest.param(name, marks=pytest.mark.extended) for name in MORE)])

@@ -6,7 +6,7 @@ and the job has no reference policy and no checkpoint.
 
 import runpy
 
-import megatron_host
+import megatron_setup
 import pytest
 import torch
 from exports import export, loaded, tensors_in
@@ -29,7 +29,7 @@ RECOMPUTE = [
 
 @pytest.mark.extended
 def test_strict_training_with_a_reference_and_a_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", megatron_host.STAND_INS)
+    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", megatron_setup.STAND_INS)
     if GPU:
         monkeypatch.delenv("TORCHDYNAMO_DISABLE")
     task = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
@@ -41,7 +41,7 @@ def test_strict_training_with_a_reference_and_a_checkpoint(tmp_path, monkeypatch
     settings = [
         f"{MODEL}.path={tmp_path}/model",
         "model_engine=megatron",
-        *megatron_host.WITHOUT_TE,
+        *megatron_setup.WITHOUT_TE,
         *RECOMPUTE,
         f"{MODEL}.use_fused_kernels=True",
         f"{ROLLOUT}.temperature=0.7",

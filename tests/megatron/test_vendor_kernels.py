@@ -3,7 +3,7 @@
 import json
 from importlib.util import find_spec
 
-import megatron_host  # noqa: F401
+import megatron_setup  # noqa: F401
 import pytest
 from megatron_engines import configured
 from runs import ACTOR, MODEL
@@ -20,7 +20,7 @@ VARIABLES = "+ray_kwargs.ray_init.runtime_env.env_vars"
 
 @pytest.fixture
 def launch(tmp_path, monkeypatch):
-    monkeypatch.setattr(settings, "check_card", lambda device: None)
+    monkeypatch.setattr(settings, "check_gpu", lambda device: None)
 
     def run(*arguments, preset="miles", hidden=256):
         tiny_config(hidden_size=hidden, moe_intermediate_size=64).save_pretrained(tmp_path)

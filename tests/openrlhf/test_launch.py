@@ -18,10 +18,10 @@ from tiny import tiny_config
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.learners.openrlhf import checkpoints, entry, seams
+from nvfp4_plugins.learners.openrlhf import checkpoints, entry, patch_points
 from nvfp4_plugins.learners.openrlhf.launch import _updates_per_rollout
+from nvfp4_plugins.patch_points import missing_patch_points
 from nvfp4_plugins.plugins.resume import RESUME_IN_BF16
-from nvfp4_plugins.seams import missing_seams
 
 CORRECTION = "--algo.advantage.is_correction"
 
@@ -71,8 +71,8 @@ def correction(args):
     return chosen.is_correction_level, chosen.is_correction_mode, chosen.is_correction_threshold
 
 
-def test_the_release_has_every_seam():
-    assert missing_seams(seams.every()) == []
+def test_the_release_has_every_patch_point():
+    assert missing_patch_points(patch_points.every()) == []
 
 
 def test_the_flag_clips_tokens_once_and_travels_in_the_arguments(launch, capsys):

@@ -12,7 +12,7 @@ from tiny import tiny_model
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.standins.environment import SGLANG_ARGUMENTS
 
-pytestmark = pytest.mark.skipif(GPU, reason="needs two cards")
+pytestmark = pytest.mark.skipif(GPU, reason="needs two GPUs")
 SUPPORTED = version("sglang").startswith("0.5.12")
 TWO_GROUPS = {"dp_size": 2, "enable_dp_attention": True}
 

@@ -1,9 +1,9 @@
-"""Breaks the sync of one version, in any host. PLANTED_FAULTS says how."""
+"""Breaks the sync of one version, in any trainer. PLANTED_FAULTS says how."""
 
 import json
 import os
 
-from nvfp4_plugins.seams import wraps
+from nvfp4_plugins.patch_points import wraps
 from nvfp4_plugins.sync.sender import Sender
 
 FAULTS = json.loads(os.environ.get("PLANTED_FAULTS", "{}"))

@@ -1,4 +1,4 @@
-"""Makes every Triton launch compile for a card that is not there, and run nothing."""
+"""Makes every Triton launch compile for a GPU that is not there, and run nothing."""
 
 import types
 

@@ -9,7 +9,7 @@ from broken_sync import FAULTS
 
 from nvfp4_plugins.errors import SyncError
 from nvfp4_plugins.models.replay import _ForcedChoice
-from nvfp4_plugins.seams import wraps
+from nvfp4_plugins.patch_points import wraps
 
 
 def expect_noticed(kind, sync, error):

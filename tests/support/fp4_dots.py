@@ -58,5 +58,5 @@ def does_not_compile(w, w_scales, x, x_scales, acc):
 def pretend_blackwell(monkeypatch, dot):
     monkeypatch.setattr(native_gemm, "_dot", dot)
     monkeypatch.setattr(native_gemm, "_native_gemm", triton.jit(native_gemm._native_gemm.fn))
-    monkeypatch.setattr(tensor_cores, "_card", lambda device: 100)
+    monkeypatch.setattr(tensor_cores, "_capability", lambda device: 100)
     monkeypatch.setattr(tensor_cores, "_choose", functools.cache(tensor_cores._choose.__wrapped__))

@@ -75,7 +75,7 @@ def check_vectors(path, device):
 def design_gradients(grad, hidden, index, weights, gate_up_proj, down_proj, spec):
     """The backward pass as docs/arithmetic.md defines it, in FP64 and through torch's autograd."""
 
-    def prime(x, domain):
+    def operand(x, domain):
         if spec.backward == "dequantized" and domain != "none":
             x = quantize(x, domain, spec.four_over_six).dequantize(torch.bfloat16)
         return x.detach().double()
@@ -87,13 +87,13 @@ def design_gradients(grad, hidden, index, weights, gate_up_proj, down_proj, spec
     packed = pack_experts(gate_up_proj, down_proj, spec)
     _, fc1, fc2 = reference.forward(hidden, index, weights, packed.gate_up_proj, packed.down_proj, spec)
     leaves = [t.detach().double().requires_grad_() for t in (hidden, weights, gate_up_proj, down_proj)]
-    x = through(prime(hidden, spec.activation_scale), leaves[0])
-    w1 = through(prime(gate_up_proj, spec.weight_scale), leaves[2]).unbind()
-    w2 = through(prime(down_proj, spec.weight_scale), leaves[3]).unbind()
+    x = through(operand(hidden, spec.activation_scale), leaves[0])
+    w1 = through(operand(gate_up_proj, spec.weight_scale), leaves[2]).unbind()
+    w2 = through(operand(down_proj, spec.weight_scale), leaves[3]).unbind()
     loss = 0
     for expert, rows, tokens, slots in reference.route(index, len(down_proj)):
         gate, up = through(fc1[rows], x[tokens] @ w1[expert].T).chunk(2, -1)
-        h = through(prime(reference.swiglu(fc1[rows]), spec.activation_scale), torch.nn.functional.silu(gate) * up)
+        h = through(operand(reference.swiglu(fc1[rows]), spec.activation_scale), torch.nn.functional.silu(gate) * up)
         y = through(fc2[rows], h @ w2[expert].T)
         loss = loss + (grad[tokens] * y * leaves[1][tokens, slots, None]).sum()
     return torch.autograd.grad(loss, leaves)

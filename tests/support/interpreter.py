@@ -60,5 +60,5 @@ def install():
     launch.top_k = lambda: {"ROWS": 64}
     packed_gemm._multiply_pairs = multiply_pairs
     packed_gemm._finished = lambda acc: acc
-    tensor_cores._card = lambda device: 90
+    tensor_cores._capability = lambda device: 90
     backend.kernel_path = lambda device: "triton"

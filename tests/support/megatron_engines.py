@@ -6,7 +6,7 @@ import json
 import os
 from statistics import mean
 
-import megatron_host
+import megatron_setup
 import torch
 from helpers import DEVICE, same_bits
 from runs import ACTOR, MODEL, ROLLOUT
@@ -45,7 +45,7 @@ def small(folder, *settings, alignment="experts"):
         f"{ACTOR}.ppo_micro_batch_size_per_gpu=2",
         f"--nvfp4=bf16_last_layers={SPEC.bf16_last_layers}",
         f"--nvfp4=alignment={alignment}",
-        *megatron_host.WITHOUT_TE,
+        *megatron_setup.WITHOUT_TE,
         *settings,
     )
 

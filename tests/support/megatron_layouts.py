@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 
-import megatron_host  # noqa: F401
+import megatron_setup  # noqa: F401
 import torch
 from helpers import DEVICE, relative_error, same_bits
 from megatron.core import parallel_state, tensor_parallel

@@ -1,6 +1,6 @@
 """megatron-core's real `GPTModel` with a transformers model's weights, without verl or Megatron-Bridge."""
 
-import megatron_host  # noqa: F401
+import megatron_setup  # noqa: F401
 import torch
 from helpers import DEVICE
 from megatron.core import parallel_state

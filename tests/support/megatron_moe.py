@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 
-import megatron_host
+import megatron_setup
 import torch
 from helpers import DEVICE, GPU, layer_weights, randn, relative_error, same_bits
 from megatron.core import parallel_state, tensor_parallel
@@ -33,7 +33,7 @@ def parallel():
 @contextlib.contextmanager
 def alone():
     store = torch.distributed.HashStore()
-    torch.distributed.init_process_group(megatron_host.backend(1), store=store, rank=0, world_size=1)
+    torch.distributed.init_process_group(megatron_setup.backend(1), store=store, rank=0, world_size=1)
     with parallel():
         yield
     torch.distributed.destroy_process_group()

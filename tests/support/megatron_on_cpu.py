@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nvfp4_plugins.seams import wraps
+from nvfp4_plugins.patch_points import wraps
 from nvfp4_plugins.standins import unpinned  # noqa: F401
 
 

@@ -1,6 +1,6 @@
 """Strict alignment in verl's real Megatron worker, against our transformers binding of the same weights."""
 
-import megatron_host  # noqa: F401
+import megatron_setup  # noqa: F401
 import torch
 from helpers import DEVICE, same_bits
 from megatron_engines import PROMPT, SEQUENCES, SPEC, TOKENS, batch, load, score, small, start_worker, sync

@@ -1,4 +1,4 @@
-"""A host's real files in another folder, where a test can patch them."""
+"""A package's real files in another folder, where a test can patch them."""
 
 import os
 import shutil
@@ -10,9 +10,9 @@ from pathlib import Path
 from nvfp4_plugins.standins.environment import python_path
 
 
-def overlay(host, folder):
+def overlay(package, folder):
     """Links to the installed files. Returns the environment that imports them."""
-    shutil.copytree(Path(find_spec(host).origin).parent, folder / host, copy_function=os.symlink)
+    shutil.copytree(Path(find_spec(package).origin).parent, folder / package, copy_function=os.symlink)
     return {**os.environ, "PYTHONPATH": python_path(folder)}
 
 
@@ -21,8 +21,8 @@ def nvfp4(*arguments, environment):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-def patched(host, folder):
-    environment = overlay(host, folder)
-    done = nvfp4("patch", "apply", host, environment=environment)
+def patched(package, folder):
+    environment = overlay(package, folder)
+    done = nvfp4("patch", "apply", package, environment=environment)
     assert done.returncode == 0, done.stderr
     return environment

@@ -11,7 +11,7 @@ from helpers import ROOT
 from tiny import QWEN3_30B_WIDTHS, tiny_config
 
 UPSTREAM = Path(os.environ.get("NVFP4_UPSTREAM", ROOT.parent / "shared" / "upstream"))
-"""Holds checkouts named verl and OpenRLHF. The hosts' releases ship no scripts."""
+"""Holds checkouts named verl and OpenRLHF. Their releases ship no scripts."""
 
 with_and_without_upstream = pytest.mark.parametrize(
     "upstream",

@@ -42,7 +42,7 @@ class ThreadRanks(Ranks):
     def first(self, text):
         return next(filter(None, self._group._exchange(text)), None)
 
-    def trade(self, rows, sent, received):
+    def all_to_all(self, rows, sent, received):
         pieces = rows.split(sent)
         self._group.sent += rows.nbytes - pieces[self.rank].nbytes
         arrived = [theirs[self.rank] for theirs in self._group._exchange(pieces)]

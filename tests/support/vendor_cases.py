@@ -1,4 +1,4 @@
-"""What the tests of `quantizer` alignment share, on the CPU and on a Blackwell card."""
+"""What the tests of `quantizer` alignment share, on the CPU and on a Blackwell GPU."""
 
 import pytest
 import torch

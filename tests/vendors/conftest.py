@@ -12,8 +12,8 @@ os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", tempfile.gettempdir())
 
 @pytest.fixture(autouse=True)
 def fresh_worker(monkeypatch):
-    """A process that has set nothing up and checked nothing yet, and takes the CPU for its card."""
-    monkeypatch.setattr(settings, "check_card", lambda device: None)
+    """A process that has set nothing up and checked nothing yet, and takes the CPU for its GPU."""
+    monkeypatch.setattr(settings, "check_gpu", lambda device: None)
     for cached in (flashinfer.verify, transformer_engine.verify, transformer_engine.recipe):
         cached.cache_clear()
     with mock.patch.dict(os.environ):

@@ -7,9 +7,9 @@ import te_on_cpu  # Megatron looks for Transformer Engine as it is imported.
 import torch
 
 # isort: split
-import megatron_host
 import megatron_layouts
 import megatron_models
+import megatron_setup
 from megatron.core.models.gpt.experimental_attention_variant_module_specs import (
     get_transformer_block_with_experimental_attention_variant_spec as hybrid_spec,
 )
@@ -46,7 +46,7 @@ def two_ranks(tmp_path_factory):
         # Or the head would ask for Apex.
         patch.setattr("megatron.core.tensor_parallel.layers._grad_accum_fusion_available", True)
         patch.setattr(megatron_layouts, "gpt_model", gpt_model)
-        return megatron_host.on_ranks(2, tmp_path_factory.mktemp("ranks"), megatron_layouts.compare_on_rank, cases)
+        return megatron_setup.on_ranks(2, tmp_path_factory.mktemp("ranks"), megatron_layouts.compare_on_rank, cases)
 
 
 @pytest.mark.parametrize("family", LAYOUTS)

@@ -6,7 +6,7 @@ from runs import ROLLOUT, train
 
 
 @pytest.mark.extended
-@pytest.mark.skipif(GPU, reason="needs two cards")
+@pytest.mark.skipif(GPU, reason="needs two GPUs")
 def test_a_job_has_no_gap(tmp_path):
     ranks = "trainer.n_gpus_per_node=2", "+ray_kwargs.ray_init.num_gpus=2", f"{ROLLOUT}.tensor_model_parallel_size=1"
     ranks += f"{ROLLOUT}.data_parallel_size=2", f"{ROLLOUT}.expert_parallel_size=2"

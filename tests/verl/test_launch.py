@@ -14,10 +14,10 @@ from transformers import AutoConfig
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.learners.verl import driver, job, seams
+from nvfp4_plugins.learners.verl import driver, job, patch_points
+from nvfp4_plugins.patch_points import missing_patch_points
 from nvfp4_plugins.plugins.manager import split_command_line
 from nvfp4_plugins.plugins.placement import cache_bytes
-from nvfp4_plugins.seams import missing_seams
 
 CORRECTION = "algorithm.rollout_correction"
 SGLANG = f"+{ROLLOUT}.engine_kwargs.sglang"
@@ -69,8 +69,8 @@ def test_data_parallel_samplers_need_vllm_and_strict_alignment(launch):
         launch(setting, ON_SGLANG)
 
 
-def test_the_release_has_every_seam():
-    assert missing_seams(seams.every()) == []
+def test_the_release_has_every_patch_point():
+    assert missing_patch_points(patch_points.every()) == []
 
 
 def test_defaults_are_changed_aloud_and_travel_in_the_config(launch, capsys):
@@ -395,17 +395,17 @@ def test_bad_options_and_models(launch, arguments, model, message):
         ([f"{ROLLOUT}.expert_parallel_size=2"], 3_000_000, 2, ""),
     ],
 )
-def test_the_sampler_moves_to_one_card_only_unasked_and_where_it_fits(
+def test_the_sampler_moves_to_one_gpu_only_unasked_and_where_it_fits(
     launch, monkeypatch, capsys, arguments, memory, ranks, reason
 ):
-    monkeypatch.setattr("nvfp4_plugins.learners.verl.launch.card_memory", lambda share: memory)
+    monkeypatch.setattr("nvfp4_plugins.learners.verl.launch.gpu_memory", lambda share: memory)
     config, said = launch(*arguments, max_position_embeddings=4096), capsys.readouterr().out
     assert config.actor_rollout_ref.rollout.tensor_model_parallel_size == ranks and settings(config)["exact"]
     assert reason in said and ("tensor parallel size stays 2" in said) == bool(reason)
 
 
 def test_weights_that_exceed_the_samplers_memory_are_refused(launch, monkeypatch):
-    monkeypatch.setattr("nvfp4_plugins.learners.verl.launch.card_memory", lambda share: int(share * 1e6))
+    monkeypatch.setattr("nvfp4_plugins.learners.verl.launch.gpu_memory", lambda share: int(share * 1e6))
     assert settings(launch())
     with pytest.raises(SettingError, match="or its tensor parallel size"):
         launch(f"{ENGINE}.gpu_memory_utilization=0.01")

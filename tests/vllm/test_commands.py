@@ -91,6 +91,6 @@ def test_doctor():
     assert "vllm patch points" in done.stdout and done.stdout.count("self-check passed") == 6
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert done.returncode == bool(failed)
-    # The packs leave out libraries that the other hosts import.
+    # The packs leave out libraries that the other trainers and engines import.
     packed = Path(sys.prefix, "offline").exists()
     assert [line for line in failed if not (packed and "raises ModuleNotFoundError" in line)] == []

@@ -12,11 +12,11 @@ from learning import gaps, learner, optimizer_step, random_prompts, stream
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError, SyncError
-from nvfp4_plugins.samplers.vllm.seams import has_v1_runner
+from nvfp4_plugins.samplers.vllm.patch_points import has_v1_runner
 from nvfp4_plugins.standins.environment import python_path
 
 SPEC = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
-pytestmark = pytest.mark.skipif(GPU, reason="needs two cards")
+pytestmark = pytest.mark.skipif(GPU, reason="needs two GPUs")
 needs_v1 = pytest.mark.skipif(not has_v1_runner(), reason="this release is refused")
 _names = map(str, itertools.count())
 

@@ -12,9 +12,9 @@ from truncated import assert_truncation_is_shared, sample_vllm
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError, SyncError
 from nvfp4_plugins.models.layout import find_experts
-from nvfp4_plugins.samplers.vllm import seams
+from nvfp4_plugins.patch_points import missing_patch_points
+from nvfp4_plugins.samplers.vllm import patch_points
 from nvfp4_plugins.samplers.weights import engine_manifest, expert_stores
-from nvfp4_plugins.seams import missing_seams
 from nvfp4_plugins.sync.manifest import Manifest
 
 
@@ -26,9 +26,9 @@ def assert_same_experts(llm, model, spec):
         assert same_bits(store.packed()(*inputs), layers[store.layer][1](*inputs))
 
 
-def test_the_release_has_every_seam():
-    assert missing_seams(seams.every()) == []
-    assert missing_seams(["vllm.config:VllmConfig.renamed"])
+def test_the_release_has_every_patch_point():
+    assert missing_patch_points(patch_points.every()) == []
+    assert missing_patch_points(["vllm.config:VllmConfig.renamed"])
 
 
 @pytest.mark.parametrize("family", STRICT_FAMILIES)
@@ -172,7 +172,7 @@ def test_a_checkpoint_that_is_not_its_configs_is_refused(tmp_path, alignment, mi
     save_file({name: t for name, t in tensors.items() if name != missing}, tmp_path / "model.safetensors")
     model.config.tie_word_embeddings = tied
     model.config.save_pretrained(tmp_path)
-    if tied and not missing_seams(["vllm.config:ModelConfig.maybe_untie_word_embeddings"]):
+    if tied and not missing_patch_points(["vllm.config:ModelConfig.maybe_untie_word_embeddings"]):
         # From 0.29 vLLM itself unties a head that the checkpoint holds, so nothing is lost.
         with engine(tmp_path, spec) as llm:
             gap = gaps(model, sample(llm, prompts()))

@@ -6,7 +6,7 @@ from learning import learner
 from tiny import tiny_config
 
 from nvfp4_plugins import ExecutionSpec, record
-from nvfp4_plugins.samplers.vllm.seams import has_v1_runner
+from nvfp4_plugins.samplers.vllm.patch_points import has_v1_runner
 
 pytestmark = pytest.mark.skipif(not has_v1_runner(), reason="this release has graphs for decoding only")
 

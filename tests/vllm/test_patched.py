@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from nvfp4_plugins import ExecutionSpec, patching
 from nvfp4_plugins.errors import SyncError
-from nvfp4_plugins.samplers.vllm.seams import has_v1_runner
+from nvfp4_plugins.samplers.vllm.patch_points import has_v1_runner
 
 APPLIED = patching.is_applied("vllm")
 

@@ -13,7 +13,7 @@ from tiny import QWEN3_30B_WIDTHS
 from truncated import sample_vllm, truncated_gaps
 
 from nvfp4_plugins import ExecutionSpec, record
-from nvfp4_plugins.samplers.vllm.seams import has_v1_runner
+from nvfp4_plugins.samplers.vllm.patch_points import has_v1_runner
 from nvfp4_plugins.truncation import Truncation
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}

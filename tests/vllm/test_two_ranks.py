@@ -11,7 +11,7 @@ from nvfp4_plugins.errors import SyncError
 from nvfp4_plugins.standins.environment import python_path
 
 
-@pytest.mark.skipif(GPU, reason="needs two cards")
+@pytest.mark.skipif(GPU, reason="needs two GPUs")
 @pytest.mark.parametrize(
     ("alignment", "expert_parallel", "family"),
     [

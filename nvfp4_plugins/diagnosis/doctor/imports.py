@@ -4,10 +4,10 @@ import importlib
 from collections.abc import Iterator
 
 from ...errors import SettingError
-from ...learners.megatron import seams as megatron_seams
-from ...learners.verl import seams as verl_seams
+from ...learners.megatron import patch_points as megatron_patch_points
+from ...learners.verl import patch_points as verl_patch_points
+from ...patch_points import missing_patch_points
 from ...patching import installed_release
-from ...seams import missing_seams
 from ...versions import SEE_COMMANDS
 from .packages import PATCH_POINTS
 from .result import Result, in_one_line
@@ -29,20 +29,20 @@ def installed_frameworks() -> list[str]:
 def framework(name: str) -> Iterator[Result]:
     """Imports the modules of a trainer or engine that we attach to, and checks that all patch points exist."""
     if name == MEGATRON:
-        seams = megatron_seams.CORE + megatron_seams.BRIDGE + verl_seams.MEGATRON
+        patch_points = megatron_patch_points.CORE + megatron_patch_points.BRIDGE + verl_patch_points.MEGATRON
     else:
-        seams = PATCH_POINTS[name].every()
-    for module in dict.fromkeys(seam.partition(":")[0] for seam in seams):
+        patch_points = PATCH_POINTS[name].every()
+    for module in dict.fromkeys(point.partition(":")[0] for point in patch_points):
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
             yield Result("FAILED", f"{name} import", f"importing {module} raises {in_one_line(error)}. {SEE_COMMANDS}")
             return
-    missing = missing_seams(seams)
-    for seam in missing:
-        yield Result("FAILED", f"{name} patch point", f"this release lacks {seam}. {SEE_COMMANDS}")
+    missing = missing_patch_points(patch_points)
+    for point in missing:
+        yield Result("FAILED", f"{name} patch point", f"this release lacks {point}. {SEE_COMMANDS}")
     if not missing:
-        yield Result("ok", f"{name} patch points", f"it imports, and all {len(seams)} are there")
+        yield Result("ok", f"{name} patch points", f"it imports, and all {len(patch_points)} are there")
 
 
 def models() -> Iterator[Result]:

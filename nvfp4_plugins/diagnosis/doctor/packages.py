@@ -8,15 +8,20 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from ... import versions
-from ...learners.openrlhf import seams as openrlhf_seams
-from ...learners.verl import seams as verl_seams
+from ...learners.openrlhf import patch_points as openrlhf_patch_points
+from ...learners.verl import patch_points as verl_patch_points
 from ...patching import installed_release
-from ...samplers.sglang import seams as sglang_seams
-from ...samplers.vllm import seams as vllm_seams
+from ...samplers.sglang import patch_points as sglang_patch_points
+from ...samplers.vllm import patch_points as vllm_patch_points
 from ...versions import SEE_COMMANDS, comparable_release
 from .result import Result
 
-PATCH_POINTS = {"verl": verl_seams, "openrlhf": openrlhf_seams, "vllm": vllm_seams, "sglang": sglang_seams}
+PATCH_POINTS = {
+    "verl": verl_patch_points,
+    "openrlhf": openrlhf_patch_points,
+    "vllm": vllm_patch_points,
+    "sglang": sglang_patch_points,
+}
 _FIRST_UNTESTED = {versions.TORCH: "2.16", versions.TRITON: "4", versions.TRANSFORMERS: "5.28"}
 
 
@@ -57,11 +62,11 @@ def libraries() -> Iterator[Result]:
 
 def frameworks() -> Iterator[Result]:
     """Reports for each trainer and engine whether it is installed, and whether its release is a tested one."""
-    for package, seams in PATCH_POINTS.items():
-        found, listed = installed_release(package), ", ".join(seams.RELEASES)
+    for package, patch_points in PATCH_POINTS.items():
+        found, listed = installed_release(package), ", ".join(patch_points.RELEASES)
         if found is None:
             yield Result("absent", package, f"we test {listed}, and docs/install.md has the command")
-        elif found in seams.RELEASES:
+        elif found in patch_points.RELEASES:
             yield Result("ok", package, found)
         else:
             yield Result(

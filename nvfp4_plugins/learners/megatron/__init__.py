@@ -1,1 +1,1 @@
-"""The Megatron adapter, for any trainer. Only `settings` and `seams` can be imported without megatron-core."""
+"""The Megatron adapter, for any trainer. Only `settings` and `patch_points` can be imported without megatron-core."""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import log
+from ...patch_points import require_patch_points
 from ...plugins.manager import Plugins, Requests, set_up_process
-from ...seams import require_seams
-from . import seams
+from . import patch_points
 from .job import Job
 from .launch import read_launch
 
@@ -21,7 +21,7 @@ def configure(settings: dict[str, Any], requests: Requests, given: Sequence[str]
     plugins = Plugins.requested(requests)
     set_up_process(plugins.setup)
     plugins.configure(read_launch(settings), requests)
-    require_seams("openrlhf", seams.RELEASES, seams.every())
+    require_patch_points("openrlhf", patch_points.RELEASES, patch_points.every())
     for key, value in _correction_changes(settings, plugins, given).items():
         if settings[key] != value:
             log.say(f"set --{key}={value} (was {settings[key]})")

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...errors import SettingError
+from ...patch_points import wraps
 from ...patching import installed_release
 from ...plugins.manager import Requests, split_command_line
-from ...seams import wraps
 from ..exits import refuse_launch
-from . import seams
+from . import patch_points
 from .checkpoints import MAIN
 
 
@@ -27,7 +27,7 @@ def parse_args(parser: argparse.ArgumentParser) -> argparse.Namespace:
 def run(arguments: Sequence[str]) -> None:
     """Implements `nvfp4 run openrlhf`, which needs no patch. Without `--plugin` it implies `--plugin nvfp4`."""
     if installed_release("openrlhf") is None:
-        raise SettingError(f"openrlhf is not installed: pip install openrlhf=={seams.RELEASES[-1]}")
+        raise SettingError(f"openrlhf is not installed: pip install openrlhf=={patch_points.RELEASES[-1]}")
     named = any(argument.partition("=")[0] == "--plugin" for argument in arguments)
     requests, rest = split_command_line([*([] if named else ["--plugin=nvfp4"]), *arguments])
     from openrlhf.utils import config

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from ...errors import SettingError
-from ...models.loading import card_memory
+from ...models.loading import gpu_memory
 from ...plugins.launch import Feature, Launch
 from ...samplers.settings import Rule, find_features
 from ...samplers.vllm.arguments import engine_features
@@ -46,7 +46,7 @@ def read_launch(settings: Mapping[str, Any]) -> Launch:
         model_config=config,
         features=list(_features(settings)),
         trust_remote_code=True,
-        sampler_memory=card_memory(settings["vllm.gpu_memory_utilization"]),
+        sampler_memory=gpu_memory(settings["vllm.gpu_memory_utilization"]),
         sampler_ranks=settings["vllm.tensor_parallel_size"],
         resumed_config=resumed and resumed / RECORD_FILE,
         updates_per_rollout=_updates_per_rollout(settings),

@@ -12,7 +12,7 @@ from openrlhf.trainer.ray.ppo_actor import ActorPPOTrainer
 from openrlhf.utils.deepspeed import DeepspeedStrategy
 from torch import Tensor
 
-from ...seams import wraps
+from ...patch_points import wraps
 from ..status import Status
 from . import sync
 from .launch import RECORD_FILE

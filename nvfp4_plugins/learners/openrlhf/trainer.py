@@ -9,8 +9,8 @@ import torch
 from openrlhf.trainer.ppo_trainer import BasePPOTrainer
 
 from ...errors import GapError
+from ...patch_points import wraps
 from ...plugins.hookspecs import UNKNOWN_AGE, Step
-from ...seams import wraps
 from ..requests import foreign_cause
 from ..scored import SamplerSetup, Scored, as_rollout, with_evidence
 from .engine import VERSION

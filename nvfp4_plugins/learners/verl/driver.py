@@ -8,10 +8,10 @@ from omegaconf import OmegaConf
 
 from ... import log
 from ...errors import SettingError
+from ...patch_points import missing_patch_points, require_patch_points
 from ...plugins.manager import Plugins, Requests, set_up_process
-from ...seams import missing_seams, require_seams
-from ..megatron import seams as megatron_seams
-from . import seams
+from ..megatron import patch_points as megatron_patch_points
+from . import patch_points
 from .features import megatron_roles
 from .job import Job
 from .keys import ACTOR, ENVIRONMENT, MODEL, REF, ROLLOUT, SAMPLER_TP, engine_key, plain
@@ -43,7 +43,7 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
     model = read_model(config)
     launch = read_launch(config, model, overrides)
     plugins.configure(launch, requests)
-    require_seams("verl", seams.RELEASES, seams.DRIVER + seams.LEARNER)
+    require_patch_points("verl", patch_points.RELEASES, patch_points.DRIVER + patch_points.LEARNER)
     if megatron_roles(config):
         _require_megatron(plugins)
 
@@ -61,8 +61,8 @@ def _require_megatron(plugins: Plugins) -> None:
     changing = plugins.implement("prepare_learner") | plugins.implement("scorer")
     if unfit := sorted(changing - plugins.implement("replace_experts")):
         raise SettingError(f"--plugin {unfit[0]} changes transformers models only: drop it, or use strategy=fsdp2")
-    releases = " or ".join(megatron_seams.RELEASES)
-    if missing := missing_seams(megatron_seams.CORE + seams.MEGATRON):
+    releases = " or ".join(megatron_patch_points.RELEASES)
+    if missing := missing_patch_points(megatron_patch_points.CORE + patch_points.MEGATRON):
         raise SettingError(f"verl's Megatron engine lacks {missing[0]}: install megatron-core {releases}")
 
 

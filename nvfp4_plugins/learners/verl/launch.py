@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ...models.loading import card_memory
+from ...models.loading import gpu_memory
 from ...plugins.launch import Launch
 from ...truncation import Truncation
 from .checkpoints import resumed_config
@@ -33,7 +33,7 @@ def read_launch(config: Any, model: Model, overrides: Sequence[str]) -> Launch:
             *megatron_obstacles(config, model.config),
         ],
         trust_remote_code=plain(config, f"{MODEL}.trust_remote_code"),
-        sampler_memory=card_memory(share or plain(config, f"{ROLLOUT}.gpu_memory_utilization")),
+        sampler_memory=gpu_memory(share or plain(config, f"{ROLLOUT}.gpu_memory_utilization")),
         sampler_ranks=ranks,
         sampler_ranks_chosen=chosen,
         sampler_data_ranks=config.actor_rollout_ref.rollout.data_parallel_size,

@@ -5,7 +5,7 @@ from typing import Any
 
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
-from ...seams import wraps
+from ...patch_points import wraps
 
 SHORTEST = 0.1
 

@@ -12,8 +12,8 @@ from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from ... import log
 from ...errors import GapError
+from ...patch_points import wraps
 from ...plugins.hookspecs import Step
-from ...seams import wraps
 from ..requests import foreign_cause
 from ..scored import SamplerSetup, Scored, as_rollout, with_evidence
 from .ages import store_ages

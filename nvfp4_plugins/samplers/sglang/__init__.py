@@ -13,13 +13,13 @@ def register() -> None:
 
     SGLang only logs a plugin's error and carries on, so ours is raised again if the method is asked for.
     """
-    from ...seams import require_seams
-    from . import seams
+    from ...patch_points import require_patch_points
+    from . import patch_points
 
     try:
         if os.environ.get(CPU_SWITCH) == "1":
             from ...standins import sglang_on_cpu  # noqa: F401
-        require_seams("sglang", seams.RELEASES, seams.every())
+        require_patch_points("sglang", patch_points.RELEASES, patch_points.every())
         from . import config
 
         config.register()
@@ -32,7 +32,7 @@ def _refuse_the_method(cause: Exception) -> None:
 
     from ... import record
     from ...errors import SettingError
-    from ...seams import wraps
+    from ...patch_points import wraps
 
     @wraps(ModelConfig, "_verify_quantization")
     def refuse(verify: Any, config: Any) -> None:

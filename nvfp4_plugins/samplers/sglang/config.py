@@ -15,9 +15,9 @@ from transformers import PretrainedConfig
 
 from ... import log, record
 from ...errors import SettingError
-from ...seams import wraps
+from ...patch_points import wraps
 from ...sequences import KEY_TILE
-from . import data_parallel, seams
+from . import data_parallel, patch_points
 
 _DEFAULT_WINDOW_RATIOS = (0.8, None)  # of SGLang 0.5 and 1.0
 
@@ -58,7 +58,7 @@ def register() -> None:
 
     scheduler.attach()
 
-    @wraps(ServerArgs, seams.names().resolve)
+    @wraps(ServerArgs, patch_points.names().resolve)
     def configure(resolve: Any, arguments: Any) -> None:
         if arguments.quantization is None and _holds_export(arguments.model_path):
             arguments.quantization = record.METHOD
@@ -75,7 +75,9 @@ def register() -> None:
 def _holds_export(folder: str) -> bool:
     """Returns whether the folder is an export. SGLang would find out only after it has resolved its arguments."""
     try:
-        return record.is_mark(json.loads(Path(folder, "config.json").read_bytes()).get("quantization_config"))
+        return record.is_our_quantization(
+            json.loads(Path(folder, "config.json").read_bytes()).get("quantization_config")
+        )
     except (OSError, ValueError):  # a hub name, or a fault that SGLang reports
         return False
 
@@ -130,7 +132,7 @@ def _configure(arguments: Any) -> None:
     arguments.ep_size = 1
     arguments.dtype, arguments.moe_runner_backend = "bfloat16", "triton"
     arguments.disable_shared_experts_fusion = True
-    setattr(arguments, seams.names().no_prefill_graphs, True)
+    setattr(arguments, patch_points.names().no_prefill_graphs, True)
     if spec.alignment == "strict":
         overrides["architectures"] = [record.STRICT_ARCHITECTURE]
         arguments.attention_backend, arguments.page_size = record.METHOD, arguments.page_size or KEY_TILE

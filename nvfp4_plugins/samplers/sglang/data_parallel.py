@@ -4,12 +4,12 @@ from typing import Any
 
 from ... import log, record
 from ...errors import SettingError
+from ...patch_points import require_patch_points
 from ...patching import installed_release
-from ...seams import require_seams
 from ...spec import ExecutionSpec
 
 _RELEASE = "0.5.12"
-_SEAMS = (
+_PATCH_POINTS = (
     "sglang.srt.layers.dp_attention:get_attention_tp_group",
     "sglang.srt.managers.scheduler:Scheduler._split_work_and_control_reqs",
     # Wrapped, so that all ranks finish a weight update together.
@@ -37,7 +37,7 @@ def configure(arguments: Any, spec: ExecutionSpec, alignment: str) -> None:
         raise SettingError(f"enable_dp_attention needs strict alignment: remove it and dp_size ({alignment})")
     if not (installed_release("sglang") or "").startswith(_RELEASE):
         raise SettingError(f"enable_dp_attention needs SGLang {_RELEASE} with {record.METHOD}: remove it, or use vLLM")
-    require_seams("sglang", [_RELEASE], _SEAMS)
+    require_patch_points("sglang", [_RELEASE], _PATCH_POINTS)
     for name in _UNSUPPORTED:
         if getattr(arguments, name):
             raise SettingError(f"{name} is not supported with {record.METHOD} and enable_dp_attention: remove it")

@@ -12,8 +12,8 @@ from ... import record
 from ...decoder.blocks import Attention, Body, DeltaNet
 from ...errors import SettingError
 from ...operands import DeltaCache
-from ...seams import wraps
-from . import seams
+from ...patch_points import wraps
+from . import patch_points
 
 
 def use_pages(config: Any, body: Body, ranks: int) -> None:
@@ -36,7 +36,7 @@ def use_pages(config: Any, body: Body, ranks: int) -> None:
 @functools.cache
 def _keep_our_backend() -> None:
     """Stops SGLang from wrapping our attention backend in the one for its own delta net."""
-    wraps(pkgutil.resolve_name(seams.names().backend_setup), "attn_backend_wrapper")(_unwrapped)
+    wraps(pkgutil.resolve_name(patch_points.names().backend_setup), "attn_backend_wrapper")(_unwrapped)
 
 
 def _unwrapped(wrap: Any, runner: Any, backend: Any) -> Any:

@@ -17,7 +17,7 @@ from ...errors import SettingError
 from ...ops.experts import PackedExperts
 from ...spec import ExecutionSpec
 from ..frozen import Recording, Sample, refuse_other_splits
-from . import seams
+from . import patch_points
 
 
 class Sampler:
@@ -30,7 +30,7 @@ class Sampler:
         refuse_other_splits(arguments, "dp_size", "pp_size", "attn_cp_size", "nnodes")
         self.ranks = arguments.get("tp_size", 1)
         settings: dict[str, Any] = {"dtype": "bfloat16", "random_seed": seed, "skip_tokenizer_init": True}
-        settings |= {"host": "127.0.0.1", "max_running_requests": 256, seams.names().no_prefill_graphs: True}
+        settings |= {"host": "127.0.0.1", "max_running_requests": 256, patch_points.names().no_prefill_graphs: True}
         if not torch.cuda.is_available():
             from ...standins import environment
 

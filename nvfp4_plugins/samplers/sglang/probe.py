@@ -85,7 +85,7 @@ def _answer(scheduler: Any, request: Any) -> Any:
     except Exception as error:  # an uncaught error would end the scheduler
         failure = str(error) or repr(error)
     # Only the first rank replies, and it must wait until every rank has written its file.
-    failure = ranks.first(failure)
+    failure = ranks.first_text(failure)
     return RpcReqOutput(success=failure is None, message=failure or "")
 
 

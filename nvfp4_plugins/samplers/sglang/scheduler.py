@@ -13,9 +13,9 @@ from sglang.srt.model_loader import loader
 
 from ... import record
 from ...errors import SettingError, SyncError
+from ...patch_points import wraps
 from ...ranks import Ranks
-from ...seams import wraps
-from . import data_parallel, seams
+from . import data_parallel, patch_points
 from .runner import set_runner
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def _finish_together(process: Any, own: Any, requests: list[Any]) -> None:
     global _agreed_problem
     if _updates and _updates.unfinished:
         work, _ = own._split_work_and_control_reqs(requests)
-        if Ranks(own.tp_group).first("a request" if work else None):
+        if Ranks(own.tp_group).first_text("a request" if work else None):
             _agreed_problem = _problem()
     process(own, requests)
 
@@ -148,10 +148,10 @@ def attach() -> None:
     wraps(model_runner.ModelRunner, "load_model")(_load_model)
     wraps(model_runner, "adjust_config_with_unaligned_cpu_tp")(_pad_config)
     wraps(loader, "_initialize_model")(_build_model)
-    updater = pkgutil.resolve_name(seams.names().updater)
+    updater = pkgutil.resolve_name(patch_points.names().updater)
     wraps(updater, "update_weights_from_tensor")(_update)
     wraps(updater, "update_weights_from_disk")(_update_from_disk)
-    if "end_weight_update" in seams.names().update_methods:
+    if "end_weight_update" in patch_points.names().update_methods:
         wraps(updater, "end_weight_update")(_end_update)
     wraps(BaseTpWorker, "get_weights_by_name")(_get_weights)
     wraps(Scheduler, "_add_request_to_queue")(_admit)

@@ -7,11 +7,11 @@ from .. import CPU_SWITCH
 
 def register() -> None:
     """Registers our quantization method. An engine that does not ask for it runs as before."""
-    from ...seams import missing_seams
-    from .seams import REGISTRATION
+    from ...patch_points import missing_patch_points
+    from .patch_points import REGISTRATION
 
     # On a release without these, vLLM itself refuses the method as unknown, and `nvfp4 doctor` says why.
-    if not missing_seams(REGISTRATION):
+    if not missing_patch_points(REGISTRATION):
         from . import config
 
         config.register()

@@ -8,7 +8,7 @@ from ...patching import is_applied
 from ...plugins.launch import Feature
 from ...sequences import KEY_TILE
 from ..settings import Rule, cache_features, find_features, hidden_plugin
-from .seams import has_v1_runner
+from .patch_points import has_v1_runner
 
 _PARALLEL = ("pipeline", "data", "decode_context", "prefill_context")
 _RULES: list[Rule] = [

@@ -14,9 +14,9 @@ from vllm.model_executor.models.registry import ModelRegistry
 
 from ... import record
 from ...errors import SettingError
-from ...seams import require_seams, wraps
+from ...patch_points import require_patch_points, wraps
 from ...spec import ExecutionSpec
-from . import graphs, refusal, seams
+from . import graphs, patch_points, refusal
 
 logger = init_logger("vllm.nvfp4_plugins")
 
@@ -97,7 +97,7 @@ def _configure(config: Any) -> None:
     from . import data_parallel
     from .arguments import engine_features
 
-    require_seams("vllm", seams.RELEASES, seams.METHOD)
+    require_patch_points("vllm", patch_points.RELEASES, patch_points.METHOD)
     model, hf_config = config.model_config, config.model_config.hf_config
     _restore_rope(model)
     features = engine_features(_arguments(config), os.environ)
@@ -169,10 +169,10 @@ def _chosen(value: Any) -> Any:
 def _pin_strict(config: Any) -> None:
     from ...decoder.families import has_delta_nets
 
-    require_seams("vllm", seams.RELEASES, seams.strict())
+    require_patch_points("vllm", patch_points.RELEASES, patch_points.strict())
     model, name = config.model_config, record.STRICT_ARCHITECTURE
     if has_delta_nets(model.hf_config):
-        require_seams("vllm", seams.RELEASES, seams.HYBRID)
+        require_patch_points("vllm", patch_points.RELEASES, patch_points.HYBRID)
         # vLLM asks this class for the size of a state. It is marked as text-only, so that vLLM refuses images.
         model._architecture = name = record.HYBRID_ARCHITECTURE
         model._model_info = dataclasses.replace(model._model_info, supports_multimodal=False)

@@ -7,11 +7,11 @@ from vllm.config import CUDAGraphMode
 from ... import record
 from ...decoder.families import has_delta_nets
 from ...errors import SettingError
-from ...seams import require_seams
+from ...patch_points import require_patch_points
 from ...spec import ExecutionSpec
-from . import graphs, seams
+from . import graphs, patch_points
 
-_SEAMS = (
+_PATCH_POINTS = (
     "vllm.distributed:get_ep_group",
     "vllm.distributed:GroupCoordinator.reduce_scatter",
     "vllm.forward_context:DPMetadata",
@@ -36,9 +36,9 @@ def configure(config: Any, spec: ExecutionSpec, alignment: str) -> str | None:
     setting = f"data_parallel_size={parallel.data_parallel_size}"
     if spec.alignment != "strict":
         raise SettingError(f"{setting} needs strict alignment: set it to 1 ({alignment})")
-    if not seams.has_v1_runner():
+    if not patch_points.has_v1_runner():
         raise SettingError(f"{setting} needs vLLM's V1 model runner: set it to 1, or use vLLM 0.24 or 0.29")
-    require_seams("vllm", seams.RELEASES, _SEAMS)
+    require_patch_points("vllm", patch_points.RELEASES, _PATCH_POINTS)
     others = [f"{name}={value}" for name, off in _HARMLESS.items() if (value := getattr(parallel, name, off)) != off]
     if parallel.distributed_executor_backend == "external_launcher":
         others.append("distributed_executor_backend=external_launcher")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...seams import wraps
+from ...patch_points import wraps
 from ..drafts import LARGEST_BATCH, MOST_KEYS, Drafts
 
 

@@ -13,8 +13,8 @@ from ...models.loading import read_config
 from ...ops.experts import PackedExperts
 from ...spec import ExecutionSpec
 from ..frozen import Recording, Sample, refuse_other_splits
+from .patch_points import has_v1_runner
 from .probe import Probe, answer
-from .seams import has_v1_runner
 
 _SEQUENCES = 256
 _DEFAULT_ENVIRONMENT = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}

@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm.config import CUDAGraphMode
 
-from ...seams import wraps
-from .seams import has_v1_runner
+from ...patch_points import wraps
+from .patch_points import has_v1_runner
 
 _LARGEST, _STEP = 2048, 128
 """The largest graph and the coarse step, in tokens. A larger batch takes longer to run than to launch."""

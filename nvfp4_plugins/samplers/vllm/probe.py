@@ -12,7 +12,7 @@ from ...models.layout import layer_index
 from ...ops.experts import PackedExperts
 from ...spec import ExecutionSpec
 from ..frozen import Recorder, Recording, joined, replaced
-from .seams import has_v1_runner
+from .patch_points import has_v1_runner
 
 
 class Probe:

@@ -18,7 +18,7 @@ from vllm.v1.serial_utils import run_method
 
 from ... import record
 from ...errors import SettingError, SyncError
-from ...seams import wraps
+from ...patch_points import wraps
 
 _REFUSAL = "the last weight update failed: "
 

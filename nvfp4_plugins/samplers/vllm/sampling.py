@@ -11,7 +11,7 @@ from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from ...ops.draw import draw
-from ...seams import wraps
+from ...patch_points import wraps
 
 
 def _is_plain(batch: Any) -> bool:

@@ -8,8 +8,8 @@ from vllm.platforms import current_platform
 
 from ...ops.strict import log_softmax
 from ...ops.truncation import truncate
-from ...seams import require_seams
-from . import graphs, rows, seams
+from ...patch_points import require_patch_points
+from . import graphs, patch_points, rows
 from .drafter import SuffixDrafter
 from .sync import take_over_loading
 
@@ -44,7 +44,7 @@ def _change_v1(sampler: Any) -> None:
 def _speculate(runner: Any) -> None:
     from .speculation import verify_by_drawing
 
-    require_seams("vllm", seams.RELEASES, seams.SPECULATION)
+    require_patch_points("vllm", patch_points.RELEASES, patch_points.SPECULATION)
     verify_by_drawing(runner.rejection_sampler)
     rows.share_decode_graphs(runner)
     if isinstance(runner.drafter, SuffixDrafter):

@@ -10,8 +10,8 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from ... import record
 from ...errors import SyncError
+from ...patch_points import wraps
 from ...ranks import Ranks
-from ...seams import wraps
 from ...sync.receiver import Receiver
 from ...sync.updates import Updates
 from ..weights import connect

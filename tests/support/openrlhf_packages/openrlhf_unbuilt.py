@@ -7,7 +7,7 @@ import deepspeed
 import torch
 from torch import distributed
 
-from nvfp4_plugins.seams import wraps
+from nvfp4_plugins.patch_points import wraps
 
 
 @wraps(deepspeed, "initialize")

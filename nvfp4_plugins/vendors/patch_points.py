@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 
 class Library(NamedTuple):
-    """A vendor library. `seams` are the patch points that it must have, as `module:attribute`."""
+    """A vendor library. `patch_points` are the patch points that it must have, as `module:attribute`."""
 
     name: str
     distribution: str
     oldest: str
-    seams: tuple[str, ...]
+    patch_points: tuple[str, ...]
 
 
 # Release 2.17 added four-over-six.

@@ -14,7 +14,7 @@ _WRAPPERS = "nvfp4_wrappers"
 """The attribute of a wrapped function that lists its wrappers."""
 
 
-def missing_seams(points: Iterable[str]) -> list[str]:
+def missing_patch_points(points: Iterable[str]) -> list[str]:
     """Returns the patch points that do not resolve, each with its error. They are written `module:name.name`."""
     missing = []
     for point in points:
@@ -25,9 +25,9 @@ def missing_seams(points: Iterable[str]) -> list[str]:
     return missing
 
 
-def require_seams(package: str, releases: Sequence[str], points: Iterable[str]) -> None:
+def require_patch_points(package: str, releases: Sequence[str], points: Iterable[str]) -> None:
     """Raises SettingError, naming the supported `releases`, if `package` lacks one of the patch points."""
-    if missing := missing_seams(points):
+    if missing := missing_patch_points(points):
         remedy = f"install {package} {' or '.join(releases)}"
         raise SettingError(f"{package} {version(package)} lacks {'; '.join(missing)}: {remedy}")
 
