@@ -45,7 +45,7 @@ class Exchange:
             activations = [codes, scales, outer[:, None]]
         rows = _Rows.of([index.short(), weights, *activations])
         by_slot = _with_fixed_shapes(store, rows) if self.capacity else _routed_only(store, rows, index)
-        return self._peers.join(combine(by_slot, index, weights, store.spec), 0)[:tokens]
+        return self._peers.all_gather(combine(by_slot, index, weights, store.spec), 0)[:tokens]
 
 
 class _Rows(NamedTuple):

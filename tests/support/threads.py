@@ -39,7 +39,7 @@ class Group:
 
 
 class ThreadRanks(Ranks):
-    def first(self, text):
+    def first_text(self, text):
         return next(filter(None, self._group._exchange(text)), None)
 
     def all_to_all(self, rows, sent, received):
