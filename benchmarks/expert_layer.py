@@ -11,9 +11,9 @@ from timing import ceilings, graph_microseconds, microseconds
 from torch.utils.checkpoint import checkpoint
 
 from nvfp4_plugins import ExecutionSpec, experts, pack_experts
-from nvfp4_plugins.diagnosis.plots import line_plot
 from nvfp4_plugins.ops.experts import pack_weight
 from nvfp4_plugins.reference import experts as reference
+from nvfp4_plugins.reporting.plots import line_plot
 
 SPEC = ExecutionSpec()
 TOKENS = (1, 8, 32, 64, 128, 256, 1024, 4096, 16384)

@@ -6,8 +6,8 @@ import json
 from results import FOLDER
 
 from nvfp4_plugins.cli import main as nvfp4
-from nvfp4_plugins.diagnosis.plots import tail_plot
-from nvfp4_plugins.diagnosis.prompts import BUILT_IN
+from nvfp4_plugins.prompts.files import BUILT_IN
+from nvfp4_plugins.reporting.plots import tail_plot
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ARMS = {

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.diagnosis.learner import Learner
-from nvfp4_plugins.diagnosis.prompts import BUILT_IN
 from nvfp4_plugins.models.loading import default_device
+from nvfp4_plugins.prompts.files import BUILT_IN
 from nvfp4_plugins.samplers.frozen import Sample
 
 # The arithmetic that the ratio comes from. None is transformers' own model.

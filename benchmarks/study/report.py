@@ -4,7 +4,7 @@ from statistics import mean, median, stdev
 
 from arms import ARMS, GROUPS, SCORED_IN
 
-from nvfp4_plugins.diagnosis.plots import line_plot
+from nvfp4_plugins.reporting.plots import line_plot
 
 BASELINE = "BF16"
 SPIKE = 3

@@ -1,1 +1,0 @@
-from ..reporting.plots import line_plot, tail_plot  # noqa: F401

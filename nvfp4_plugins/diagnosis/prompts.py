@@ -1,1 +1,0 @@
-from ..prompts.files import BUILT_IN  # noqa: F401
