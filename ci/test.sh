@@ -62,13 +62,9 @@ fi
 case $suite in
   all)
     for name in core verl openrlhf sglang vendors megatron megatron-latest; do ci/env.sh $name >/dev/null; done
-    # An engine's start-up mostly keeps one core busy, so two run side by side.
-    log=$(mktemp) status=0
-    ci/test.sh verl "$@" >"$log" 2>&1 &
-    for name in core openrlhf sglang vendors megatron; do ci/test.sh $name "$@" || status=1; done
-    wait $! || status=1
-    cat "$log" && rm "$log"
-    exit $status
+    # An engine's start-up mostly keeps one core busy, so two suites run at a time. Each prints its output as it ends.
+    printf '%s\n' verl core sglang openrlhf megatron vendors |
+      xargs -P 2 -I SUITE bash -c 'output=$(ci/test.sh "$@" 2>&1); status=$?; echo "$output"; ((!status))' _ SUITE "$@"
     ;;
   fast)
     use core

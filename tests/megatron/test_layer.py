@@ -128,5 +128,5 @@ def test_the_release_has_every_patch_point_and_field():
 
     assert missing_patch_points(patch_points.CORE) == []
     fields = {field.name for field in dataclasses.fields(TransformerConfig)}
-    absent = {name for name, _, _ in settings._RULES} - fields
+    absent = {name for _, name, _, _ in settings._RULES} - fields
     assert not absent or version("megatron-core") in patch_points.RELEASES

@@ -134,7 +134,7 @@ def test_two_ranks_give_the_bits_of_one(tmp_path, monkeypatch, ep_size):
 
 
 @on_cpu
-@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.extended)])
 def test_sglangs_own_model_holds_the_learners_experts(tmp_path, tp_size):
     # SGLang's model keeps a head of its own under a tied config.
     model = learner(tmp_path / "first", EXPERTS, **NARROW, tie_word_embeddings=tp_size == 1)
