@@ -60,6 +60,7 @@ VLLM_FAMILIES = [
     ("delta_net", "widths_of_qwen3_5"),
 ]
 ATTENTION = ["packed and bf16", "packed and int8", "not packed"]
+VLLM_SPECULATION = ["50_000 and ngram", "50_000 and not ngram", "distribution"]
 VLLM_EXPORT = ["strict_serves", "own_model_gives", "samples_from_the_modelopt_form"]
 VLLM_COMMANDS = ["test_serve", "doctor", *(f"diagnose and {case}" for case in ("strict", "planted", "bf16"))]
 SGLANG = [
@@ -98,6 +99,7 @@ SUITES = {
             pytest("vllm/test_commands.py", selection, seconds=100, ram=5, gpu=3)
             for selection in VLLM_COMMANDS
         ),
+        *(pytest("vllm/test_speculation.py", selection, ram=4, gpu=5) for selection in VLLM_SPECULATION),
         pytest("vllm/test_async_engine.py", seconds=100, ram=5, gpu=3),
         pytest("vllm/test_patched.py", "with_the_patch", seconds=100, ram=4),
     ],
