@@ -31,6 +31,9 @@ def test_one_command_runs_every_arm_and_goes_on_after_a_cut(tmp_path, monkeypatc
     for run in runs:
         arm = ARMS[run["arm"]]
         exact = arm.sampler == arm.learner and arm.sampler.alignment == "strict"
-        assert (max(run["gap"]) == 0) == exact and max(run["gradient_norm"]) > 0, run["arm"]
+        assert (max(run["gap"]) == 0) == exact, run["arm"]
+        # A run this short may never answer right, and then has no advantage to learn from.
+        assert max(run["gradient_norm"]) > 0 or not any(run["reward"]), run["arm"]
+    assert {run["arm"] for run in runs if max(run["gradient_norm"]) > 0} == set(ARMS)
     tables = (tmp_path / "tables.md").read_text()
     assert all(f"| {arm} | 2 |" in tables for arm in ARMS) and len(list(tmp_path.glob("study-*.svg"))) == 3
