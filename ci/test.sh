@@ -61,7 +61,7 @@ fi
 
 case $suite in
   all)
-    for name in core verl openrlhf sglang vendors megatron megatron-latest; do ci/env.sh $name >/dev/null; done
+    for name in core verl openrlhf sglang vendors megatron; do ci/env.sh $name >/dev/null; done
     # An engine's start-up mostly keeps one core busy, so two suites run at a time. Each prints its output as it ends.
     printf '%s\n' verl core sglang openrlhf megatron vendors |
       xargs -P 2 -I SUITE bash -c 'output=$(ci/test.sh "$@" 2>&1); status=$?; echo "$output"; ((!status))' _ SUITE "$@"
@@ -106,8 +106,6 @@ case $suite in
   megatron)
     use megatron
     usual tests/megatron -k "not (test_layer and two_ranks)" "$@"
-    use megatron-latest
-    usual tests/megatron/test_{layer,strict}.py -k "test_layer or not two_ranks" "$@"
     ;;
   extended)
     export OMP_NUM_THREADS=1
@@ -125,7 +123,7 @@ case $suite in
     use megatron
     isolated -m extended tests/megatron "$@"
     use megatron-latest
-    isolated tests/megatron/test_strict.py -k "two_ranks or four_ranks" "$@"
+    isolated tests/megatron/test_{layer,strict}.py "$@"
     ;;
   latest)
     for name in latest verl-main; do

@@ -27,9 +27,14 @@ from nvfp4_plugins.sequences import Sequences
 # sm_86 and sm_89 have the least of the GPUs that take sm_80's tiles.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10, 120: 99 << 10}
 FP4_INSTRUCTION = {100: "tcgen05.mma", 103: "tcgen05.mma", 120: "mma.sync"}
-# Qwen3.5's. Decoding with them takes more shared memory than sm_86, sm_89 and sm_120 have.
-WIDE_HEADS = [pytest.param(capability, 256, marks=pytest.mark.extended) for capability in (80, 90, 100, 120)]
-each_gpu = pytest.mark.parametrize("capability", SHARED_MEMORY)
+# Decoding with Qwen3.5's heads of 256 takes more shared memory than sm_86, sm_89 and sm_120 have.
+FURTHER_HEADS = [
+    pytest.param(*case, marks=pytest.mark.extended)
+    for case in ((80, 256), (90, 256), (100, 256), (120, 256), (103, 128))
+]
+# sm_103 takes sm_100's tiles and instructions.
+CAPABILITIES = (80, 90, 100, pytest.param(103, marks=pytest.mark.extended), 120)
+each_gpu = pytest.mark.parametrize("capability", CAPABILITIES)
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -136,7 +141,7 @@ def test_strict_operations(monkeypatch, capability):
 
 
 @pytest.mark.parametrize(
-    ("capability", "size"), [*((capability, 128) for capability in SHARED_MEMORY), (90, 64), *WIDE_HEADS]
+    ("capability", "size"), [(80, 128), (90, 128), (100, 128), (120, 128), (90, 64), *FURTHER_HEADS]
 )
 def test_attention(monkeypatch, capability, size):
     compiled = compile_only(monkeypatch, capability)

@@ -77,6 +77,7 @@ def test_every_stage_finds_its_layers_specs(two_ranks):
     assert two_ranks("pipeline")[0]["gap"] == two_ranks("experts")[0]["gap"] == two_ranks("overlap")[0]["gap"]
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(GPU, reason="needs a pipeline")
 def test_a_model_with_a_dense_layer_shared_experts_and_a_routing_bias(tmp_path):
     grouped = f"++{ENGINE}.override_transformer_config.moe_grouped_gemm=True"  # Bridge maps no others for it

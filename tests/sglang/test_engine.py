@@ -119,7 +119,7 @@ def test_other_families_have_a_strict_gap_of_zero(tmp_path, family):
 
 
 @on_cpu
-@pytest.mark.parametrize("ep_size", [1, 2], ids=["tp", "ep"])
+@pytest.mark.parametrize("ep_size", [1, pytest.param(2, marks=pytest.mark.extended)], ids=["tp", "ep"])
 def test_two_ranks_give_the_bits_of_one(tmp_path, monkeypatch, ep_size):
     """The learner has one rank's bits. One case has the 8-bit cache, and log-probabilities before the temperature."""
     monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", str(int(unscaled := ep_size == 2)))

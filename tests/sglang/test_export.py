@@ -26,6 +26,7 @@ def test_strict_gap_is_zero_from_an_export_with_no_flag(tmp_path):
         assert gaps(model, sample(started, prompts())).max() == 0
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(GPU, reason="needs SGLang's kernel library")
 def test_sglangs_own_model_gives_what_it_gives_from_the_checkpoint(tmp_path):
     learner(tmp_path / "in", EXPERTS)

@@ -28,6 +28,7 @@ def test_strict_serves_the_trained_policy_with_no_flag(tmp_path):
         assert gaps(model, sample(llm, prompts())).mean() > 0.01
 
 
+@pytest.mark.extended
 def test_vllms_own_model_gives_what_it_gives_from_the_checkpoint(tmp_path):
     learner(tmp_path / "in", STRICT)
     asked, results = prompts(), []
