@@ -8,6 +8,8 @@ from torch import Tensor
 from ..decoder.blocks import Attention, LatentAttention
 from ..models import strict
 from ..models.batches import find_sequences
+from ..models.images import check_text_only
+from ..models.mixers import Attend
 from ..models.recompute import KeptAttention
 from ..ops.truncation import scorer
 from ..truncation import Truncation
@@ -22,7 +24,7 @@ class StrictScorer:
 
     def score_batch(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """Raises `SettingError` if the batch has images or videos."""
-        strict.check_text_only(dict(batch.extras))
+        check_text_only(dict(batch.extras))
         return strict.score(
             model,
             batch.labels,
@@ -38,7 +40,7 @@ class StrictScorer:
         )
 
 
-def attend_across_ranks(model: Any, position_ids: Tensor, shards: SequenceShards) -> strict.Attend:
+def attend_across_ranks(model: Any, position_ids: Tensor, shards: SequenceShards) -> Attend:
     """Returns an attention function that spans the ranks. Every other strict operation is per token.
 
     `position_ids` is this rank's slice of the packed positions, [1, tokens]. All ranks must call it.

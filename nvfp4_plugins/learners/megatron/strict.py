@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 from ...decoder import forward
 from ...decoder.blocks import Description, Layer, Moe
 from ...errors import SettingError
+from ...models.images import check_text_only
 from ...models.recompute import KeptAttention
 from ...models.scoring import score_hidden
-from ...models.strict import check_text_only
 from ...plugins.hookspecs import Strict
 from ...plugins.refusals import refuse
 from .experts import LINEARS, expert_weights, moe_layers
