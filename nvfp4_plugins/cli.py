@@ -13,6 +13,7 @@ from .errors import SettingError, SyncError, unknown
 from .export import command as export
 from .planning import command as plan
 from .plugins.manager import parse_options
+from .reporting.plots import require_plots
 from .spec import ExecutionSpec
 from .yaml_text import read_yaml
 
@@ -133,6 +134,8 @@ def _diagnose(arguments: argparse.Namespace) -> int:
     inputs = [arguments.prompts, *spec_files(arguments.nvfp4 + arguments.learner_nvfp4 + arguments.sampler_nvfp4)]
     inputs += [path for model in (arguments.model, arguments.sampler_model) if model for path in model_files(model)]
     check_outputs({"--json": arguments.json, "--html": arguments.html}, inputs)
+    if arguments.html:
+        require_plots("--html")
     specs = (_side_spec(recorded, arguments.nvfp4, own) for own in (arguments.learner_nvfp4, arguments.sampler_nvfp4))
     same_name = ("sampler_model", "prompts", "sequences", "tokens", "temperature", "sampler_temperature", "step_size")
     rest = {name: getattr(arguments, name) for name in (*same_name, "control", "seed")}

@@ -10,6 +10,7 @@ from .. import record
 from ..arguments import check_outputs, local_path, read_spec, spec_files, within, write_output
 from ..errors import SettingError
 from ..plugins.manager import parse_options
+from ..reporting.plots import require_plots
 from ..spec import ExecutionSpec
 from .gpus import GPUS, MAX_GPUS, Cluster
 from .job import WEIGHT_BYTES, Job, Workload
@@ -97,6 +98,8 @@ def _plan(arguments: argparse.Namespace) -> int:
     else:
         config, files = load_config(arguments.model), model_files(arguments.model)
     check_outputs({"--html": page}, [*arguments.report, *spec_files(arguments.nvfp4), *files])
+    if page:
+        require_plots("--html")
     recorded = record.recorded_spec(config)
     # As in training, the alignment is chosen afresh.
     spec, ratio = _read_options(arguments.nvfp4, recorded and recorded.replace(alignment="auto"))

@@ -1,7 +1,12 @@
 """Tables of formatted cells, and their form in a terminal."""
 
+import io
 import textwrap
 from typing import NamedTuple
+
+import rich.table
+from rich.console import Console
+from rich.text import Text
 
 
 class Table(NamedTuple):
@@ -15,12 +20,10 @@ class Table(NamedTuple):
 
 def text_table(table: Table) -> list[str]:
     """Formats a table as lines of aligned columns. A cell may span several lines."""
-    lines = ["", table.title, *textwrap.wrap(table.caption, 110), ""]
-    widths = [max(len(line) for cell in column for line in cell.split("\n")) for column in zip(*table.rows)]
+    numbers = (rich.table.Column(justify="right") for _ in table.rows[0][1:])
+    grid = rich.table.Table("", *numbers, box=None, show_header=False, padding=(0, 0, 0, 2))
     for row in table.rows:
-        cells = [cell.split("\n") for cell in row]
-        for depth in range(max(map(len, cells))):
-            texts = [cell[depth] if depth < len(cell) else "" for cell in cells]
-            padded = [texts[0].ljust(widths[0]), *map(str.rjust, texts[1:], widths[1:])]
-            lines.append("  " + "  ".join(padded).rstrip())
-    return lines
+        grid.add_row(*map(Text, row))  # Rich would read markup in a plain string
+    # The lines are the same in any terminal, and no cell is folded or cut.
+    Console(file=(text := io.StringIO()), width=1 << 16, height=1, color_system=None, force_jupyter=False).print(grid)
+    return ["", table.title, *textwrap.wrap(table.caption, 110), "", *map(str.rstrip, text.getvalue().splitlines())]

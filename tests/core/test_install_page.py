@@ -17,7 +17,7 @@ ENVIRONMENTS = {
     "vLLM alone": "latest",
     "SGLang alone": "sglang-alone",
 }
-FOR_TESTS_ONLY = {"pytest", "numpy<2.4"}
+FOR_TESTS_ONLY = {"pytest", "matplotlib", "numpy<2.4"}
 
 
 def requirements(name):

@@ -170,8 +170,8 @@ def test_the_page_has_both_plots_and_keeps_text_as_text(plan, folder):
     (folder / "<b>&").symlink_to("model")
     assert plan("--report=report.json", "--html=plan.html", model="<b>&")[0] == 0
     page = (folder / "plan.html").read_text()
-    plots = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page)]
-    assert [len(plot.findall("{*}polyline")) for plot in plots] == [4, 2]
+    plots = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", page, re.S)]
+    assert [len(plot.findall(".//*[@id='legend_1']//{*}text")) for plot in plots] == [4, 2]
     assert "&lt;b&gt;&amp;" in page and "<b>" not in page and "trainer.v1.trainer_mode" in page
 
 
