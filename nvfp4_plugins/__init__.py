@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .ops.quantize import quantize
     from .spec import ExecutionSpec
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.2.0.dev0"
 __all__ = ["ExecutionSpec", "convert", "experts", "pack_experts", "quantize"]
 
 # Frameworks import our entry points in every process, even without the flag, so these names are imported lazily.

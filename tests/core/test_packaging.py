@@ -1,6 +1,7 @@
 """The package as users install it, away from the checkout."""
 
 import ast
+import json
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from helpers import ROOT
 from installations import declare
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from nvfp4_plugins import __version__
 
@@ -82,6 +84,12 @@ def test_installs_and_runs(tmp_path, checkout, wheel, source):
         == "console_scripts nvfp4_plugins sglang.srt.plugins verl.plugins vllm.general_plugins vllm.platform_plugins\n"
     )
     assert [name for name in git(checkout, "ls-files", "nvfp4_plugins").split() if not (site / name).exists()] == []
+
+
+def test_the_version_is_later_than_that_of_every_release():
+    """pip skips a wheel or a git URL whose version is installed already."""
+    reports = [json.loads(path.read_bytes()) for path in ROOT.glob("tests/stored/*/diagnosis.json")]
+    assert Version(__version__) > max(Version(report["platform"]["nvfp4-plugins"]) for report in reports)
 
 
 def changed_by_installing(environment, *requirements):
