@@ -9,6 +9,7 @@ from helpers import ROOT
 from installations import declare, in_front
 
 from nvfp4_plugins.cli import main
+from nvfp4_plugins.decoder import families
 from nvfp4_plugins.diagnosis.doctor import attachment, imports, packages
 from nvfp4_plugins.ops import strict
 from nvfp4_plugins.selfcheck.kernels import CHECKS
@@ -28,7 +29,7 @@ def test_a_good_installation_passes(capsys):
     assert main(["doctor"]) == 0
     said = capsys.readouterr().out
     assert "the reference path" in said and said.count("self-check passed") == 6
-    assert all(family in said for family in imports.FAMILIES) and "cannot be loaded" not in said
+    assert all(family in said for family in families.FAMILIES) and "cannot be loaded" not in said
 
 
 def test_it_reports_packages_and_libraries_that_raise_exit_or_crash(tmp_path):
@@ -101,7 +102,7 @@ def test_pairs_that_do_not_work_fail_with_the_manuals_remedy(site, installed, re
 
 
 def test_it_names_the_families_that_transformers_cannot_load(monkeypatch):
-    monkeypatch.setattr(imports, "FAMILIES", ("mixtral", "llama", "of_the_future"))
+    monkeypatch.setattr(families, "FAMILIES", ("mixtral", "llama", "of_the_future"))
     results = list(imports.models())
     assert list(details(results, "ok").values()) == ["mixtral"]
     assert details(results, "note")["models that cannot be loaded"].startswith("llama, of_the_future: transformers 5.")

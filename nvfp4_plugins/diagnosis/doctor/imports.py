@@ -12,11 +12,6 @@ from ...versions import SEE_COMMANDS
 from .packages import PATCH_POINTS
 from .result import Result, in_one_line
 
-# The families of docs/support.md, by transformers' model_type.
-FAMILIES = (
-    *("qwen3_moe", "qwen2_moe", "mixtral", "granitemoe", "olmoe", "glm4_moe"),
-    *("qwen3_next", "qwen3_5_moe_text", "deepseek_v3", "glm4_moe_lite", "gpt_oss"),
-)
 MEGATRON = "verl's Megatron engine"
 
 
@@ -49,7 +44,7 @@ def models() -> Iterator[Result]:
     """Builds each family on the meta device, and asks for its experts as a launch would."""
     import transformers
 
-    from ...decoder import families as strict_families
+    from ...decoder.families import FAMILIES
     from ...models.layout import find_experts, skeleton
     from ...spec import ExecutionSpec
 
@@ -63,10 +58,8 @@ def models() -> Iterator[Result]:
         except SettingError:
             return False
 
-    usable = list(filter(loads, FAMILIES))
-    for alignment, strict in (("strict", True), ("experts", False)):
-        if families := [family for family in usable if (family in strict_families.FAMILIES) == strict]:
-            yield Result("ok", f"models up to alignment={alignment}", ", ".join(families))
+    if usable := list(filter(loads, FAMILIES)):
+        yield Result("ok", "models up to alignment=strict", ", ".join(usable))
     if rest := [family for family in FAMILIES if family not in usable]:
         reason = f"transformers {transformers.__version__} does not give them its experts interface"
         yield Result("note", "models that cannot be loaded", f"{', '.join(rest)}: {reason}. See docs/install.md")
