@@ -125,6 +125,9 @@ def _diagnose(arguments: argparse.Namespace) -> int:
         except SettingError as error:
             raise SettingError(f"--engine {key}: {error}") from None
 
+    for model in filter(os.path.isfile, filter(None, (arguments.model, arguments.sampler_model))):
+        raise SettingError(f"{model} is a file: give the checkpoint's folder")
+
     from .diagnosis import page, tables
     from .diagnosis.diagnose import Request, diagnose
     from .models.loading import load_config, model_files

@@ -1,5 +1,6 @@
 """Opens the weight files of a Hugging Face checkpoint without loading their tensors."""
 
+import contextlib
 import functools
 import json
 import os
@@ -18,6 +19,7 @@ from .. import versions
 from ..errors import SettingError
 from ..models.loading import first_line
 
+_LFS_POINTER = b"version https://git-lfs"
 _INDEX = ".index.json"
 # In the order in which transformers looks for them.
 _NAMES = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
@@ -36,6 +38,9 @@ def damaged(path: Path, cause: Exception | str) -> SettingError:
     """The error for a file that cannot be read."""
     if not os.path.exists(path):
         return SettingError(f"{path} is missing: copy the checkpoint again")
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return SettingError(f"{path} is only a Git LFS pointer: run `git lfs pull` in the model's folder")
     return SettingError(f"{path} is truncated or damaged ({first_line(cause)}): copy it again")
 
 

@@ -9,6 +9,7 @@ import transformers
 
 from .. import record
 from ..errors import SettingError
+from ..models.layout import EXPORTED
 from ..models.loading import first_line
 from ..models.remote_code import drop_remote_code
 
@@ -67,7 +68,7 @@ def _parts(entries: dict[str, Any]) -> tuple[dict[str, Any], ...]:
 
 def _form(settings: dict[str, Any]) -> str:
     if record.is_our_quantization(settings):
-        raise SettingError("the checkpoint is already quantized by `nvfp4 export`: give the one that it was made from")
+        raise SettingError(EXPORTED)
     method = settings.get("quant_method")
     if method == "fp8":
         block = settings.get("weight_block_size")

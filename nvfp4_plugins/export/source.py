@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from ..checkpoints.files import Entry, load_state, read_json, read_weights
 from ..errors import SettingError
-from ..models.loading import first_line, load_config
+from ..models.loading import first_line, load_config, path_mistake
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.gguf", "*.h5", "*.msgpack", "*.onnx")
 """Files that hold weights or a trainer's state, and are therefore not copied."""
@@ -93,7 +93,8 @@ def _from_hub(name: str) -> Path:
         snapshot_download(name, allow_patterns=f"{_TEMPLATES}/*")
         return Path(snapshot_download(name, ignore_patterns=[*_WEIGHTS, ".*", "*/*", "README.md"]))
     except (OSError, ValueError) as error:
-        raise SettingError(f"{name} is no folder, and no model on the hub: {first_line(error)}") from None
+        cause = path_mistake(name, error) or f"it is no folder, and the hub does not give it: {first_line(error)}"
+        raise SettingError(f"cannot read the model {name}: {cause}") from None
 
 
 def _config(folder: Path) -> Any:

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from .. import record
 from ..errors import SettingError
 from ..format import PackedWeight
 from ..ops.experts import check_shapes
@@ -20,6 +21,7 @@ from . import remote_code
 PROJECTIONS = ("gate_up_proj", "down_proj")
 WHOLE_CONFIG = "nvfp4_whole_config"
 """The key under which an engine's config keeps all original entries, when its own class drops some."""
+EXPORTED = "the checkpoint is already quantized by `nvfp4 export`: give the one that it was made from"
 UNTIE = "set tie_word_embeddings to false in config.json"
 
 
@@ -35,6 +37,8 @@ def layer_count(config: Any) -> int:
 
 def check_unquantized(config: Any) -> None:
     """Raises SettingError if the config, or its text config, has a `quantization_config`."""
+    if record.is_export(config):
+        raise SettingError(EXPORTED)
     if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
         raise SettingError(
             "the checkpoint is already quantized (it has a quantization_config): use its BF16 release, or make one "

@@ -1,11 +1,13 @@
 """Loads a checkpoint's parts with transformers, for the commands."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import HFValidationError
 
 from .. import log
 from ..errors import SettingError
@@ -35,12 +37,27 @@ def first_line(error: Exception | str) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def path_mistake(path: str, error: Exception) -> str | None:
+    """Explains the error from reading a model's config, with a remedy, if it comes from a usual mistake.
+
+    The libraries' own messages take a mistyped folder for a hub name, and a missing config for an incomplete one.
+    """
+    cause = error.__context__
+    if isinstance(error, HFValidationError) or isinstance(cause, HFValidationError):
+        return "there is no such folder: check the path"
+    if os.path.isdir(path) and not os.path.isfile(os.path.join(path, "config.json")):
+        return "it has no config.json: give a Hugging Face folder. `python -m verl.model_merger` makes one from shards"
+    if isinstance(cause, json.JSONDecodeError | UnicodeDecodeError):
+        return f"its config is not valid JSON ({cause}): give a config.json in UTF-8, without a byte order mark"
+    return None
+
+
 def read_config(path: str) -> Any:
     """Reads the config of a folder or hub name, quantized or not. Raises SettingError if it is missing or malformed."""
     try:
         return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise SettingError(f"cannot read the model {path}: {first_line(error)}") from None
+        raise SettingError(f"cannot read the model {path}: {path_mistake(path, error) or first_line(error)}") from None
     except Exception as error:  # each config class fails in its own way
         raise SettingError(f"the config.json of {path} is malformed: {' '.join(str(error).split())}") from None
 

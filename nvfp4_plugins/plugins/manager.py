@@ -80,12 +80,16 @@ class Plugins:
         """Loads the plugins and checks their option keys. `configure` comes next."""
         plugins = cls(dict.fromkeys(requests))
         for name, options in requests.items():
-            keys = plugins._call_one(name, "options") or ()
+            keys = plugins.option_keys(name)
             for key in options.keys() - set(keys):
                 raise unknown(f"--{name} key", key, keys)
         if alone := sorted(plugins.implement("receive_weights") - plugins.implement("export_weights")):
             raise SettingError(f"--plugin {alone[0]} has receive_weights, so it needs export_weights too")
         return plugins
+
+    def option_keys(self, name: str) -> Sequence[str]:
+        """Returns the keys that the plugin `name` accepts in `--NAME KEY=VALUE`."""
+        return self._call_one(name, "options") or ()
 
     @property
     def setup(self) -> list[str]:

@@ -75,6 +75,7 @@ DAMAGE = {
     "is malformed|cannot build": config(num_attention_heads=0),
     "cannot build a language model|malformed": config(hidden_act="none"),
     "is truncated": lambda folder: os.truncate(folder / "model.safetensors", 9999),
+    "git lfs pull": written("model.safetensors", "version https://git-lfs.github.com/spec/v1\nsize 12345\n"),
     "has neither": lambda folder: (folder / "model.safetensors").unlink(),
     "weight_map is empty or of the wrong type": index('{"weight_map": []}'),
     "7 is missing": index('{"weight_map": {"a": 7}}'),
@@ -85,6 +86,34 @@ DAMAGE = {
 def test_a_damaged_checkpoint_is_never_diagnosed_or_exported(model, refusal, message):
     DAMAGE[message](model)
     assert re.search(message, refusal(DIAGNOSE)) and re.search(message, refusal("export model out"))
+
+
+def saved_as(encoding):
+    return lambda path: path.write_text(path.read_text(), encoding=encoding)
+
+
+@pytest.mark.parametrize("command", [DIAGNOSE, PLAN, "export model out", "dequantize model out"])
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (saved_as("utf-8-sig"), "without a byte order mark"),
+        (saved_as("utf-16"), "in UTF-8"),
+        (lambda path: path.write_text('{"a": 1,\n"b" 2}'), "line 2 column 5"),
+        (lambda path: path.unlink(), "has no config.json: give a Hugging Face folder"),
+    ],
+)
+def test_a_config_that_cannot_be_read_gets_its_remedy(model, refusal, command, change, words):
+    change(model / "config.json")
+    assert words in refusal(command)
+
+
+@pytest.mark.parametrize("command", [DIAGNOSE, PLAN, "export model out", "dequantize model out"])
+def test_a_wrong_model_argument_gets_its_remedy(model, refusal, command):
+    assert refusal(command.replace("model", "./runs/modle")).endswith("there is no such folder: check the path")
+    if command != PLAN:  # a plan needs only the config
+        assert "is a file: give the checkpoint's folder" in refusal(command.replace("model", "model/config.json"))
+    assert cli.main(["export", "model", "policy"]) == 0
+    assert refusal(command.replace("model", "policy")).endswith("give the one that it was made from")
 
 
 def test_the_samplers_own_checkpoint_is_checked_too(model, refusal):
@@ -113,7 +142,7 @@ def test_a_damaged_tokenizer_and_an_overflow(model, refusal):
         (f"{PLAN} --html=/dev/full", "No space left"),
         (f"{PLAN} --html={'a' * 300}", "cannot write"),
         (f"{PLAN} --nvfp4 spec=~nobody-here/a.yaml", "No such file"),
-        (f"export {'a' * 300} out", "is no folder"),
+        (f"export {'a' * 300} out", "no such folder"),
         ("expor", "invalid choice"),
     ],
     ids=lambda value: value[-24:],

@@ -364,6 +364,9 @@ def test_unsupported_settings_are_named_in_one_line(launch, setting):
     [
         (["--nvfp4", "presets=miles"], {}, "unknown --nvfp4 key 'presets'; did you mean 'preset'"),
         (["--nvfp4", "on_gap=ignore"], {}, "not one of stop, warn"),
+        (["--nvfp4", "preset=miles", "+kv_cache=int8"], {}, "would not reach the plugin: write --nvfp4 kv_cache=int8"),
+        (["++nvfp4.preset=fast"], {}, "would not reach the plugin: write --nvfp4 preset=fast"),
+        ([f"{MODEL}.path=/no/such/model"], {}, "there is no such folder: check the path"),
         (["--nvfp4", "miles"], {}, "takes KEY=VALUE"),
         (["--plugin", "nvpf4"], {}, "unknown plugin 'nvpf4'; did you mean 'nvfp4'"),
         ([], {"quantization_config": {"quant_method": "fp8"}}, "already quantized"),

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from ...errors import SettingError
-from ...models.loading import gpu_memory
+from ...models.loading import gpu_memory, path_mistake
 from ...plugins.launch import Feature, Launch
 from ...samplers.settings import Rule, find_features
 from ...samplers.vllm.arguments import engine_features
@@ -40,7 +40,8 @@ def read_launch(settings: Mapping[str, Any]) -> Launch:
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=True)  # as OpenRLHF loads it
     except (OSError, TypeError, ValueError) as error:
-        raise SettingError(f"the driver cannot read the config of --actor.model_name_or_path {path}: {error}") from None
+        cause = path_mistake(str(path), error) or error
+        raise SettingError(f"the driver cannot read the config of --actor.model_name_or_path {path}: {cause}") from None
     resumed = resumed_folder(settings)
     return Launch(
         model_config=config,

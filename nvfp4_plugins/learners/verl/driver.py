@@ -36,6 +36,7 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
     `overrides` are Hydra's arguments, which show what the user chose.
     """
     plugins = Plugins.requested(requests)
+    _refuse_stray_options(plugins, overrides)
     for key, supported in _REQUIRED.items():
         if plain(config, key) not in supported:
             raise SettingError(f"{key}={plain(config, key)} does not support --plugin: set it to {supported[0]}")
@@ -55,6 +56,15 @@ def configure(config: Any, requests: Requests, overrides: Sequence[str]) -> None
             log.say(f"set {key}={shown} (was {plain(config, key)})")
             OmegaConf.update(config, key, value, merge=False, force_add=True)
     _reach_workers(config, job)
+
+
+def _refuse_stray_options(plugins: Plugins, overrides: Sequence[str]) -> None:
+    """Refuses a plugin's option that was given to Hydra, which suggests `+KEY=VALUE` and then has no use for it."""
+    for override in overrides:
+        for name in plugins.settings:
+            option = override.lstrip("+").removeprefix(f"{name}.")
+            if override.startswith("+") and option.partition("=")[0] in plugins.option_keys(name):
+                raise SettingError(f"{override} would not reach the plugin: write --{name} {option}")
 
 
 def _require_megatron(plugins: Plugins) -> None:

@@ -18,6 +18,7 @@ from verl.utils.fs import copy_to_local
 from ... import record
 from ...errors import SettingError
 from ...models.layout import check_unquantized
+from ...models.loading import path_mistake
 from ...models.remote_code import tokenizer_needs_remote_code
 from ...plugins.launch import Feature
 from .keys import ACTOR, MODEL, REF, ROLLOUT, engine_key, override_key, plain
@@ -79,7 +80,8 @@ def _load(config: Any, name: str) -> Any:
     try:
         return AutoConfig.from_pretrained(copy_to_local(path), trust_remote_code=trusted)
     except (OSError, ValueError, StrictDataclassError) as error:
-        raise SettingError(f"the driver cannot read the config of {MODEL}.{name}={path}: {_one_line(error)}") from None
+        cause = path_mistake(path, error) or _one_line(error)
+        raise SettingError(f"the driver cannot read the config of {MODEL}.{name}={path}: {cause}") from None
 
 
 def _check_tokenizer(config: Any) -> None:
