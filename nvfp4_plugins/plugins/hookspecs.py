@@ -268,7 +268,7 @@ def export_weights(model: torch.nn.Module, settings: Any) -> Exporter | None:
 
 @hookspec
 def receive_weights(model: torch.nn.Module, settings: Any) -> Receiver | None:
-    """Returns what loads the exporter's tensors into vLLM's `model`. Runs once in each vLLM worker, before a sync.
+    """Returns what loads the exporter's tensors into the engine's `model`. Runs once on each rank, before a sync.
 
     At most one plugin may return a value. Without one, the tensors go to the model's own `load_weights`.
     """

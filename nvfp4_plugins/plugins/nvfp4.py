@@ -146,9 +146,9 @@ class Nvfp4:
 
     @hookimpl
     def receive_weights(self, model: Any) -> Receiver:
-        # Our quantization method attached this while vLLM loaded the model, as the first weights pass through it too.
+        # Our quantization method attached this while the engine loaded the model, as the first weights pass through it.
         if not hasattr(model, "nvfp4_updates"):
-            raise SyncError(f"this vLLM worker did not load its model with {record.METHOD}: run `nvfp4 doctor` on it")
+            raise SyncError(f"this sampler did not load its model with {record.METHOD}: run `nvfp4 doctor` on it")
         return model.nvfp4_updates.receiver
 
     @hookimpl

@@ -9,7 +9,7 @@ VERSION, SCALES = "int8.version", ".int8_scales"
 
 
 def checksum(tensors):
-    """The sum of the BF16 bits, which stays the same when vLLM fuses matrices or pads them with zeros."""
+    """The sum of the BF16 bits, which stays the same when an engine fuses matrices or pads them with zeros."""
     return sum(int(tensor.bfloat16().view(torch.int16).sum()) for tensor in tensors) % (1 << 24)
 
 

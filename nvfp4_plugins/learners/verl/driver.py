@@ -87,11 +87,7 @@ def _sampler_changes(config: Any, model: Model, plugins: Plugins) -> dict[str, A
                 log.say(f"the sampler's config gets {model.sampler_overrides}")
             value = json.dumps(value) if sglang else value
         changes[key] = value
-    receivers = sorted(plugins.implement("receive_weights"))
-    if receivers and sglang and f"{engine}.quantization" not in changes:
-        # SGLang does not call that hook. There, only a quantization method can take over the loading.
-        raise SettingError(f"--plugin {receivers[0]} can receive weights in vLLM only: set {ROLLOUT}.name=vllm")
-    if receivers and not sglang:
+    if plugins.implement("receive_weights") and not sglang:
         key = f"{engine}.worker_extension_cls"
         if plain(config, key):
             raise SettingError(f"{key}={plain(config, key)} takes the place of the plugin's weight sync: remove it")

@@ -76,7 +76,13 @@ _SAMPLERS = {
         f"{_VLLM}:vLLMHttpServer.generate",
         f"{_VLLM}:vLLMReplica",
     ),
-    "sglang": (f"{_SGLANG}:SGLangHttpServer.launch_server", f"{_SGLANG}:SGLangReplica"),
+    "sglang": (
+        f"{_SGLANG}:SGLangHttpServer.launch_server",
+        f"{_SGLANG}:SGLangHttpServer.set_global_steps",
+        f"{_SGLANG}:SGLangReplica",
+        # Replaced in the server's process, where verl reads it as it starts the schedulers.
+        "sglang.srt.entrypoints.engine:run_scheduler_process",
+    ),
 }
 
 

@@ -93,6 +93,8 @@ def _load_model(load: Any, own: Any, *arguments: Any, **keywords: Any) -> None:
 def _update(update: Any, updater: Any, named_tensors: Any, load_format: str | None = None) -> tuple[bool, str]:
     if _updates and load_format == "direct":
         return False, f"load_format=direct would bypass the checks of {record.METHOD}: leave it out"
+    if _updates:  # a trainer may hand the tensors straight to the receiver, which `_admit` must still check
+        _updates.unfinished = True
     return _answering(update, updater, named_tensors, load_format)
 
 

@@ -41,5 +41,5 @@ def _reporting(model: Any) -> Callable[[Tensors], set[str]]:
 def take_over_updates(model: Any) -> Updates:
     """Replaces the model's `load_weights`, which SGLang's first load and all its update endpoints call."""
     updates = connect(model, Ranks(get_tp_group()), _reporting(model) if hasattr(model, "load_weights") else None)
-    model.load_weights = updates.load
+    model.load_weights, model.nvfp4_updates = updates.load, updates
     return updates
