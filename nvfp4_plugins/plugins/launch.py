@@ -84,6 +84,8 @@ class Launch:
     """The bytes of KV cache on one GPU, if the user has fixed them."""
     truncation: Truncation = _UNTRUNCATED
     """The truncation of the training requests. Features of the kind `truncation` name the settings behind it."""
+    sampler: str = "vllm"
+    """The inference engine, `vllm` or `sglang`."""
 
     def having(self, kind: Kind) -> list[Feature]:
         """Returns the launch's features of one kind."""

@@ -31,7 +31,7 @@ def other_models(*needed):
 
 
 @contextlib.contextmanager
-def engine(folder, spec=None, **arguments):
+def engine(folder, spec=None, kind=None, **arguments):
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = other_models("qwen3_moe")
     from sglang import Engine
 
@@ -49,7 +49,7 @@ def engine(folder, spec=None, **arguments):
         **({"attention_backend": "torch_native"} if spec and spec.alignment == "experts" else {}),
     }
     with mock.patch.dict(os.environ, SGLANG_CPU_OMP_THREADS_BIND="0|1" if arguments.get("tp_size") == 2 else "all"):
-        started = Engine(model_path=str(folder), **settings | arguments)
+        started = (kind or Engine)(model_path=str(folder), **settings | arguments)
     try:
         yield started
     finally:

@@ -46,6 +46,7 @@ def read_launch(config: Any, model: Model, overrides: Sequence[str]) -> Launch:
         request_tokens=_request_tokens(config, model),
         sampler_cache_memory=cache if isinstance(cache, int) else None,
         truncation=read_truncation(config),
+        sampler=config.actor_rollout_ref.rollout.name,
     )
 
 

@@ -8,7 +8,10 @@ from ...patching import is_applied
 from ...plugins.launch import Feature
 from ...sequences import KEY_TILE
 from ..settings import Rule, cache_features, find_features, hidden_plugin
+from .patch_points import SPECULATION_RELEASE, can_speculate
 
+ALGORITHM = "NVFP4_SUFFIX"
+"""The name of our drafts among SGLang's speculative algorithms."""
 _OWN_ATTENTION = "remove it: strict has its own attention"
 RULES: list[Rule] = [
     *(("sampler_parallel", f"{way}_size", (1,), "set it to 1") for way in ("pp", "dp", "moe_dp", "attn_dp", "attn_cp")),
@@ -21,7 +24,6 @@ RULES: list[Rule] = [
     ("lora", "enable_lora", (False,), "remove it"),
     ("lora", "lora_paths", ([],), "remove it"),
     ("not_bf16", "dtype", ("bfloat16", "auto"), "set it to bfloat16"),
-    ("speculative_decoding", "speculative_algorithm", (), "remove it"),
     *(
         ("blocks_strict", f"{phase}attention_backend", (record.METHOD,), _OWN_ATTENTION)
         for phase in ("", "prefill_", "decode_")
@@ -49,11 +51,47 @@ RULES: list[Rule] = [
     ("modified_distribution", "enable_lmcache", (False,), "remove it"),
 ]
 
+_NO_MODEL = f"remove it, as {ALGORITHM} has no draft model"
+_EXACT = "remove it, as a token is accepted only if it was sampled"
+_DRAFT_SETTINGS: list[tuple[str, tuple[Any, ...], str]] = [
+    ("speculative_draft_model_path", (), _NO_MODEL),
+    ("speculative_draft_load_format", (), _NO_MODEL),
+    ("speculative_eagle_topk", (1,), "remove it, as drafts are chains and not trees"),
+    ("speculative_num_steps", (), "set speculative_num_draft_tokens in its place"),
+    ("speculative_num_draft_tokens", tuple(range(2, KEY_TILE + 1)), f"use a number from 2 to {KEY_TILE}"),
+    ("speculative_adaptive", (False,), f"remove it, as {ALGORITHM} chooses each draft's length already"),
+    ("speculative_accept_threshold_single", (1,), _EXACT),
+    ("speculative_accept_threshold_acc", (1,), _EXACT),
+    *(
+        (name, (False, "null"), "remove it, or speculative_algorithm")
+        for name in ("enable_mixed_chunk", "enable_hierarchical_cache", "enable_pdmux", "disaggregation_mode")
+    ),
+]
+_DRAFT_RULES: list[Rule] = [("speculative_decoding", *setting) for setting in _DRAFT_SETTINGS]
+NAMES = "kv_cache_dtype", "speculative_algorithm", *(rule[1] for rule in RULES + _DRAFT_RULES)
+"""The arguments that `engine_features` reads."""
+
+
+def _speculation(given: Mapping[str, Any], prefix: str) -> list[Feature]:
+    if (algorithm := given.get("speculative_algorithm")) is None:
+        return []
+    setting = f"{prefix}speculative_algorithm={algorithm}"
+    if not can_speculate():
+        return [Feature("speculative_decoding", setting, f"remove it, or use SGLang {SPECULATION_RELEASE}")]
+    if str(algorithm).upper() != ALGORITHM:
+        return [Feature("speculative_decoding", setting, f"set it to {ALGORITHM}, or remove it")]
+    return [
+        *find_features(_DRAFT_RULES, given, prefix),
+        Feature("ngram_speculation", setting, "remove it"),
+        # A rejected draft would stay in a delta net's state.
+        Feature("blocks_delta_net", setting, "remove it"),
+    ]
+
 
 def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> list[Feature]:
     """Returns the features that SGLang's arguments and environment switch on. `prefix` is used in messages."""
     given = {name.replace("-", "_"): value for name, value in arguments.items()}
-    features = find_features(RULES, given, prefix) + cache_features(given, prefix)
+    features = find_features(RULES, given, prefix) + cache_features(given, prefix) + _speculation(given, prefix)
     if environment.get(raw := "SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true", "yes", "y"):
         features.append(Feature("modified_distribution", f"{raw}={environment[raw]}", "unset it"))
     # SGLang treats an empty allow-list as allowing every plugin.

@@ -57,6 +57,10 @@ def register() -> None:
     from . import scheduler
 
     scheduler.attach()
+    if patch_points.can_speculate():
+        from . import speculation
+
+        speculation.register()
 
     @wraps(ServerArgs, patch_points.names().resolve)
     def configure(resolve: Any, arguments: Any) -> None:
@@ -108,12 +112,12 @@ def _overridden_config(arguments: Any, overrides: dict[str, Any]) -> Any:
 def _configure(arguments: Any) -> None:
     from ...decoder.families import has_delta_nets
     from ..settings import settle_spec
-    from .arguments import RULES, engine_features
+    from .arguments import NAMES, engine_features
     from .delta_net import refuse_images
 
     overrides = json.loads(arguments.json_model_override_args or "{}")
     config = _overridden_config(arguments, overrides)
-    given = {name: getattr(arguments, name, None) for name in ("kv_cache_dtype", *(rule[1] for rule in RULES))}
+    given = {name: getattr(arguments, name, None) for name in NAMES}
     if (groups := data_parallel.groups(arguments)) > 1:
         # `data_parallel` checks these. Their rules are for trainers, whose sync does not know of such a server.
         given |= {"dp_size": None, "enable_dp_attention": None}

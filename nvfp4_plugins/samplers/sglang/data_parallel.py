@@ -20,6 +20,7 @@ _UNSUPPORTED = (
     "enable_dp_lm_head",
     "enable_two_batch_overlap",
     "enable_mixed_chunk",
+    "speculative_algorithm",
 )
 
 

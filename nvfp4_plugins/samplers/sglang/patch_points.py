@@ -7,6 +7,7 @@ from packaging.version import Version
 from ...versions import comparable_release
 
 RELEASES = ("0.5.12", "0.5.20", "1.0.1")
+SPECULATION_RELEASE = "0.5.12"
 
 _LAYERS = "sglang.srt.layers"
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
@@ -43,6 +44,20 @@ _WRAPPED = (
     f"{_LAYERS}.sampler:Sampler.forward",
     f"{_RUNNER}.load_model",
 )
+_SPECULATION = (
+    "sglang.srt.speculative.spec_info:SpeculativeAlgorithm.register",
+    "sglang.srt.speculative.spec_registry:CustomSpecAlgo.is_speculative",
+    # Called by our worker.
+    "sglang.srt.managers.schedule_batch:ScheduleBatch.prepare_for_decode",
+    "sglang.srt.managers.schedule_batch:ScheduleBatch.get_model_worker_batch",
+    "sglang.srt.managers.schedule_batch:Req.check_finished",
+    "sglang.srt.managers.schedule_batch:Req.update_spec_correct_drafts_histogram",
+)
+
+
+def can_speculate() -> bool:
+    """Returns whether the installed release is the one that our speculative worker is written for."""
+    return comparable_release("sglang") == Version(SPECULATION_RELEASE)
 
 
 class Names(NamedTuple):
@@ -79,4 +94,4 @@ def every() -> tuple[str, ...]:
         f"{own.backend_setup}:attn_backend_wrapper",
         *(f"{own.updater}.{name}" for name in own.update_methods),
     )
-    return _REGISTRIES + _BASES + _WRAPPED + renamed
+    return _REGISTRIES + _BASES + _WRAPPED + renamed + (_SPECULATION if can_speculate() else ())
