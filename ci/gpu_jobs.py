@@ -67,6 +67,7 @@ SGLANG = [
     ("engine", "strict_gap_is"),
     ("engine", "half_the_bytes"),
     ("export", "strict_gap"),
+    ("speculation", "not refused"),
     ("commands", "diagnose and strict"),
 ]
 
