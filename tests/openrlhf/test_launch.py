@@ -140,6 +140,11 @@ def test_resuming_under_another_spec_is_refused_unless_asked_for(launch, tmp_pat
         assert settings(launch(fine))
 
 
+def test_a_mistyped_model_folder_is_not_taken_for_a_hub_name(launch):
+    with pytest.raises(SettingError, match="there is no such folder: check the path"):
+        launch("--actor.model_name_or_path /no/such/model")
+
+
 def test_an_agent_is_a_custom_loop(launch, capsys):
     assert settings(launch("--train.agent_func_path agent.py"))["custom_loop"]
     assert "--train.agent_func_path=agent.py" in capsys.readouterr().out
