@@ -58,6 +58,7 @@ VLLM_FAMILIES = [
     ("families", "released_widths and gpt_oss"),
     ("delta_net", "chunked_prefill and qwen3_5_moe"),
     ("delta_net", "widths_of_qwen3_5"),
+    ("delta_net_drafts", "ngrams"),
 ]
 ATTENTION = ["packed and bf16", "packed and int8", "not packed"]
 VLLM_SPECULATION = ["50_000 and ngram", "50_000 and not ngram", "distribution"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..operands import DeltaCache, DeltaWeights
+from ..operands import DELTA_CHUNK, DeltaCache, DeltaWeights
 from ..sequences import Sequences
 from .backend import backend, on_device
 
@@ -42,3 +42,22 @@ def delta_net(
     length so far; its tokens from before this batch must have passed through `cache`.
     """
     return _DeltaNet.apply(size, sequences, cache, x, a, b, *(weight.bfloat16().contiguous() for weight in weights))
+
+
+def draft_room(position: int) -> int:
+    """Returns how many drafted tokens may follow the token at `position` through a cache.
+
+    A later batch takes tokens back by starting before them. That works until a chunk's last token replaces the state.
+    """
+    return max(0, DELTA_CHUNK - 2 - position % DELTA_CHUNK)
+
+
+def spare_taps(drafts: int) -> int:
+    """Returns how many more of the convolution's inputs a cache must hold to take back `drafts` tokens."""
+    return max(0, drafts - 1)
+
+
+def with_spare_taps(weights: DeltaWeights, drafts: int) -> DeltaWeights:
+    """Adds taps of zero for older inputs. They change no bit of the result, and the cache keeps an input per tap."""
+    spare = spare_taps(drafts)
+    return weights._replace(taps=torch.nn.functional.pad(weights.taps, (spare, 0))) if spare else weights

@@ -33,8 +33,8 @@ def align(
     for feature in features:
         if feature.kind == "data_parallel" and spec.alignment != "strict":
             raise SettingError(f"{feature.setting} needs strict alignment: {feature.remedy} ({line})")
-        if feature.kind == "ngram_speculation" and (spec.alignment != "strict" or has_delta_nets(config)):
-            raise SettingError(f"{feature.setting} needs strict alignment and no delta nets: {feature.remedy}")
+        if feature.kind == "ngram_speculation" and spec.alignment != "strict":
+            raise SettingError(f"{feature.setting} needs strict alignment: {feature.remedy}")
     if not asked:
         return spec, [line]
     if spec.alignment != "strict":

@@ -1,14 +1,14 @@
 """The gated delta net with its convolution, as the recurrence that defines it.
 
 Sums are taken in FP64, and the state is rounded to FP32 after every token, so the result does not depend on how a
-sequence is split.
+sequence is split. Like the kernels, the cache keeps the state at a chunk's start, so the same tokens can be taken back.
 """
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..operands import DeltaCache, DeltaWeights
+from ..operands import DELTA_CHUNK, DeltaCache, DeltaWeights
 from ..sequences import Sequences
 from .strict import spans
 
@@ -28,15 +28,30 @@ def _heads(x: Tensor, taps: Tensor, heads: int, size: int) -> tuple[Tensor, Tens
 
 
 def _run(x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, state: Tensor) -> tuple[Tensor, Tensor]:
-    """One sequence's outputs and last state, from FP64 inputs. The state is FP32 [heads, key, value]."""
+    """Runs FP64 inputs from a chunk's start. Returns the outputs, and the state after the last whole chunk.
+
+    The state is FP32 [heads, key, value].
+    """
     decays, strengths = gates(a, b, weights.log_rates, weights.step_biases)
     tokens = *_heads(x, weights.taps, *state.shape[:2]), decays.exp()[..., None], strengths[..., None]
-    outputs = []
+    outputs, kept = [], state
     for q, k, v, decay, strength in zip(*(part.float().double()[:, :, None] for part in tokens)):
         faded = state * decay
         state = (faded + k.mT * (strength * (v - k @ faded))).float()
         outputs.append((q @ state.double())[:, 0])
-    return torch.stack(outputs).float(), state
+        kept = kept if len(outputs) % DELTA_CHUNK else state
+    return torch.stack(outputs).float(), kept
+
+
+def _parts(page: Tensor, heads: int, size: int, queries: int, others: int, taps: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Views a page as the state, the chunk's inputs other than those of the queries, and the queries' last inputs.
+
+    The chunk's rows begin `taps - 1` tokens before it. Of the last inputs, position p is in row p % taps.
+    """
+    rows = taps - 1 + DELTA_CHUNK
+    sizes = [2 * heads * size * size, rows * others, taps * queries]
+    state, chunk, last = page[: sum(sizes)].split(sizes)
+    return state.view(torch.float32).view(heads, size, size), chunk.view(rows, others), last.view(taps, queries)
 
 
 def forward(
@@ -45,19 +60,24 @@ def forward(
     """Returns the outputs [tokens, heads, size], and updates each sequence's state in `cache` if there is one."""
     heads, (channels, taps) = a.shape[1], weights.taps.shape
     out, wide = x.new_zeros(len(x), heads, size), DeltaWeights(*(weight.double() for weight in weights))
+    joined, lead, queries = torch.cat([x, a, b], 1), taps - 1, (channels - heads * size) // 2
     for sequence, tokens, count in spans(sequences):
-        state, earlier = x.new_zeros(heads, size, size, dtype=torch.float32), x.new_zeros(taps - 1, channels)
-        if cache is not None and cache.slots[sequence] >= 0:
-            page = cache.pages[int(cache.slots[sequence])]
-            kept = page[: 2 * state.numel()].view(torch.float32).view_as(state), page[-taps * channels : -channels]
-            if count > tokens.stop - tokens.start:
-                state, earlier = kept[0], kept[1].view_as(earlier)
-        else:
-            kept = state.clone(), earlier.flatten().clone()
-        inputs = torch.cat([earlier, x[tokens]])
-        out[tokens], state = _run(inputs.double(), a[tokens].double(), b[tokens].double(), wide, state)
-        kept[0].copy_(state)
-        kept[1].copy_(inputs[len(inputs) - len(earlier) :].flatten())
+        page = cache.pages[int(cache.slots[sequence])] if cache is not None and cache.slots[sequence] >= 0 else None
+        past = 0 if page is None else count - (tokens.stop - tokens.start)
+        repeated, state = past % DELTA_CHUNK, x.new_zeros(heads, size, size, dtype=torch.float32)
+        inputs = functional.pad(joined[tokens], (0, 0, lead + repeated, 0))
+        if page is not None:
+            kept, chunk, last = _parts(page, heads, size, queries, joined.shape[1] - queries, taps)
+        if past:
+            # The chunk's earlier tokens run again. Their outputs are dropped, so they need no queries.
+            state, inputs[: lead + repeated, queries:] = kept, chunk[: lead + repeated]
+            inputs[repeated : lead + repeated, :queries] = last.roll(-past, 0)[1:]
+        x_own, a_own, b_own = inputs.double().split([channels, heads, heads], 1)
+        outputs, state = _run(x_own, a_own[lead:], b_own[lead:], wide, state)
+        out[tokens] = outputs[repeated:]
+        if page is not None:
+            unfinished = inputs[len(inputs) - lead - count % DELTA_CHUNK :, queries:]
+            kept[:], chunk[: len(unfinished)], last[:] = state, unfinished, inputs[-taps:, :queries].roll(count, 0)
     return out
 
 

@@ -1,9 +1,11 @@
 """What is particular to the families with delta nets. `test_families.py` has what they share with the others."""
 
 import copy
+import random
 
 import pytest
 import torch
+from delta_nets import Case
 from helpers import relative_error, same_bits
 from tiny import QWEN35_35B_WIDTHS, tiny_config, tiny_model
 
@@ -12,6 +14,7 @@ from nvfp4_plugins.decoder import obstacles
 from nvfp4_plugins.decoder.blocks import DeltaNet
 from nvfp4_plugins.decoder.families import describe
 from nvfp4_plugins.errors import SettingError
+from nvfp4_plugins.ops.delta_net import draft_room
 from nvfp4_plugins.plugins.alignment import align
 from nvfp4_plugins.samplers import engine_features
 
@@ -32,6 +35,24 @@ def test_a_page_is_less_than_twice_the_stock_state():
     (block,) = describe(tiny_config("qwen3_5_moe", **QWEN35_35B_WIDTHS)).body.mixers(DeltaNet)
     stock = 4 * 32 * 128 * 128 + 2 * 3 * 8192
     assert 1 < 2 * block.page_size() / stock < 2
+
+
+@pytest.mark.parametrize(("depth", "shape"), [(1, (1, 2, 16)), (3, (2, 2, 16)), (8, (1, 1, 128))])
+def test_every_draft_that_has_room_can_be_taken_back(depth, shape):
+    case, chance = Case([150], *shape, "cpu"), random.Random(depth)
+
+    def steps(room, keeps):
+        made, first = [(0, 1, 0)], 1
+        while first < 135:
+            drafted = min(depth, room(first))
+            made.append((first, 1 + (kept := keeps(drafted)), drafted - kept))
+            first += 1 + kept
+        return made
+
+    assert case.survives_drafts(steps(draft_room, lambda drafted: chance.randint(0, drafted)), depth)
+    assert case.survives_drafts(all_wrong := steps(draft_room, lambda drafted: 0), depth)
+    assert not case.survives_drafts(steps(lambda first: draft_room(first) + 1, lambda drafted: 0)[:66], depth)
+    assert depth == 1 or not case.survives_drafts(all_wrong[:9], depth - 1)
 
 
 def test_generate_has_the_bits_of_one_pass_and_beam_search_is_refused():

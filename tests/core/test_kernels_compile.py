@@ -215,6 +215,9 @@ def test_delta_net(monkeypatch, capability):
     for longest, kept in ((1, cache), (9, cache), (9, None)):
         sequences = Sequences(empty(10, dtype=torch.int32), counts, counts, longest)
         out = delta_net.forward(*inputs, sequences, kept)
+    drafting = *inputs[:3], inputs[3]._replace(taps=empty(8192, 7)), 128
+    for longest in (1, 9):
+        delta_net.forward(*drafting, Sequences(sequences.query_starts, counts, counts, longest), cache)
     assert {width for kernel in compiled for width in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])} <= {"2"}
     forward = len(compiled)
     delta_net.backward(out, *inputs, sequences)

@@ -51,6 +51,15 @@ def test_no_split_of_a_sequence_changes_a_bit(shape):
     assert not same_bits(case.part([(1, 65, 66)]), want[case.rows([(1, 65, 66)])])
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_rejected_draft_leaves_no_trace_unless_it_finishes_a_chunk_or_outruns_the_taps(shape):
+    case, start = Case([72], *shape, DEVICE), [(0, 1, 0), (1, 1, 3), (2, 1, 0)]
+    across = [(3, 55, 0), (58, 1, 3), (59, 2, 2), (61, 1, 1), (62, 1, 0), (63, 1, 0), (64, 1, 3), (65, 4, 0)]
+    assert case.survives_drafts(start + across, 3)
+    assert not case.survives_drafts([(0, 5, 0), (5, 1, 3), (6, 1, 0)], 2)
+    assert not case.survives_drafts([(0, 62, 0), (62, 1, 1), (63, 1, 0), (64, 1, 0)], 3)
+
+
 @pytest.mark.skipif(not GPU, reason="takes the interpreter too long")
 @pytest.mark.parametrize("decoding", [0.5, 1.0])
 def test_random_schedules_at_the_widths_of_qwen3_5(decoding):

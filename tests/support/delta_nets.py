@@ -3,9 +3,10 @@
 from itertools import accumulate
 
 import torch
+from helpers import same_bits
 
 from nvfp4_plugins.operands import DeltaCache, DeltaWeights, delta_page_size
-from nvfp4_plugins.ops.delta_net import delta_net
+from nvfp4_plugins.ops.delta_net import delta_net, with_spare_taps
 from nvfp4_plugins.sequences import Sequences
 
 
@@ -40,11 +41,24 @@ class Case:
     def rows(self, spans):
         return [self.starts[s] + position for s, first, end in spans for position in range(first, end)]
 
-    def part(self, spans):
-        """Each span is (sequence, first token, end). An idle sequence and two tokens follow, as in a CUDA graph."""
+    def part(self, spans, wrong=0):
+        """Each span is (sequence, first token, end). An idle sequence and two tokens follow, as in a CUDA graph.
+
+        The last span's last `wrong` tokens are not the sequence's own.
+        """
         projected = torch.nn.functional.pad(self.projected[self.rows(spans)], (0, 0, 0, 2))
+        projected[-2 - wrong : -2].normal_()
         sequences = self._sequences([end - first for _, first, end in spans] + [0], [end for *_, end in spans] + [0])
         cache = DeltaCache(self.pages, self._ints([len(self.pages) - 1 - s for s, _, _ in spans] + [-1]))
         out = delta_net(*projected.split(self.widths, 1), self.weights, self.size, sequences, cache)
         assert not out[-2:].any()
         return out[:-2]
+
+    def survives_drafts(self, steps, depth):
+        """Whether the first sequence keeps its bits. A step is (first token, tokens kept, tokens then taken back)."""
+        want, own = delta_net(*self.inputs()), self.weights
+        self.weights = with_spare_taps(own, depth)
+        self.pages = dirty_pages(1, delta_page_size(self.widths[1], self.size, *self.weights.taps.shape), own[0].device)
+        got = [self.part([(0, first, first + kept + wrong)], wrong)[:kept] for first, kept, wrong in steps]
+        self.weights = own
+        return same_bits(torch.cat(got), want[: sum(map(len, got))])

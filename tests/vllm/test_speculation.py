@@ -209,10 +209,9 @@ def test_50_000_tokens_at_the_released_widths(tmp_path, drafts):
     ("family", "alignment", "ranks", "message"),
     [
         ("qwen3_moe", "experts", 1, "method={method} needs"),
-        ("qwen3_next", "strict", 1, "method={method} needs"),
         ("qwen3_moe", "strict", 2, "speculative_config is not supported with .* data_parallel_size=2"),
     ],
-    ids=["experts", "delta_nets", "data_parallel"],
+    ids=["experts", "data_parallel"],
 )
 def test_it_is_refused_where_it_would_not_be_exact(tmp_path, drafts, family, alignment, ranks, message):
     from vllm import EngineArgs

@@ -177,6 +177,12 @@ def _pin_strict(config: Any) -> None:
         model._architecture = name = record.HYBRID_ARCHITECTURE
         model._model_info = dataclasses.replace(model._model_info, supports_multimodal=False)
         model.multimodal_config = None
+        if config.speculative_config:
+            if chosen := config.scheduler_config.scheduler_cls:
+                raise SettingError(
+                    f"scheduler_cls={chosen} is not supported with speculation and delta nets: remove it"
+                )
+            config.scheduler_config.scheduler_cls = f"{__package__}.hybrid_drafts.make_scheduler"
     model.hf_config.architectures = model.model_arch_config.architectures = [name]
     model.model_arch_config.is_deepseek_mla = False  # to vLLM, our latent cache is an ordinary one
     config.parallel_config.worker_cls = f"{__package__}.strict_worker.StrictWorker"

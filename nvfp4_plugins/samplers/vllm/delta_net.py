@@ -1,5 +1,6 @@
 """Keeps a strict delta net's state in one of vLLM's Mamba state caches, which vLLM allocates, copies and frees."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -82,6 +83,11 @@ class CachedDeltaNet(nn.Module, MambaBase):
 
     def get_state_dtype(self) -> tuple[torch.dtype]:
         return (torch.bfloat16,)
+
+    def get_kv_cache_spec(self, vllm_config: Any) -> Any:
+        """Asks for no further page per drafted token, as a rejected draft is taken back within the sequence's page."""
+        spec = super().get_kv_cache_spec(vllm_config)
+        return dataclasses.replace(spec, num_speculative_blocks=0) if vllm_config.speculative_config else spec
 
     @property
     def mamba_type(self) -> MambaAttentionBackendEnum:

@@ -11,8 +11,19 @@ from ...decoder.blocks import DeltaNet
 from ...decoder.families import describe
 from ...models.layout import transformers_config
 from ...operands import DeltaWeights
+from ...ops.delta_net import spare_taps, with_spare_taps
 from .delta_net import CachedDeltaNet
 from .strict_model import StrictForCausalLM
+
+
+def _drafts(vllm_config: Any) -> int:
+    return vllm_config.speculative_config.num_speculative_tokens if vllm_config.speculative_config else 0
+
+
+def _page_size(block: DeltaNet, vllm_config: Any) -> int:
+    """Returns the size of a sequence's state on one rank, in BF16 values."""
+    ranks, spare = vllm_config.parallel_config.tensor_parallel_size, spare_taps(_drafts(vllm_config))
+    return block.page_size(ranks) + spare * block.convolution.channels // ranks
 
 
 class StrictHybridForCausalLM(StrictForCausalLM):
@@ -25,7 +36,7 @@ class StrictHybridForCausalLM(StrictForCausalLM):
         self.delta_nets = nn.ModuleDict(
             {
                 str(block.layer): CachedDeltaNet(
-                    block.page_size(self._ranks.size), block.head_size, f"layers.{block.layer}.linear_attn"
+                    _page_size(block, vllm_config), block.head_size, f"layers.{block.layer}.linear_attn"
                 )
                 for block in self.description.body.mixers(DeltaNet)
             }
@@ -42,6 +53,7 @@ class StrictHybridForCausalLM(StrictForCausalLM):
         return super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
 
     def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights) -> Tensor:
+        weights = with_spare_taps(weights, _drafts(self._vllm_config))
         return self.delta_nets[str(block.layer)](x, a, b, weights)
 
     def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
@@ -50,7 +62,7 @@ class StrictHybridForCausalLM(StrictForCausalLM):
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: Any) -> tuple[tuple[int]]:
         body = describe(transformers_config(record.as_trained(vllm_config.model_config.hf_config))).body
-        return ((body.mixers(DeltaNet)[0].page_size(vllm_config.parallel_config.tensor_parallel_size),),)
+        return ((_page_size(body.mixers(DeltaNet)[0], vllm_config),),)
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: Any) -> tuple[torch.dtype]:

@@ -70,6 +70,10 @@ SPECULATION = (
     # Replaced and wrapped on the instance of a strict worker that speculates.
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._is_uniform_decode",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner.execute_model",
+    # The same, and on the scheduler's instance, if the model has delta nets.
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states_after_model_execute",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._get_mamba_bufs",
+    "vllm.v1.core.sched.async_scheduler:AsyncScheduler.schedule",
 )
 # Replaced, in a strict worker's process.
 _V2_RUNNER = (

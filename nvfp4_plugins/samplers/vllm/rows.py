@@ -2,6 +2,9 @@
 
 A request with a draft has several queries, so it would run in the prefill kernel, which does not split its keys and is
 slow at long contexts. As single rows, drafts of any lengths also share the decode graphs with steps that have none.
+
+A delta net's decode kernel takes one token of a sequence. So with delta nets a step with drafts replays a mixed graph,
+and attention runs as single rows in every graph of up to `max_num_seqs` tokens.
 """
 
 from typing import Any
@@ -14,7 +17,7 @@ from ...sequences import Sequences
 def as_rows(config: Any, longest_query: int, tokens: int) -> bool:
     """Returns whether a step runs as single rows. The choice of a graph and of its attention must agree on that."""
     depth, most = config.speculative_config.num_speculative_tokens, config.scheduler_config.max_num_seqs
-    return longest_query <= 1 + depth and tokens <= most
+    return (longest_query <= 1 + depth or config.model_config.is_hybrid) and tokens <= most
 
 
 class Rows:
@@ -50,6 +53,8 @@ def share_decode_graphs(runner: Any) -> None:
     ) -> bool:
         if force_uniform_decode is not None:
             return force_uniform_decode
+        if runner.model_config.is_hybrid:
+            return max_num_scheduled_tokens == 1
         return as_rows(runner.vllm_config, max_num_scheduled_tokens, num_tokens)
 
     runner._is_uniform_decode = is_decode

@@ -42,11 +42,14 @@ def _change_v1(sampler: Any) -> None:
 
 
 def _speculate(runner: Any) -> None:
+    from .hybrid_drafts import keep_states_in_place
     from .speculation import verify_by_drawing
 
     require_patch_points("vllm", patch_points.RELEASES, patch_points.SPECULATION)
     verify_by_drawing(runner.rejection_sampler)
     rows.share_decode_graphs(runner)
+    if runner.model_config.is_hybrid:
+        keep_states_in_place(runner)
     if isinstance(runner.drafter, SuffixDrafter):
         runner.drafter.follow(runner)
 
