@@ -34,6 +34,15 @@ def _experts_forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_wei
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)
 
 
+def _check_implementation(module: Any, inputs: Any) -> None:
+    # The config can change after the conversion, also through another model that shares it.
+    if (found := module.config._experts_implementation) != IMPLEMENTATION:
+        raise SettingError(
+            f"the experts would run in BF16, as the config's experts_implementation became {found!r} after the "
+            "conversion: call convert(model, spec) again"
+        )
+
+
 def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
     """Converts the model in place and returns it. The spec defaults to the one in the config, or else `default`.
 
@@ -56,6 +65,7 @@ def convert(model: Model, spec: ExecutionSpec | None = None) -> Model:
     for index, (_, module) in layers.items():
         module.nvfp4_spec = spec.for_layer(index, layer_count(config))
         module.config._experts_implementation = IMPLEMENTATION
+        module.nvfp4_check = module.register_forward_pre_hook(_check_implementation)
     if spec.alignment == "strict":
         strict.install(model, description, spec.kv_cache == "int8")
     setattr(config, record.KEY, record.make_record(spec))
@@ -81,4 +91,5 @@ def restore(model: Any) -> None:
     vars(model.config).pop(record.KEY, None)
     for _, module in expert_modules(model).values():
         if vars(module).pop("nvfp4_spec", None):
+            vars(module).pop("nvfp4_check").remove()
             module.config._experts_implementation = model.get_correct_experts_implementation(None)

@@ -10,6 +10,7 @@ from tiny import FAMILIES, tiny_config, tiny_model
 from nvfp4_plugins import ExecutionSpec, convert, pack_experts, record
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.models.alignment import resolve_alignment
+from nvfp4_plugins.models.convert import restore
 from nvfp4_plugins.models.experts import operands
 from nvfp4_plugins.models.layout import find_experts, skeleton
 
@@ -196,3 +197,23 @@ def test_generate_and_the_base_model_alone_run_strictly():
     output = convert(model).generate(IDS, **settings)
     assert same_bits(torch.stack(output.logits, 1), model(output.sequences).logits[:, -4:-1].float())
     assert same_bits(body(IDS).last_hidden_state, model(IDS, output_hidden_states=True).hidden_states[-1])
+
+
+@pytest.mark.parametrize("alignment", ["strict", "experts"])
+@pytest.mark.parametrize("change", ["set", "build", "restore"])
+def test_experts_that_the_config_sends_back_to_transformers_do_not_run_in_bf16(alignment, change):
+    model, ids = convert(tiny_model(), ExecutionSpec(alignment=alignment)), torch.randint(331, (1, 9))
+    want, build = model(ids).logits, type(model)._from_config
+    twin = build(model.config)  # as trainers do when they save
+    assert torch.equal(model(ids).logits, want)
+    if change == "set":
+        model.set_experts_implementation("eager")
+    elif change == "build":
+        build(model.config, experts_implementation="eager")
+    else:
+        restore(convert(twin))
+    with pytest.raises(SettingError, match=r"would run in BF16.*convert\(model, spec\)"):
+        model(ids)
+    assert torch.equal(convert(model, ExecutionSpec(alignment=alignment))(ids).logits, want)
+    restore(model)
+    assert not torch.equal(model(ids).logits, want)
