@@ -1,5 +1,6 @@
 """Measures the gap between the learner's and the sampler's log-probabilities, and decides when it is a fault."""
 
+import math
 import statistics
 from collections import deque
 
@@ -87,15 +88,12 @@ class GapHistory:
         self._means: deque[float] = deque(maxlen=20)
 
     def report(self, step: int, mean: float, cause: str) -> str | None:
-        """Records a step's mean gap. Returns a warning if it has jumped or become NaN, and otherwise None."""
+        """Records a step's mean gap. Returns a warning if it has jumped or is not finite, and otherwise None."""
+        if not math.isfinite(mean):
+            return f"step {step}: the mean gap is {mean}, likely from an overflow in one side's activations"
         usual = statistics.median(self._means) if self._means else None
-        if mean == mean:
-            self._means.append(mean)
+        self._means.append(mean)
         if usual is None or mean <= max(_JUMP * usual, _NOISE):
             return None
-        why = (
-            f"unless the policy is collapsing, the likely cause is {cause}"
-            if mean == mean
-            else "one side computes NaN, likely from an overflow in the activations"
-        )
+        why = f"unless the policy is collapsing, the likely cause is {cause}"
         return f"step {step}: after the last sync the mean gap jumped from {usual:.3g} to {mean:.3g} nats; {why}"

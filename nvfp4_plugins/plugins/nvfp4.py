@@ -176,7 +176,7 @@ class Nvfp4:
 
     @hookimpl
     def wants_probe(self, settings: Mapping[str, Any]) -> bool:
-        return not (settings["fresh"] or settings["known_cause"])
+        return settings["guarded"] and not settings["fresh"]
 
     @hookimpl
     def step_metrics(self, step: Step) -> dict[str, float]:

@@ -170,7 +170,7 @@ def test_the_promise_and_the_guard_follow_the_launch_and_an_explicit_setting_win
     plugins, exact = configured(*options, features=features), alignment == "strict" and not features
     assert ("exactly 0" in capsys.readouterr().out) == exact
     assert plugins.single("needs_every_token") != (alignment == "strict" and features in ([], [STALE]))
-    assert plugins.single("wants_probe") == (alignment == "strict" and STALE in features)
+    assert plugins.single("wants_probe") == ((alignment == "strict" or on_gap == "stop") and STALE in features)
     stops = on_gap == "stop" or (on_gap is None and alignment == "strict" and TOP_P not in features)
     assert plugins.single("stops_on_any_gap") == stops
     if not stops:
@@ -239,6 +239,21 @@ def test_a_jump_is_reported_with_its_step(capsys):
         plugins.merged("rollout_metrics", rollout=rollout([gap], step))
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "jumped" in line)
     assert "step 5" in line and "from 0.055 to 3.8" in line and "prefix cache" in line
+
+
+@pytest.mark.parametrize("earlier", [[], [0.05]])
+@pytest.mark.parametrize("gap", [float("nan"), float("inf")])
+def test_a_gap_that_is_not_finite_is_reported_from_the_first_step_on(capsys, earlier, gap):
+    plugins = configured("--nvfp4", "alignment=experts")
+    for step, mean in enumerate([*earlier, gap, gap, gap, 0.05, 3.8], 1):
+        plugins.merged("rollout_metrics", rollout=rollout([mean], step))
+    said = capsys.readouterr().out
+    assert said.count(f"the mean gap is {gap}") == 3 and "from 0.05 to 3.8" in said
+
+
+def test_on_gap_stop_gets_a_probe_although_a_setting_could_explain_a_gap():
+    assert not configured(features=[STALE, TOP_P]).single("wants_probe")
+    assert configured("--nvfp4=on_gap=stop", features=[STALE, TOP_P]).single("wants_probe")
 
 
 def test_the_reference_policy_follows_the_actor_unless_told_otherwise():
