@@ -1,5 +1,7 @@
 """verl's own loading of a model, with its default attention, where flash-attn cannot be used."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from tiny import byte_tokenizer, tiny_model
@@ -22,7 +24,7 @@ def load(tmp_path, monkeypatch):
     tiny_model(tie_word_embeddings=True).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
 
-    def run(role, alignment, reference, masks=False, **overrides):
+    def run(role, alignment, reference, masks=False, processor=None, **overrides):
         settings = {"spec": ExecutionSpec(alignment=alignment).to_dict(), "reference": reference}
 
         job = Job(Plugins({"nvfp4": settings | {"truncation": None}}), 1 << 20, "own", masks, replays_routes=False)
@@ -30,6 +32,7 @@ def load(tmp_path, monkeypatch):
         monkeypatch.setattr(vocabulary, "current_job", lambda: job)
         worker = object.__new__(engine.Engine)  # its constructor needs a process group
         worker.model_config = HFModelConfig(path=str(tmp_path), override_config=overrides)
+        worker.model_config.processor = processor
         worker.engine_config, worker.device_mesh, worker._role = FSDPEngineConfig(), None, role
         worker.use_remove_padding, worker.ulysses_sequence_parallel_size = True, 1
         return worker._build_module()
@@ -51,14 +54,18 @@ def test_another_model_never_gets_sdpa_unasked(load, case):
     assert not strict.is_installed(model) and model.config._attn_implementation == "sdpa"
 
 
-def test_under_experts_the_learner_hides_the_ids_that_verl_hides_from_vllm(load):
+@pytest.mark.parametrize("placeholders", [[], [7, 9]])
+def test_under_experts_the_learner_hides_the_ids_that_verl_hides_from_vllm(load, placeholders):
     from verl.utils.torch_functional import entropy_from_logits
     from verl.workers.rollout.vllm_rollout.utils import monkey_patch_compute_logits
 
-    ids = torch.randint(len(byte_tokenizer()), (2, 9))
-    ours, unmasked = (load("actor", "experts", "actor", masks, attn_implementation="sdpa") for masks in (True, False))
+    ids = torch.randint(10, len(byte_tokenizer()), (2, 9))
+    processor = SimpleNamespace(**dict(zip(("image_token_id", "video_token_id"), placeholders)))
+    ours, unmasked = (
+        load("actor", "experts", "actor", masks, processor, attn_implementation="sdpa") for masks in (True, False)
+    )
     unmasked.compute_logits = lambda: unmasked(ids).logits
-    monkey_patch_compute_logits(unmasked, len(byte_tokenizer()))
+    monkey_patch_compute_logits(unmasked, len(byte_tokenizer()), placeholders)
 
     def scores(model, logits):
         chosen = (logits.float() / 0.7).log_softmax(-1).gather(-1, ids[..., None])

@@ -19,7 +19,7 @@ from .job import VENDOR, current_job
 from .ratio import RatioPass
 from .routes import sampler_routes
 from .ulysses import sequence_shards
-from .vocabulary import banned_ids, hide_beyond, ids_to_keep, sampled_ids
+from .vocabulary import banned_ids, hide_ids, ids_to_keep, sampled_ids
 
 
 @dataclasses.dataclass
@@ -69,12 +69,15 @@ class Engine(Hooked, RatioPass, FSDPEngineWithLMHead):
             model = super()._build_module()
         plugins.call("prepare_learner", model=model, role=self._role)
         self._exporter = plugins.single("export_weights", model=model) if self._role == "actor" else None
+        banned = self._banned = banned_ids(self.model_config)
         if self._scorer:
             model.plugin_scorer, model.forward = self._scorer, MethodType(_scored_forward, model)
-            self._limit, self._banned = sampled_ids(self.model_config), banned_ids(self.model_config)
+            self._limit = sampled_ids(self.model_config)
         elif limit := ids_to_keep(self.model_config, self._role):
             # This is registered before FSDP wraps the head, so that FSDP's own hooks see the masked logits.
-            model.get_output_embeddings().register_forward_hook(lambda head, inputs, logits: hide_beyond(logits, limit))
+            model.get_output_embeddings().register_forward_hook(
+                lambda head, inputs, logits: hide_ids(logits, limit, banned)
+            )
         self._replay = Replay(model) if self._role == "actor" and current_job().replays_routes else None
         return model
 

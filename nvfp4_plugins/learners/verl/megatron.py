@@ -20,7 +20,7 @@ from ..megatron.export import State
 from .hooked import Hooked
 from .job import VENDOR, current_job
 from .ratio import RatioPass
-from .vocabulary import banned_ids, hide_beyond, ids_to_keep, sampled_ids
+from .vocabulary import banned_ids, hide_ids, ids_to_keep, sampled_ids
 
 
 @EngineRegistry.register(model_type="language_model", backend="megatron", device="cuda", vendor=VENDOR)
@@ -37,7 +37,6 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
         if self._strict:
             # Megatron-Bridge and the sampler build the stored model, without verl's `override_config`, so we do too.
             strict.install(chunks, describe(transformers_config(self.bridge.hf_pretrained.config)), experts)
-            self._banned = banned_ids(self.model_config)
         elif experts:
             replace_experts(chunks, experts)
         if self._role == "actor" and plugins.implement("export_weights"):
@@ -45,6 +44,7 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
             self._exporter = plugins.single("export_weights", model=twin)
             self._twin_state = State(chunks, twin, self.bridge)
         self._limit = sampled_ids(self.model_config) if self._strict else ids_to_keep(self.model_config, self._role)
+        self._banned = banned_ids(self.model_config)
         return chunks
 
     def _maybe_enable_fused_kernels(self) -> None:
@@ -70,7 +70,8 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
         if self._strict:
             return self._score(logits, *arguments, **keywords)
         if self._limit:
-            hide_beyond(logits, self._limit, parallel_state.get_tensor_model_parallel_rank() * logits.shape[-1])
+            first = parallel_state.get_tensor_model_parallel_rank() * logits.shape[-1]
+            hide_ids(logits, self._limit, self._banned, first)
         return super()._lm_head_logits_processor(logits, *arguments, **keywords)
 
     @torch.no_grad()

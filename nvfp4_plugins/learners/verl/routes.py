@@ -27,4 +27,6 @@ def sampler_routes(micro_batch: Any, inputs: dict[str, Any], padding: int | None
         real = inputs["attention_mask"].bool().flatten()
         return rows.new_full((len(real), *rows.shape[1:]), -1).index_put_((real,), rows)
     rows = torch.cat([rows, rows.new_full((padding, *rows.shape[1:]), -1)])
-    return rows if len(rows) == inputs["input_ids"].shape[1] else ulysses.slice_input_tensor(rows, 0, padding=False)
+    # The length of the ids does not show Ulysses, as a multimodal model slices their embeddings itself.
+    whole = ulysses.get_ulysses_sequence_parallel_world_size() == 1
+    return rows if whole else ulysses.slice_input_tensor(rows, 0, padding=False)

@@ -1,5 +1,6 @@
 """Masks in the learner the token ids that verl has vLLM mask, so that both sides have the same distribution."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -36,9 +37,11 @@ def ids_to_keep(model_config: Any, role: str) -> int | None:
     return None
 
 
-def hide_beyond(logits: Tensor, limit: int, first: int = 0) -> None:
-    """Masks the ids from `limit` on, in place, in logits [..., ids] that start at id `first`.
+def hide_ids(logits: Tensor, limit: int, banned: Sequence[int], first: int = 0) -> None:
+    """Masks the ids from `limit` on and those in `banned`, in place, in logits [..., ids] that start at id `first`.
 
     This bypasses autograd, which is safe because a masked logit's gradient is 0 anyway.
     """
     logits.detach()[..., max(0, limit - first) :] = _HIDDEN
+    for column in (one - first for one in banned if 0 <= one - first < logits.shape[-1]):
+        logits.detach()[..., column] = _HIDDEN
