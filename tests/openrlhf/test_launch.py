@@ -14,14 +14,17 @@ from openrlhf.trainer.ray import vllm_engine
 from openrlhf.utils import config
 from openrlhf_runs import PATCHED, environment
 from overlays import patched
-from tiny import tiny_config
+from tiny import tiny_config, tiny_model
 
-from nvfp4_plugins import ExecutionSpec, record
+from nvfp4_plugins import ExecutionSpec, convert, record
 from nvfp4_plugins.errors import SettingError
 from nvfp4_plugins.learners.openrlhf import checkpoints, entry, patch_points
 from nvfp4_plugins.learners.openrlhf.launch import _updates_per_rollout
 from nvfp4_plugins.patch_points import missing_patch_points
+from nvfp4_plugins.plugins.hookspecs import Correction, hookimpl
+from nvfp4_plugins.plugins.nvfp4 import Nvfp4
 from nvfp4_plugins.plugins.resume import RESUME_IN_BF16
+from nvfp4_plugins.plugins.scoring import StrictScorer
 
 CORRECTION = "--algo.advantage.is_correction"
 
@@ -101,6 +104,48 @@ def test_the_users_correction_wins(launch, choice, result):
     assert correction(launch(f"{CORRECTION}_{choice}")) == result
 
 
+def test_gspo_does_not_get_a_correction_that_would_clip_the_gap(launch, capsys):
+    def gradient(more):
+        args = launch(f"--actor.policy_loss_type gspo --nvfp4 alignment=experts {more}")
+        names = ("is_correction_level", "is_correction_mode", "is_correction_threshold")
+        loss = PolicyLoss(3e-4, 4e-4, policy_loss_type="gspo", **dict(zip(names, correction(args))))
+        learner, ones = torch.full((1, 4), -1.0, requires_grad=True), torch.ones(1, 4)
+        loss(learner, learner.detach(), ones, ones, rollout_log_probs=learner.detach() - 0.01)[0].backward()
+        return -learner.grad.sum().item()
+
+    assert gradient("") == 1 and "no correction, as GSPO" in capsys.readouterr().out
+    assert gradient(f"{CORRECTION}_level token") == 0
+
+
+def test_a_correction_that_the_loss_lacks_is_refused_at_start_up(launch, monkeypatch):
+    monkeypatch.setattr(Nvfp4, "correction", hookimpl(lambda self: Correction("sequence", 2.0)))
+    with pytest.raises(SettingError, match="cannot truncate a sequence's importance weight"):
+        launch()
+    assert correction(launch(f"{CORRECTION}_level seq"))[0] == "seq"
+
+
+def test_a_scorer_does_not_lose_a_batchs_images():
+    from openrlhf.models import Actor
+
+    from nvfp4_plugins.learners.openrlhf.learner import _scored_forward
+
+    actor, ids = Actor(convert(tiny_model())), torch.randint(331, (2, 6))
+    actor.plugin_scorer, ones = StrictScorer(None), torch.ones_like(ids)
+    usual = {"ring_attn_group": None, "packed_seq_lens": None, "return_entropy": True}
+    assert (_scored_forward(actor, ids, ones[:, 1:], ones, **usual) < 0).all()
+    with pytest.raises(SettingError, match="runs text only, and the batch has pixel_values"):
+        _scored_forward(actor, ids, ones[:, 1:], ones, **usual, pixel_values=torch.ones(4, 8))
+
+
+@pytest.mark.parametrize(
+    ("flags", "folder"),
+    [("", "_actor/global_step3"), ("--ckpt.save_hf", "_actor/global_step3"), ("--ckpt.disable_ds", None),
+     ("--ckpt.disable_ds --ckpt.save_hf", "global_step3_hf")],
+)  # fmt: skip
+def test_a_gap_names_only_a_checkpoint_that_openrlhf_writes(launch, tmp_path, flags, folder):
+    assert checkpoints.saved_folder(launch(flags).ckpt, "global_step3") == (folder and tmp_path / "saved" / folder)
+
+
 @pytest.mark.parametrize("setting", ["--rollout.temperature=0.001", "--train.async_enable"])
 def test_a_gap_that_a_setting_explains_is_no_fault(launch, capsys, setting):
     assert settings(launch())["exact"] and not settings(launch(setting))["exact"]
@@ -162,10 +207,26 @@ def test_updates_are_counted_as_gradient_accumulation_takes_them():
         names = ("rollout.batch_size", "rollout.n_samples_per_prompt", "train.batch_size", "train.max_epochs")
         given = dict(zip(names, (prompts, group, batch, epochs)))
         given |= {"rollout.vllm_generate_batch_size": None, "train.dynamic_batch_enable": False}
+        given |= {"train.num_episodes": 1}
         # DeepSpeed steps after every `batch` samples, counted from the start of the run.
         each = prompts * group * epochs
         steps = [{sample // batch for sample in range(each * n, each * (n + 1))} for n in range(batch)]
         assert _updates_per_rollout(given) == max(map(len, steps)), given
+        # An episode ends with the prompts that are left, and the next one starts wherever that leaves DeepSpeed.
+        for left in range(1, prompts):
+            start = left * group * epochs
+            steps.append({sample // batch for sample in range(start, start + each)})
+        assert _updates_per_rollout(given | {"train.num_episodes": 2}) >= max(map(len, steps)), given
+
+
+def test_one_update_per_rollout_needs_the_smooth_ratio_after_an_episodes_short_rollout(launch):
+    sizes = "--rollout.batch_size 4 --rollout.n_samples_per_prompt 2 --train.batch_size 8"
+    cases = {
+        "": "own",
+        "--train.num_episodes 2": "smooth",
+        "--train.num_episodes 2 --train.dynamic_batch_enable": "own",
+    }
+    assert {more: settings(launch(f"{sizes} {more}"))["ratio"] for more in cases} == cases
 
 
 def save_checkpoint(folder, **entries):

@@ -23,6 +23,13 @@ def resumed_folder(settings: Mapping[str, Any]) -> Path | None:
     return latest.parent / latest.read_text().strip().removesuffix("_uni").removesuffix("_universal")
 
 
+def saved_folder(ckpt: Any, tag: str) -> Path | None:
+    """Returns the folder in which OpenRLHF saves the actor under `tag`, or None if its `--ckpt.*` save nothing."""
+    if not ckpt.disable_ds:
+        return Path(ckpt.path, "_actor", tag)
+    return Path(ckpt.path, f"{tag}_hf") if ckpt.save_hf else None
+
+
 def check_without_flag() -> None:
     """Ends a plain `train_ppo_ray` that would resume an NVFP4 run in BF16.
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import log
+from ...errors import SettingError
 from ...patch_points import require_patch_points
 from ...plugins.manager import Plugins, Requests, set_up_process
 from . import patch_points
@@ -45,6 +46,14 @@ def _correction_changes(settings: dict[str, Any], plugins: Plugins, given: Seque
         own = {name: settings[f"{CORRECTION}_{name}"] for name in ("level", "mode", "gating", "threshold")}
         log.say(f"keeping your --{CORRECTION}_*: {own}")
         return {}
+    if settings["actor.policy_loss_type"] == "gspo":
+        # With any level, OpenRLHF's GSPO applies no weight, and takes its ratio against the sampler instead.
+        log.say(
+            f"adding no correction, as GSPO would clip the gap as a policy change. --{CORRECTION}_level asks for it"
+        )
+        return {}
+    if correction.level == "sequence" and not chosen("mode"):
+        raise SettingError(f"OpenRLHF cannot truncate a sequence's importance weight: choose a --{CORRECTION}_level")
     # OpenRLHF's defaults would mask the tokens outside a range. A single threshold is an upper bound.
     level = {"token": "token", "sequence": "seq"}[correction.level]
     ours = {"level": level, "mode": "clip", "threshold": [correction.threshold]}

@@ -75,5 +75,6 @@ def _updates_per_rollout(settings: Mapping[str, Any]) -> int:
     if settings["train.dynamic_batch_enable"]:
         return max(1, samples // batch * epochs)
     # DeepSpeed carries an unfinished batch over, so a later rollout can begin shortly before an optimizer step.
-    carried = batch - math.gcd(samples * epochs, batch)
+    # An episode's last rollout takes the prompts that are left, and so can leave any number behind.
+    carried = batch - (1 if settings["train.num_episodes"] > 1 else math.gcd(samples * epochs, batch))
     return math.ceil((carried + samples * epochs) / batch)

@@ -12,6 +12,7 @@ from openrlhf.trainer.ray.ppo_actor import ActorPPOTrainer
 from openrlhf.utils.deepspeed import DeepspeedStrategy
 from torch import Tensor
 
+from ...errors import SettingError
 from ...patch_points import wraps
 from ..status import Status
 from . import sync
@@ -34,9 +35,16 @@ def _scored_forward(
     action_mask: Tensor,
     attention_mask: Tensor,
     return_output: bool = False,
-    **unused: Any,
+    ring_attn_group: Any = None,
+    packed_seq_lens: Any = None,
+    return_entropy: bool = False,
+    **images: Any,
 ) -> Any:
     """Replaces `Actor.forward`, so that the plugin's scorer gets the logits. It always packs the batch."""
+    if images:
+        raise SettingError(
+            f"a plugin's scorer runs text only, and the batch has {min(images)}: set --data.max_images_per_prompt"
+        )
     real = attention_mask.bool()
     output = actor.model(sequences[real][None], position_ids=(real.cumsum(-1) - 1)[real][None])
     packed = actor.plugin_scorer.score_logits(output.logits[0], sequences.roll(-1, 1)[real], actor.temperature)

@@ -13,6 +13,7 @@ from ...patch_points import wraps
 from ...plugins.hookspecs import UNKNOWN_AGE, Step
 from ..requests import foreign_cause
 from ..scored import SamplerSetup, Scored, as_rollout, with_evidence
+from .checkpoints import saved_folder
 from .engine import VERSION
 from .learner import current_status
 from .probe import Probe
@@ -81,9 +82,9 @@ class _Watch:
             if self._probe:
                 self._metrics["nvfp4/probe_tokens"] = sum(len(sequence.response) for sequence in probed)
         except GapError as fault:
-            trained = self._client_states is not None
-            folder = self._save_checkpoint() if trained else Path(self._trainer.args.ckpt.path)
-            raise with_evidence(fault, sequences[fault.sequence], folder, trained, self._setup_of_sampler()) from None
+            saved = None if self._client_states is None else self._save_checkpoint()
+            folder, setup = saved or Path(self._trainer.args.ckpt.path), self._setup_of_sampler()
+            raise with_evidence(fault, sequences[fault.sequence], folder, bool(saved), setup) from None
         return experiences
 
     def _with_ages(self, sequences: list[Scored], versions: list[int]) -> list[Scored]:
@@ -108,7 +109,7 @@ class _Watch:
         model, ranks = args.actor.model_name_or_path, args.vllm.tensor_parallel_size
         return SamplerSetup(model, "vllm", args.rollout.temperature, ranks, settings)
 
-    def _save_checkpoint(self) -> Path:
+    def _save_checkpoint(self) -> Path | None:
         trainer, tag = self._trainer, f"global_step{self._step - 1}"
         calls = trainer.actor_model_group.async_run_method(
             "save_checkpoint", tag=tag, client_states=self._client_states
@@ -116,7 +117,7 @@ class _Watch:
         if trainer.critic_model_group is not None:
             calls += trainer.critic_model_group.async_run_method("save_checkpoint", tag=tag)
         ray.get(calls)
-        return Path(trainer.args.ckpt.path, "_actor", tag)
+        return saved_folder(trainer.args.ckpt, tag)
 
 
 def _scored(experience: Any) -> list[Scored]:
