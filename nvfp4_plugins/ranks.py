@@ -24,6 +24,13 @@ def check_heads(config: Any, ranks: int) -> None:
         )
 
 
+def share_of(count: int, rank: int, ranks: int) -> range:
+    """Returns a rank's range out of `count` items. The first ranks take any remainder."""
+    each, spare = divmod(count, ranks)
+    first = rank * each + min(rank, spare)
+    return range(first, first + each + (rank < spare))
+
+
 class Ranks:
     """Wraps one of vLLM's or SGLang's groups of ranks, which have the same interface. No group means a single rank."""
 
@@ -33,11 +40,8 @@ class Ranks:
         self.size: int = group.world_size if group else 1
 
     def share(self, count: int, rank: int | None = None) -> range:
-        """Returns a rank's range out of `count` items, by default this one's. The first ranks take any remainder."""
-        rank = self.rank if rank is None else rank
-        each, spare = divmod(count, self.size)
-        first = rank * each + min(rank, spare)
-        return range(first, first + each + (rank < spare))
+        """Returns a rank's range out of `count` items, by default this one's."""
+        return share_of(count, self.rank if rank is None else rank, self.size)
 
     def all_reduce(self, part: Tensor) -> Tensor:
         """All-reduces `part`. Each element must be nonzero on at most one rank, so that the sum is exact."""

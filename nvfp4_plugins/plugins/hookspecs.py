@@ -94,6 +94,13 @@ class Strict(NamedTuple):
     spec: ExecutionSpec
 
 
+class Destination(NamedTuple):
+    """The one rank of an expert-parallel sampler that gets a learner rank's stream."""
+
+    rank: int
+    ranks: int
+
+
 class Exporter(Protocol):
     """The learner's side of a weight sync. `statistics` describes the last export, for the metrics."""
 
@@ -109,7 +116,7 @@ class Exporter(Protocol):
 
 
 class Receiver(Protocol):
-    """A sampler rank's side of a weight sync. It gets what the same plugin's `Exporter` yields, whole on every rank."""
+    """A sampler rank's side of a weight sync. It gets all that the same plugin's `Exporter` yields on one rank."""
 
     def restart(self) -> None:
         """Discards a sync that was cut short. verl calls this before each sync."""
@@ -259,10 +266,11 @@ def ratio_pass(settings: Any) -> Callable[[torch.nn.Module], AbstractContextMana
 
 
 @hookspec
-def export_weights(model: torch.nn.Module, settings: Any) -> Exporter | None:
+def export_weights(model: torch.nn.Module, destination: Destination | None, settings: Any) -> Exporter | None:
     """Returns an exporter that takes over the actor's side of the weight sync. Runs once, after `prepare_learner`.
 
     At most one plugin may return a value. Under Megatron, `model` is the transformers model on the meta device.
+    With a `destination`, which all ranks then have, the exporter may leave out what only other sampler ranks hold.
     """
 
 

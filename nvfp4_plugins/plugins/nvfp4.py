@@ -19,7 +19,7 @@ from ..sync.sender import Sender
 from ..truncation import Truncation
 from ..vendors import transformer_engine
 from .gap import GapHistory, find_fault, gap_metrics, likely_cause, staleness_metrics
-from .hookspecs import Correction, Experts, OnLinears, Receiver, Rollout, Step, Strict, hookimpl
+from .hookspecs import Correction, Destination, Experts, OnLinears, Receiver, Rollout, Step, Strict, hookimpl
 from .launch import Feature, Launch
 from .policy import choose_policy
 from .ratio import Smoothing, choose_ratio, unquantized_rows
@@ -142,8 +142,8 @@ class Nvfp4:
         return self._smoothing if settings["ratio"] == "smooth" else None
 
     @hookimpl
-    def export_weights(self, model: nn.Module, settings: Mapping[str, Any]) -> Sender:
-        return Sender(model, _spec(settings))
+    def export_weights(self, model: nn.Module, destination: Destination | None, settings: Mapping[str, Any]) -> Sender:
+        return Sender(model, _spec(settings), destination)
 
     @hookimpl
     def receive_weights(self, model: Any) -> Receiver:

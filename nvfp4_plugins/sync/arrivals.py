@@ -1,5 +1,7 @@
 """Tracks which of the manifest's tensors have arrived in a weight update."""
 
+from collections.abc import Mapping
+
 import numpy
 
 from ..format import PackedWeight
@@ -45,11 +47,15 @@ class Arrivals:
         """Returns whether the tensor has arrived in the current update."""
         return self._dense.get(name, 0) > self._abandoned
 
-    def missing(self) -> list[str]:
-        """Lists the missing tensors. A tied LM head counts as its embedding, as it does in transformers."""
+    def missing(self, needed: Mapping[int, range]) -> list[str]:
+        """Lists the missing tensors, given the experts that are needed of each layer.
+
+        A tied LM head counts as its embedding, as it does in transformers.
+        """
         present = {self._manifest.tied.get(name, name) for name in self._dense if self.has_dense(name)}
         return [name for name in self._manifest.dense if name not in present] + [
             f"{_MATRICES[matrix]} of expert {expert} in layer {layer}"
             for layer, numbers in self._experts.items()
             for expert, matrix in numpy.argwhere(numbers.min(-1) <= self._abandoned).tolist()
+            if expert in needed[layer]
         ]

@@ -101,7 +101,7 @@ class Receiver:
             raise Incomplete(f"the sync lacks {wire.CHECKSUMS}, its last tensor")
         if self._stream:
             self._stream.check()
-        self._writer.check()
+        self._writer.check(self._stream is not None and self._stream.own_experts_only)
         self._export.check()
 
     def fail(self, error: str) -> None:

@@ -23,6 +23,8 @@ class StreamReader:
         # These are raised only in `check`, as a stray tensor may be the start of a checkpoint that replaces the stream.
         self._faults: list[str] = []
         self.version: int | None = None
+        self.own_experts_only = False
+        """Whether the stream is meant for this rank alone, and so leaves out the other ranks' experts."""
 
     def read(self, name: str, tensor: Tensor) -> None:
         """Loads one tensor. Raises `SyncError` if the header or the tensor does not match this sampler."""
@@ -65,7 +67,9 @@ class StreamReader:
                     f"strict alignment needs the same {fact} on both sides, but the learner has "
                     f"{header['platform'].get(fact)} and the sampler {value}: match them, or use alignment=experts"
                 )
-        self.version = header["version"]
+        if destination := header.get("destination"):
+            self._writer.check_destination(*destination)
+        self.version, self.own_experts_only = header["version"], bool(destination)
 
     def check(self) -> None:
         """Raises `SyncError` unless exactly the tensors that the learner listed have arrived, unchanged."""

@@ -161,11 +161,23 @@ class Writer:
             raise SyncError(f"the model has no {where}")
         return where
 
-    def check(self) -> None:
+    def check_destination(self, rank: int, size: int) -> None:
+        """Raises `SyncError` unless this is that rank, out of `size` that share the experts."""
+        for ours in (store.ranks for store in self._stores.values()):
+            if (ours.rank, ours.size) != (rank, size):
+                raise SyncError(
+                    f"the learner sent the experts of sampler rank {rank} of {size} to rank {ours.rank} of "
+                    f"{ours.size}: set the sampler's expert_parallel_size to 1, so that each rank gets all experts"
+                )
+
+    def check(self, own_experts_only: bool = False) -> None:
         """Raises `Incomplete` if a tensor is missing, and `SyncError` if one that arrived is bad."""
+        needed = {
+            index: store.held if own_experts_only else range(store.experts) for index, store in self._stores.items()
+        }
         # Unpaired halves may belong to an abandoned update. Both are kept from now on, so a retry can replace either.
         self._kept_halves |= self._halves.keys()
-        if missing := self._arrivals.missing() or list(self._unpaired()):
+        if missing := self._arrivals.missing(needed) or list(self._unpaired()):
             raise Incomplete(f"the weights lack {missing[0]} ({len(missing)} tensors in all)")
         if self._unwritten:
             raise SyncError(f"no tensor of the learner's model fills the engine's {min(self._unwritten)}")

@@ -7,7 +7,7 @@ import megatron_setup
 import pytest
 import torch
 from helpers import GPU, ROOT, needs_gpu
-from megatron_engines import SEQUENCES, export, observe
+from megatron_engines import SEQUENCES, export, export_own_experts, observe
 from runs import ACTOR
 from tiny import tiny_model
 
@@ -83,3 +83,11 @@ def test_a_model_with_a_dense_layer_shared_experts_and_a_routing_bias(tmp_path):
     grouped = f"++{ENGINE}.override_transformer_config.moe_grouped_gemm=True"  # Bridge maps no others for it
     stages = {"stages": [f"{ENGINE}.pipeline_model_parallel_size=2", grouped]}
     assert run(2, tmp_path, stages, export, family="glm4_moe", attention_bias=True)("stages") == [[True, 1]] * 2
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(GPU, reason="needs a pipeline")
+def test_only_the_experts_that_the_sampler_ranks_hold_cross_stages(tmp_path):
+    """Ranks 0 and 2 are one pipeline. They feed the same rank of two samplers, or two of one sampler's four ranks."""
+    results = run(4, tmp_path, {"two samplers": [2], "one sampler": [4]}, export_own_experts)
+    assert results("two samplers") == results("one sampler") == [[True, 0.5]] * 4

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 from statistics import mean
+from unittest import mock
 
 import megatron_setup
 import torch
@@ -202,3 +203,20 @@ def export(folder, name, *settings):
     with comparing(worker, holder) as equal:
         score(worker, torch.randint(2, TOKENS, (SEQUENCES, PROMPT + RESPONSE)))
     return holder.holds(model), mean(equal)
+
+
+def export_own_experts(folder, name, size):
+    """Whether this rank's sampler rank gets its weights, and the share of the experts' bytes that crossed stages."""
+    from megatron.core import parallel_state
+
+    from nvfp4_plugins.learners.megatron import export
+
+    learner = (f"{ACTOR}.megatron.{kind}_model_parallel_size=2" for kind in ("pipeline", "expert"))
+    sampler = (f"{ROLLOUT}.{kind}_parallel_size={size}" for kind in ("tensor_model", "expert"))
+    worker, model = start_worker(small(folder, *learner, *sampler)), load(folder / "model")
+    holder = Holder(model, SPEC, torch.distributed.get_rank() % size, size)
+    with mock.patch.object(export, "distributed", wraps=torch.distributed) as calls:
+        sync(worker, holder)
+    parallel_state.destroy_model_parallel()
+    whole = size * sum(part.nbytes for store in holder.stores.values() for part in store.parts().values())
+    return holder.holds(model), sum(call.args[0].nbytes for call in calls.broadcast.call_args_list) / whole

@@ -1,16 +1,34 @@
 """What each rank of test_two_ranks runs. Spawned processes must be able to import it."""
 
 import copy
+import functools
+import math
 
+import pytest
 import torch
 from helpers import same_bits
+from samplers import Holder
 from tiny import tiny_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from nvfp4_plugins import ExecutionSpec, convert
+from nvfp4_plugins.errors import SyncError
 from nvfp4_plugins.models import strict
 from nvfp4_plugins.sync.sender import Sender
+
+
+def send_own_experts(whole, model, spec, rank):
+    """Each learner rank feeds the sampler rank whose experts the other one holds."""
+    sender, holder = Sender(whole, spec, (1 - rank, 2)), Holder(whole, spec, 1 - rank, 2)
+    send = functools.partial(sender, model.state_dict(), torch.device("cpu"), 5000, 1)
+    holder.take(send())
+    torch.distributed.all_gather_object(reports := [None] * 2, sender.statistics)
+    assert holder.holds(whole) and reports[0] == reports[1]
+    # Only one of the two streams has this expert.
+    model.model.layers[-1].mlp.experts.down_proj.data.to_local()[0] *= math.nan if rank == 0 else 1
+    with pytest.raises(SyncError, match="down_proj holds a NaN"):
+        list(send())
 
 
 def train_and_export(rank, folder):
@@ -41,4 +59,6 @@ def train_and_export(rank, folder):
             assert [name for name, tensor in whole.named_parameters() if same_bits(tensor, before[name])] == []
         sharded, single = (dict(sender(m.state_dict(), torch.device("cpu"), 5000, 1)) for m in (model, whole))
         assert list(sharded) == list(single) and all(same_bits(sharded[name], single[name]) for name in single)
+        if experts > 1:
+            send_own_experts(whole, model, spec, rank)
     torch.distributed.destroy_process_group()

@@ -69,6 +69,23 @@ def test_data_parallel_samplers_need_vllm_and_strict_alignment(launch):
         launch(setting, ON_SGLANG)
 
 
+@pytest.mark.parametrize(
+    ("settings", "ranks"),
+    [
+        ([], 2),
+        ([f"{ROLLOUT}.data_parallel_size=4", f"{ROLLOUT}.expert_parallel_size=8"], 8),
+        (["trainer.v1.trainer_mode=colocate_async"], 2),
+        ([f"{ROLLOUT}.expert_parallel_size=1"], 1),
+        (["trainer.v1.trainer_mode=separate_async"], 1),
+        ([f"{ENGINE}.tensor_parallel_size=4"], 1),
+        ([ON_SGLANG], 1),
+    ],
+)
+def test_only_a_rank_that_is_known_for_certain_gets_just_its_own_experts(launch, settings, ranks):
+    config = launch(f"{ROLLOUT}.expert_parallel_size=2", *settings)
+    assert json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])["expert_ranks"] == ranks
+
+
 def test_the_release_has_every_patch_point():
     assert missing_patch_points(patch_points.every()) == []
 

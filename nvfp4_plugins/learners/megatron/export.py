@@ -45,6 +45,7 @@ class State(Mapping[str, Tensor | Share]):
             raise SettingError(f"Megatron-Bridge does not export {missing[0]}: use FSDP for this model")
         # One task can give several tensors, such as Q, K and V.
         self._converted: dict[str, Tensor] = {}
+        self._wanted: dict[range, list[range]] = {}
 
     def __iter__(self) -> Iterator[str]:
         return iter([*self._experts, *self._dense])
@@ -67,12 +68,22 @@ class State(Mapping[str, Tensor | Share]):
         own = torch.stack(expert_weights(layer, projection)) if layer else torch.empty(0, *shape[1:])
         return Share(own, functools.partial(self._gather, index, shape[0]))
 
-    def _gather(self, index: int, experts: int, part: Tensor) -> Tensor:
-        whole = part.new_empty(experts, *part.shape[1:])
+    def _gather(self, index: int, experts: int, part: Tensor, wanted: range | None = None) -> Tensor:
+        whole, wanted = part.new_empty(experts, *part.shape[1:]), wanted or range(experts)
         if index in self._layers:
             distributed.all_gather_into_tensor(whole, part, self._layers[index].ep_group)
-        distributed.broadcast(whole, group=self._pipeline, group_src=self._stages[index])
-        return whole
+        # The stages are usually on different nodes, so only the experts that one of them wants cross over.
+        for each in [wanted] if len(wanted) == experts else self._wanted_by_stages(wanted):
+            distributed.broadcast(whole[each.start : each.stop], group=self._pipeline, group_src=self._stages[index])
+        return whole[wanted.start : wanted.stop]
+
+    def _wanted_by_stages(self, own: range) -> list[range]:
+        """Returns the distinct ranges of experts that this rank and its peers in the other stages want."""
+        if own not in self._wanted:
+            stages: list[Any] = [None] * self._pipeline.size()
+            distributed.all_gather_object(stages, own, self._pipeline)
+            self._wanted[own] = list(dict.fromkeys(stages))
+        return self._wanted[own]
 
 
 def _outputs(task: Any) -> list[str]:

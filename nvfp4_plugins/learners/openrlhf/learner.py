@@ -69,7 +69,7 @@ def _prepare(prepare: Any, strategy: Any, *entries: Any) -> Any:
         if scorer := plugins.single("scorer", role=role, truncation=plugins.single("truncation")):
             actor.plugin_scorer, actor.forward = scorer, MethodType(_scored_forward, actor)
         if trains:
-            strategy.plugin_exporter = plugins.single("export_weights", model=actor.model)
+            strategy.plugin_exporter = plugins.single("export_weights", model=actor.model, destination=None)
     return prepare(strategy, *entries)
 
 

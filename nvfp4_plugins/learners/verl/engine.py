@@ -68,8 +68,9 @@ class Engine(Hooked, RatioPass, FSDPEngineWithLMHead):
         with attention_for_loading(self.model_config.hf_config, self._scorer is not None, self._role):
             model = super()._build_module()
         plugins.call("prepare_learner", model=model, role=self._role)
-        self._exporter = plugins.single("export_weights", model=model) if self._role == "actor" else None
         banned = self._banned = banned_ids(self.model_config)
+        if self._role == "actor":
+            self._start_exporter(model)
         if self._scorer:
             model.plugin_scorer, model.forward = self._scorer, MethodType(_scored_forward, model)
             self._limit = sampled_ids(self.model_config)

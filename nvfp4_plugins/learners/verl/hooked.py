@@ -10,7 +10,7 @@ from verl.utils.device import get_device_id
 from verl.workers.engine import BaseEngine
 from verl.workers.utils.padding import response_from_nested
 
-from ...plugins.hookspecs import Exporter
+from ...plugins.hookspecs import Destination, Exporter
 from ..scored import Scored
 from ..status import Status
 from .job import current_job
@@ -61,6 +61,12 @@ class Hooked(BaseEngine):
         # This is a list only during a rollout's first update, and only if that must be compared with the sampler.
         self._scored: list[Scored] | None = None
         self._halted = False
+
+    def _start_exporter(self, model: torch.nn.Module) -> None:
+        ranks = current_job().expert_ranks
+        # This is how verl pairs a learner rank with the sampler rank on its GPU. The receiver checks it.
+        destination = Destination(torch.distributed.get_rank() % ranks, ranks) if ranks > 1 else None
+        self._exporter = current_job().plugins.single("export_weights", model=model, destination=destination)
 
     def _state(self) -> Mapping[str, Any]:
         """Returns the state dict for the exporter."""

@@ -33,6 +33,8 @@ class Job:
     replays_routes: bool
     ages: Literal["zero", "tracked", "unknown"] = "zero"
     """What is known of the age of the rollouts' weights. A rollout replayed from a dump may be from another run."""
+    expert_ranks: int = 1
+    """The sampler's expert parallel size if each learner rank feeds exactly one of those ranks, and otherwise 1."""
 
     @functools.cached_property
     def truncation(self) -> Truncation | None:

@@ -41,7 +41,7 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
             replace_experts(chunks, experts)
         if self._role == "actor" and plugins.implement("export_weights"):
             twin = skeleton(config, self.model_config.trust_remote_code)
-            self._exporter = plugins.single("export_weights", model=twin)
+            self._start_exporter(twin)
             self._twin_state = State(chunks, twin, self.bridge)
         self._limit = sampled_ids(self.model_config) if self._strict else ids_to_keep(self.model_config, self._role)
         self._banned = banned_ids(self.model_config)

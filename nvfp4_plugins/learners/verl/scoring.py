@@ -8,6 +8,7 @@ from ...plugins.launch import Launch
 from ...plugins.manager import Plugins
 from .job import Job
 from .keys import ACTOR, ROLLOUT, plain, was_given
+from .pairing import paired_ranks
 
 CORRECTION = "algorithm.rollout_correction"
 _DEFAULT_THRESHOLD = 2.0
@@ -19,7 +20,8 @@ def plan_job(config: Any, launch: Launch, plugins: Plugins, overrides: Sequence[
     bucket = plain(config, f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
     rollout = config.actor_rollout_ref.rollout
     ages, replays = _ages(launch), rollout.enable_rollout_routing_replay
-    job = Job(plugins, bucket, _scoring(config, plugins, ages), rollout.name == "vllm", replays, ages)
+    scoring = _scoring(config, plugins, ages)
+    job = Job(plugins, bucket, scoring, rollout.name == "vllm", replays, ages, paired_ranks(config))
     if job.truncation and job.truncation.top_k:
         changes[f"{ROLLOUT}.top_k"] = job.truncation.top_k
     share = min(1, plain(config, f"{ACTOR}.ppo_mini_batch_size") / config.data.train_batch_size)
