@@ -1,6 +1,6 @@
 """Estimates the time of each kind of work, from the model's shape and the GPU's peak rates.
 
-The constants are fitted to the tables in docs/performance.md, which tests/core/test_plan_costs.py repeats.
+The constants are fitted to the tables in docs/performance.md, which tests/core/test_plan_costs.py reads.
 """
 
 import dataclasses
@@ -9,17 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from .gpus import NETWORK, NODE, PCIE
+from .gpus import PCIE
 from .job import WEIGHT_BYTES, Job
 from .memory import kept_attention
+from .samplers import MAX_SEQUENCES, ONE_GPU, PREFILL_CHUNK, Numbers, Sampler, busiest
 from .stages import stages
-from .traffic import COLLECTIVE, exchanges, reduction
-
-Numbers = Any
-"""A number, or an array of them."""
+from .traffic import exchanges, reduction, ring_rate, sampler_collectives
 
 # A kernel's time, divided by its time at the GPU's peak rate.
-_SLOWER_READ = {"bf16": 0.97, "fp8": 1.15, "mxfp8": 1.43, "nvfp4": 1.43}
+_SLOWER_READ = {"bf16": 1.04, "fp8": 1.21, "mxfp8": 1.29, "nvfp4": 1.29}
 _SLOWER_CACHE = {"bf16": 1.05, "int8": 1.05}
 _SLOWER_MULTIPLY = 1.41
 _SLOWER_STRICT_ATTENTION, _SLOWER_FLASH_ATTENTION = 1.43, 1.35
@@ -27,8 +25,10 @@ _SLOWER_STRICT_ATTENTION, _SLOWER_FLASH_ATTENTION = 1.43, 1.35
 _ATTENTION_BACKWARD = 2.5
 # Trained routers are skewed: n tokens reach only as many experts as n^0.83 uniformly routed ones would.
 _SKEW = 0.83
-# The fixed time of a layer's small kernels, and of those that quantize stock FP8's activations.
-_EXPERT_LAUNCHES, _OTHER_LAUNCHES, _FP8_LAUNCHES = 19e-6, 28e-6, 25e-6
+# The assumed standard deviation of an expert's load, as a share of the mean.
+_POPULARITY = 0.5
+# The fixed time of a layer's small kernels, and what the engine's own model and stock FP8's quantizers add to it.
+_EXPERT_LAUNCHES, _OTHER_LAUNCHES, _UNFUSED_LAUNCHES, _FP8_LAUNCHES = 19e-6, 24e-6, 13e-6, 17e-6
 # Bytes moved outside the matmuls, per value of the activations that each part works on.
 _ROUTED_BYTES, _LAYER_BYTES, _SAMPLED_LOGIT_BYTES, _TRAINED_LOGIT_BYTES = 11, 11, 45, 10
 # The extra bytes that the learner moves: in any layer, in layers that are not strict, and in transformers' own experts.
@@ -40,15 +40,17 @@ _SYNC_RATE = 40e9
 _FP8_RATE, _CPU_ADAM_RATE = 10.6e9, 0.5e9
 # The CPU time of a request, as a multiple of a token's, and that of a pass and an update, as multiples of a layer's.
 _REQUEST_TOKENS, _PASS_LAYERS, _UPDATE_LAYERS = 220, 2, 4
-_PREFILL_CHUNK = 8192
+# The CPU time to launch a sampler's layer without a CUDA graph, from stock's prefill of one short prompt.
+_EAGER_LAYER = 1.1e-3
 
 
 class Costs:
-    """Estimates for one job. Every method returns seconds, and `ranks` is a sampler's tensor parallel size."""
+    """Estimates for one job. Every method returns seconds."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._shape, self._gpu, self._setting = job, job.shape, job.cluster.gpu, job.setting
         self._share, self._plain = job.quantized_share, "fp8" if job.setting.baseline else "bf16"
+        self._decodes_in_graph = not job.shape.delta_nets  # which matters only to our data-parallel samplers
 
     def _multiply(self, read: Numbers, multiplied: Numbers, precision: str, forward: bool = True) -> Numbers:
         """Times a matmul that loads `read` weights and does `multiplied` multiply-adds."""
@@ -58,50 +60,88 @@ class Costs:
         reading = _SLOWER_READ[precision] * read * WEIGHT_BYTES[precision] / self._gpu.bandwidth
         return np.hypot(reading, _SLOWER_MULTIPLY * 2 * multiplied / rate)
 
-    def expert_layer(self, tokens: Numbers, active: Numbers, precision: str, ranks: int = 1, **how: bool) -> Numbers:
+    def expert_layer(self, tokens: Numbers, active: Numbers, precision: str, **how: bool) -> Numbers:
         """Times one layer's routed experts, of which `active` receive tokens."""
         shape, rows = self._shape, tokens * self._shape.top_k
         multiply = self._multiply(active * shape.expert, rows * shape.expert, precision, **how)
-        return _EXPERT_LAUNCHES + (multiply + rows * shape.hidden * _ROUTED_BYTES / self._gpu.bandwidth) / ranks
+        return _EXPERT_LAUNCHES + multiply + rows * shape.hidden * _ROUTED_BYTES / self._gpu.bandwidth
 
-    def _layers(self, tokens: Numbers, ranks: int = 1, expert_ranks: int = 1, **how: bool) -> Numbers:
-        """One pass through every layer, without attention. A learner's GPU holds 1 / `expert_ranks` of the experts."""
+    def _reached(self, tokens: Numbers) -> Numbers:
+        """The share of the experts that receive any of these tokens."""
+        return 1 - (1 - self._shape.top_k / self._shape.experts) ** (tokens**_SKEW)
+
+    def _routed(self, tokens: Numbers, active: Numbers, **how: bool) -> Numbers:
+        """One GPU's routed experts in all layers."""
+        kinds = (self._setting.precision, self._share), (self._plain, 1 - self._share)
+        each = sum(share * self.expert_layer(tokens, active, precision, **how) for precision, share in kinds)
+        return len(self._shape.expert_layers) * each
+
+    def _dense(self, tokens: Numbers, ranks: int = 1, **how: bool) -> Numbers:
+        """All layers without attention and the routed experts, on that many tensor-parallel ranks."""
         shape, setting = self._shape, self._setting
-        active = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** ((tokens * expert_ranks) ** _SKEW))
-        active = active / expert_ranks
-        seconds = self._multiply(shape.dense, tokens * shape.dense, self._plain) / ranks
-        for precision, share in ((setting.precision, self._share), (self._plain, 1 - self._share)):
-            routed = len(shape.expert_layers) * self.expert_layer(tokens, active, precision, ranks, **how)
-            kind = precision if setting.quantize_shared else self._plain
-            seconds += share * (routed + self._multiply(shape.shared, tokens * shape.shared, kind, **how) / ranks)
+        seconds = self._multiply(shape.dense, tokens * shape.dense, self._plain)
+        quantized = self._share * setting.quantize_shared
+        for precision, share in ((setting.precision, quantized), (self._plain, 1 - quantized)):
+            seconds += share * self._multiply(shape.shared, tokens * shape.shared, precision, **how)
         moved = tokens * (shape.hidden + shape.attention_width / ranks) * _LAYER_BYTES
-        seconds += shape.layers * (_OTHER_LAUNCHES + _FP8_LAUNCHES * setting.baseline + moved / self._gpu.bandwidth)
-        if ranks > 1:
-            # The plugin all-reduces each expert's output separately, and strict all-gathers after each linear.
-            rows, collectives = 1 + (shape.top_k if setting.spec else 1), 4 if setting.strict else 2
-            sent = 4 * (1 - 1 / ranks) * tokens * rows * shape.hidden
-            link = self._gpu.link if ranks <= NODE else min(self._gpu.link, NETWORK)
-            seconds += shape.layers * (collectives * COLLECTIVE * math.ceil(ranks / NODE) + sent / link)
-        return seconds
+        launches = _OTHER_LAUNCHES + _UNFUSED_LAUNCHES * (not setting.strict) + _FP8_LAUNCHES * setting.baseline
+        return seconds / ranks + shape.layers * (launches + moved / self._gpu.bandwidth)
 
-    def _attention(self, pairs: float) -> float:
+    def _layers(self, tokens: float, **how: bool) -> float:
+        """A learner's pass through every layer, without attention."""
+        ranks = self._job.layout.expert
+        active = self._shape.experts / ranks * self._reached(tokens * ranks)
+        return self._dense(tokens, **how) + self._routed(tokens, active, **how)
+
+    def _step(self, sampler: Sampler, tokens: Numbers, own: Numbers, in_graph: bool) -> Numbers:
+        """A sampler's pass through every layer, without attention. Its busiest group has `own` of the `tokens`."""
+        shape, ranks, reached = self._shape, sampler.gpus, self._reached(tokens)
+        held, rows = shape.experts / ranks, tokens * shape.top_k / ranks
+        active = held * reached
+        if sampler.expert_parallel(self._job):
+            active = busiest(active, active * (1 - reached), ranks, held)
+            rows = busiest(rows, rows + (_POPULARITY * rows) ** 2 / held, ranks, rows * ranks)
+        seconds = self._dense(own, sampler.tensor) + self._routed(rows / shape.top_k, active)
+        return seconds + sampler_collectives(self._job, sampler, own, in_graph) + self._waiting(sampler, in_graph)
+
+    def _waiting(self, sampler: Sampler, in_graph: bool) -> float:
+        """Outside a graph our exchange waits for the GPU in each layer, so the CPU's launches no longer overlap it."""
+        return _EAGER_LAYER * self._shape.layers * (sampler.data > 1 and bool(self._setting.spec) and not in_graph)
+
+    def _attention(self, pairs: Numbers, width: int | None = None) -> Numbers:
         """Attention's forward pass in all layers, for that many pairs of a query and a key."""
         slower = _SLOWER_STRICT_ATTENTION if self._setting.strict else _SLOWER_FLASH_ATTENTION
-        return slower * 4 * pairs * self._shape.attention_width * self._shape.attention_layers / self._gpu.flops
+        flops = 4 * pairs * (width or self._shape.attention_width) * self._shape.attention_layers
+        return slower * flops / self._gpu.flops
 
-    def decode(self, batch: Numbers, cached: Numbers, ranks: int = 1) -> Numbers:
+    def decode(self, batch: Numbers, cached: Numbers, sampler: Sampler = ONE_GPU) -> Numbers:
         """One decode step of a sampler whose sequences have `cached` tokens in all. GPU and CPU time overlap."""
-        shape, cpu, kv_cache = self._shape, self._job.cpu, self._setting.kv_cache
-        fixed = batch * shape.sequence_bytes(ranks, self._setting.strict, kv_cache)
-        moved = _SLOWER_CACHE[kv_cache] * (cached * shape.cache_bytes(ranks, kv_cache) + fixed)
-        moved = moved + batch * shape.vocabulary * _SAMPLED_LOGIT_BYTES
-        head = self._multiply(shape.head, batch * shape.head, "bf16") / ranks
-        gpu = self._layers(batch, ranks) + head + moved / self._gpu.bandwidth
+        shape, cpu, kv_cache, (ranks, groups) = self._shape, self._job.cpu, self._setting.kv_cache, sampler
+        # Responses end at random, so the groups' batches differ.
+        mean = batch / groups
+        own = np.maximum(1, busiest(mean, mean * (1 - 1 / groups), groups, np.maximum(mean, MAX_SEQUENCES)))
+        cached = cached * own / batch
+        fixed = own * shape.sequence_bytes(ranks, self._setting.strict, kv_cache)
+        read = _SLOWER_CACHE[kv_cache] * (cached * shape.cache_bytes(ranks, kv_cache) + fixed) / self._gpu.bandwidth
+        attention = np.maximum(read, self._attention(cached, shape.decode_width) / ranks)
+        head = self._multiply(shape.head, own * shape.head, "bf16") / ranks
+        logits = own * shape.vocabulary * _SAMPLED_LOGIT_BYTES / self._gpu.bandwidth
+        gpu = self._step(sampler, batch, own, self._decodes_in_graph) + attention + head + logits
+        # One process of verl's server takes the tokens of all groups.
         return np.maximum(gpu, cpu.iteration + cpu.token * batch)
 
-    def prefill(self, context: float, ranks: int = 1) -> float:
-        """One sequence's share of the prefill of a large batch."""
-        return context * self._layers(_PREFILL_CHUNK, ranks) / _PREFILL_CHUNK + self._attention(context**2 / 2) / ranks
+    def prefill(self, context: float, sampler: Sampler = ONE_GPU) -> float:
+        """One sequence's share of the prefill of a large batch, which keeps all groups busy."""
+        tokens = sampler.data * PREFILL_CHUNK
+        layers = self._step(sampler, tokens, PREFILL_CHUNK, in_graph=False)
+        return context * layers / tokens + self._attention(context**2 / 2) / sampler.gpus
+
+    def interruption(self, context: float, sampler: Sampler) -> float:
+        """What a decode step loses beyond `prefill` if one group admits a sequence, while the other groups wait."""
+        ranks = sampler.tensor
+        alone = self._dense(context, ranks) - self._dense(1, ranks) + self._attention(context**2 / 2) / ranks
+        leaves_graph = self._decodes_in_graph and context >= MAX_SEQUENCES
+        return alone * (1 - 1 / sampler.data) + self._waiting(sampler, in_graph=not leaves_graph)
 
     @property
     def request(self) -> float:
@@ -130,13 +170,13 @@ class Costs:
             moved += widths * _UNFUSED_BYTES * (not self._setting.strict)
             moved += routed * shape.hidden * _STOCK_ROUTED_BYTES * (spec is None)
         attention, sent = self._attention(pairs), exchanges(self._job, tokens)
-        forward = self._layers(tokens, 1, layout.expert) + attention + weights * _QUANTIZE_BYTES / self._gpu.bandwidth
+        forward = self._layers(tokens) + attention + weights * _QUANTIZE_BYTES / self._gpu.bandwidth
         if not backward:
             return forward + sent + moved / 4 / self._gpu.bandwidth
         if spec and spec.backward == "dequantized":
             moved += _QUANTIZE_BYTES * (weights + routed * self._share * shape.inner)
         recomputed = forward - attention * kept_attention(self._job, tokens)
-        gradients = 2 * self._layers(tokens, 1, layout.expert, forward=False) + _ATTENTION_BACKWARD * attention
+        gradients = 2 * self._layers(tokens, forward=False) + _ATTENTION_BACKWARD * attention
         return forward + recomputed + gradients + 3 * sent + moved / self._gpu.bandwidth
 
     def _passes(self, lengths: np.ndarray, pass_tokens: int, backward: bool) -> float:
@@ -155,8 +195,7 @@ class Costs:
         """Times one pass under FSDP, where the GPU's work, the weights' collectives and the CPU's launches overlap."""
         shape, gpus, part = self._shape, self._job.learner_gpus, 1 if backward else 1 / 4
         casts = part * shape.parameters * (_GATHERED_BYTES + _OWNED_BYTES / gpus) / self._gpu.bandwidth
-        link = self._gpu.link if gpus <= NODE else min(self._gpu.link, NETWORK)
-        collectives = part * 8 * shape.parameters * (1 - 1 / gpus) / link
+        collectives = part * 8 * shape.parameters * (1 - 1 / gpus) / ring_rate(self._job, gpus)
         launches = part * self._job.cpu.layer * (shape.layers + _PASS_LAYERS)
         return max(self.learner_pass(tokens, pairs, backward) + casts, collectives, launches)
 
@@ -200,8 +239,11 @@ class Costs:
     def _with(self, **changes: Any) -> "Costs":
         return Costs(dataclasses.replace(self._job, setting=dataclasses.replace(self._setting, **changes)))
 
-    def sync(self) -> float:
+    def sync(self, sampler: Sampler = ONE_GPU) -> float:
         """One weight sync, plus the rest of a step's fixed time. Stock verl sends FSDP's weights in FP32."""
         job, parameters = self._job, self._shape.parameters
         sent = job.weight_bytes if self._setting.spec else (2 if job.layout.megatron else 4) * parameters
-        return job.cpu.step + sent / _SYNC_RATE + parameters / _FP8_RATE * self._setting.baseline
+        # The learner still all-gathers the experts that it does not send to the sampler rank on its GPU.
+        kept = job.routed_bytes * (1 - 1 / sampler.gpus) * (bool(self._setting.spec) and not self._setting.sampler_gpus)
+        seconds = (sent - kept) / _SYNC_RATE + kept / ring_rate(job, job.learner_gpus)
+        return job.cpu.step + seconds + parameters / _FP8_RATE * self._setting.baseline

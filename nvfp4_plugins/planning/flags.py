@@ -5,7 +5,8 @@ from ..spec import FIELDS, ExecutionSpec
 from .gpus import NODE
 from .job import Job
 from .layouts import stage_layers
-from .memory import MAX_SEQUENCES, Placement
+from .memory import Placement
+from .samplers import MAX_SEQUENCES
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
@@ -50,6 +51,16 @@ def _megatron(job: Job, placement: Placement) -> dict[str, object]:
     return values
 
 
+def _sampler(job: Job, placement: Placement) -> dict[str, object]:
+    sampler = placement.sampler
+    values: dict[str, object] = {f"{_ROLLOUT}.tensor_model_parallel_size": sampler.tensor}
+    if sampler.data > 1:
+        values[f"{_ROLLOUT}.data_parallel_size"] = sampler.data
+    if sampler.expert_parallel(job):
+        values[f"{_ROLLOUT}.expert_parallel_size"] = sampler.gpus
+    return values
+
+
 def verl_flags(job: Job, placement: Placement) -> list[str]:
     """Returns the job's arguments. The user adds those for the model, the data and the algorithm."""
     work, setting = job.work, job.setting
@@ -66,7 +77,7 @@ def verl_flags(job: Job, placement: Placement) -> list[str]:
         f"{_ACTOR}.ppo_max_token_len_per_gpu": placement.pass_tokens * job.layout.tensor,
         f"{_ROLLOUT}.name": "vllm",
         f"{_ROLLOUT}.n": work.samples,
-        f"{_ROLLOUT}.tensor_model_parallel_size": placement.ranks,
+        **_sampler(job, placement),
         f"{_ROLLOUT}.gpu_memory_utilization": placement.sampler_share,
         f"{_ROLLOUT}.max_num_seqs": MAX_SEQUENCES,
         # vLLM needs room for one sequence of this length, which is otherwise the model's greatest.

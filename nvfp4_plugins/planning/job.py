@@ -171,3 +171,10 @@ class Job:
         else:
             size = 2 * shape.parameters - saved * shape.expert * shape.experts * len(shape.expert_layers)
         return size - saved * shape.shared * setting.quantize_shared
+
+    @property
+    def routed_bytes(self) -> float:
+        """The part of `weight_bytes` that the routed experts take."""
+        shape, setting = self.shape, self.setting
+        routed = shape.expert * shape.experts * len(shape.expert_layers)
+        return routed * (1 if setting.baseline else 2 - (2 - WEIGHT_BYTES[setting.precision]) * self.quantized_share)

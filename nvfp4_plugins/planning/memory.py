@@ -1,16 +1,16 @@
 """Fits a job onto its GPUs. All sizes are bytes on one GPU."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..models.recompute import SHARE_OF_SPARE_MEMORY
 from .gpus import CPU_MEMORY, GIB, NODE
 from .job import Job
 from .layouts import PASS_TOKENS
+from .samplers import PREFILL_CHUNK, TENSOR_SIZES, Sampler, data_parallel_samplers, divides
 from .stages import Stage, stages
 
-MAX_SEQUENCES = 256
-"""verl's default for one sampler."""
 _CONTEXTS, _SAMPLER_WORKSPACE, _SYNC_BUCKET = 3 * GIB, 4 * GIB, 2 * GIB
 _BUSIEST_RANK = 2
 """The assumed number of rows that the busiest expert-parallel rank receives, as a multiple of the mean."""
@@ -24,13 +24,12 @@ class Placement(NamedTuple):
     """The most tokens that one GPU computes in a pass."""
     offload: bool
     """Whether the learner's state waits in CPU memory during rollouts."""
-    ranks: int
-    """A sampler's tensor parallel size."""
+    sampler: Sampler
     sampler_share: float
     """vLLM's `gpu_memory_utilization`."""
     weight_bytes: float
     cache_tokens: int
-    """How many tokens one sampler's KV cache holds."""
+    """How many tokens the KV cache of one sampler holds, in each of its data-parallel groups."""
     sequence_tokens: int = 0
     """The cache space that a sequence takes regardless of its length, in tokens."""
     sync_bytes: float = 0
@@ -136,26 +135,31 @@ def cache_tokens(memory: float, weight_bytes: float, token_bytes: int) -> int:
 
 
 def placements(job: Job) -> list[Placement]:
-    """One placement for each tensor parallel size that divides the GPUs, whether it fits or not.
+    """One placement for each sampler that divides the GPUs, whether it fits or not. The first has one GPU.
 
-    Our samplers stay inside a node. Stock ones span several if they must.
+    Our tensor parallelism stays inside a node. Stock's spans several if it would not fit otherwise.
     """
+    learner = learner_place(job)
 
-    def of(sizes: tuple[int, ...]) -> list[Placement]:
-        even = (ranks for ranks in sizes if job.sampler_gpus % ranks == job.learner_gpus % ranks == 0)
-        return [_placement(job, ranks) for ranks in even if job.shape.splits_over(ranks)]
+    def of(samplers: Iterable[Sampler]) -> list[Placement]:
+        return [_placement(job, sampler, *learner) for sampler in samplers if divides(job, sampler)]
 
-    found = of((1, 2, 4, NODE))
+    found = of(map(Sampler, TENSOR_SIZES))
     if not job.setting.spec and all(_sampler_misfit(job, each) for each in found):
-        found += of((2 * NODE, 4 * NODE))
-    return found
+        found += of(map(Sampler, (2 * NODE, 4 * NODE)))
+    return found + of(data_parallel_samplers(job))
 
 
-def _placement(job: Job, ranks: int) -> Placement:
+def _placement(job: Job, sampler: Sampler, tokens: int, peak: float) -> Placement:
     shape, setting, memory, resident = job.shape, job.setting, job.cluster.gpu.memory, _resident_bytes(job)
-    tokens, peak = learner_place(job)
-    whole = 2 * shape.head * setting.strict  # the embedding is not split
-    weights = whole + (job.weight_bytes - whole) / ranks
+    ranks, routed, whole = (
+        sampler.tensor,
+        job.routed_bytes,
+        2 * shape.head * setting.strict,
+    )  # the embedding is not split
+    weights = whole + (job.weight_bytes - whole - routed) / ranks + routed / sampler.gpus
+    # A rank may get a prefill chunk of every group for two of its experts, and holds their inputs and outputs.
+    exchanged = 8 * shape.hidden * PREFILL_CHUNK * sampler.data * (sampler.data > 1)
     token = shape.cache_bytes(ranks, setting.kv_cache)
     fixed = math.ceil(shape.sequence_bytes(ranks, setting.strict, setting.kv_cache) / token)
 
@@ -164,9 +168,9 @@ def _placement(job: Job, ranks: int) -> Placement:
         share = math.floor(
             20 * (min(0.9, job.usable_memory / memory) - (_CONTEXTS + resident * (not offload)) / memory)
         )
-        cache = cache_tokens(share / 20 * memory, weights, token)
+        cache = cache_tokens(share / 20 * memory - exchanged, weights, token)
         syncing = weights + sync_bytes(job, offload)
-        return Placement(peak, tokens, offload, ranks, share / 20, weights, cache, fixed, syncing)
+        return Placement(peak, tokens, offload, sampler, share / 20, weights, cache, fixed, syncing)
 
     kept = placed(resident > memory / 4)
     return placed(True) if _sampler_misfit(job, kept) else kept

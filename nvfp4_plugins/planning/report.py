@@ -20,7 +20,7 @@ from .search import Row
 
 _HEADER = [
     *("\nsetting", "off-\npolicy", "sync\ninterval", "learner +\nsampler GPUs", "learner's\nlayout"),
-    *("learner\nGiB", "weights\nGiB"),
+    *("learner\nGiB", "sampler's\nlayout", "weights\nGiB"),
     *("tokens\nper s", "step\ns", "learner\nbusy", "sampler\nbusy", "slots\nused", "% of tokens\nby age", "\nmismatch"),
 ]
 
@@ -90,7 +90,7 @@ def _cells(plan: Plan, row: Row) -> list[str]:
         ("> " if row is plan.choice else "  ") + _label(plan, setting),
         *(str(setting.off_policy), str(setting.updates), _gpus(row), str(row.job.layout)),
         f"{placement.learner_bytes / GIB:.1f}",
-        f"{placement.ranks} x {placement.weight_bytes / GIB:.1f}",
+        *(placement.sampler.describe(row.job), f"{placement.weight_bytes / GIB:.1f}"),
         *(f"{row.speed:,.0f}", f"{outcome.step:,.1f}"),
         *(f"{share:.0%}" for share in (outcome.learning / outcome.step, outcome.sampling / outcome.step)),
         f"{outcome.slots_used:.0%}",
@@ -116,8 +116,8 @@ def _obstacle(plan: Plan, row: Row) -> tuple[str, str]:
     which = f"of {_label(plan, job.setting)} on {_gpus(row)}"
     if part == "sync":
         return f"the weight sync {which}", f"{placement.sync_bytes / GIB:,.1f} GiB on each GPU, {usable}"
-    need = f"room for one sequence beside {placement.ranks} x {placement.weight_bytes / GIB:,.1f} GiB of weights"
-    return f"the sampler {which}", need
+    need = f"room for one sequence beside {placement.weight_bytes / GIB:,.1f} GiB of weights on each GPU"
+    return f"the sampler {which}", f"{need} as {placement.sampler.describe(job)}"
 
 
 def _tables(plan: Plan) -> list[Table]:
@@ -126,7 +126,7 @@ def _tables(plan: Plan) -> list[Table]:
         caption = (
             f"Every figure is modelled unless it says measured. The costs were fitted on one {MEASURED_GPU}. "
             "No run on several GPUs has been timed. "
-            "Memory is per GPU, and weights are one sampler's. Age counts 0, 1, 2... weight syncs. Mismatch is the "
+            "Memory is per GPU, and the weights are the sampler's. Age counts 0, 1, 2... weight syncs. Mismatch is the "
             "mean gap, in nats, between a token's log-probability when sampled and when trained on."
         )
         if any(row.mismatch is None for row in rows):
@@ -157,10 +157,8 @@ def _remedy(plan: Plan) -> list[str]:
     own = f"x{job.cluster.gpu.name}"
     if not any(own in each and "--bf16" not in each and "--learner" not in each for each in plan.remedies):
         sentences.append(f"As given, {name} fits no supported layout on up to {MAX_GPUS:,} {job.cluster.gpu.name}s.")
-        if any(row.job.setting.spec and not row.placement.cache_tokens for row in plan.rows):
-            sentences.append(
-                f"Our samplers are planned on up to {NODE} GPUs, and have no data or pipeline parallelism."
-            )
+        if job.setting.spec and not job.setting.strict and not any(row.placement.cache_tokens for row in plan.rows):
+            sentences.append(f"Without strict alignment our samplers have at most {NODE} GPUs.")
     if plan.remedies:
         sentences.append(f"{name} is modelled to fit with {', or with '.join(f'`{x}`' for x in plan.remedies)}.")
     return sentences
@@ -172,6 +170,8 @@ def _notes(plan: Plan, choice: Row) -> list[str]:
         schedules = ((x.off_policy, x.sampler_gpus, x.updates) for x in (row.job.setting, job.setting))
         if row.outcome and row.job.setting.baseline and len(set(schedules)) == 1:
             sentences.append(f"It is modelled at {choice.speed / row.speed:.2f} times the speed of stock FP8.")
+    if job.setting.spec and choice.placement.sampler.data > 1:
+        sentences.append("Its samplers have data-parallel attention, which the plugin has run only on CPUs.")
     if offloaded := cpu_bytes(job, choice.placement.offload) * min(NODE, job.learner_gpus):
         sentences.append(f"The learner offloads about {offloaded / GIB:,.0f} GiB to each node's CPU memory.")
     return sentences

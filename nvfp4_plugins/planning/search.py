@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..errors import SettingError
 from ..models.alignment import resolve_alignment
 from ..spec import ExecutionSpec
+from .costs import Costs
 from .fitting import lay_out
 from .gpus import Cluster
 from .job import STOCK, Job, Setting, Workload
@@ -16,6 +17,8 @@ from .shape import Shape
 from .simulator import Outcome, rollout_seconds, simulate
 
 MAX_SETTINGS, MAX_SEQUENCES = 256, 2**21
+_MARGIN = 1.05
+"""How much faster a step must be with data-parallel attention, more of whose time rests on assumptions."""
 
 
 class Knobs(NamedTuple):
@@ -115,13 +118,25 @@ def _check(shape: Shape, cluster: Cluster, work: Workload, knobs: Knobs) -> None
         )
 
 
+def _fastest(job: Job, options: Sequence[Placement]) -> tuple[Placement, Outcome]:
+    """Returns the placement that samples fastest, unless that needs data-parallel attention for too small a gain."""
+    batches = 2 if job.setting.off_policy else 1
+    ranked = sorted(
+        options, key=lambda each: rollout_seconds(job, each, batches) / batches + Costs(job).sync(each.sampler)
+    )
+    best, plain = ranked[0], next((each for each in ranked if each.sampler.data == 1), ranked[0])
+    outcome = simulate(job, plain)
+    if best is not plain and (faster := simulate(job, best)).tokens_per_second > _MARGIN * outcome.tokens_per_second:
+        return best, faster
+    return plain, outcome
+
+
 def evaluate(job: Job, measurements: Sequence[Measurement]) -> Row:
     """Simulates the job in its fastest layout. The mismatch is from the first report that covers it."""
     options = placements(job := lay_out(job))
     if not (fitting := [placement for placement in options if not misfit(job, placement)]):
-        return Row(job, options[-1], None)
-    placement = min(fitting, key=lambda each: rollout_seconds(job, each, 2 if job.setting.off_policy else 1))
-    outcome = simulate(job, placement)
+        return Row(job, min(options, key=lambda each: (-each.cache_tokens, each.weight_bytes)), None)
+    placement, outcome = _fastest(job, fitting)
     known = (each.expected(outcome.lag) for each in measurements if each.covers(job.setting))
     return Row(job, placement, outcome, next(known, None))
 

@@ -65,8 +65,10 @@ class Shape:
         if latent := getattr(text, "kv_lora_rank", None):
             self.attention_width = self.heads * (text.qk_nope_head_dim + text.qk_rope_head_dim + text.v_head_dim) // 2
             self._kv_heads, self._kv_width = 1, latent + text.qk_rope_head_dim
+            self.decode_width = self.heads * (latent + self._kv_width) // 2
+            """`attention_width` in a decode step, where every head multiplies with the whole latent."""
         else:
-            self.attention_width = self.heads * head_size(text)
+            self.attention_width = self.decode_width = self.heads * head_size(text)
             self._kv_heads, self._kv_width = text.num_key_value_heads, 2 * head_size(text)
         self.suits_megatron = config.model_type in STRICT_FAMILIES and not (latent and not text.q_lora_rank)
         """Whether alignment can be strict under Megatron."""

@@ -12,7 +12,8 @@ import numpy as np
 
 from .costs import Costs
 from .job import Job, Workload
-from .memory import MAX_SEQUENCES, Placement
+from .memory import Placement
+from .samplers import MAX_SEQUENCES
 
 _GRID = 512
 _PLUGINS_POLL = 0.1
@@ -54,13 +55,14 @@ class _Samplers:
     """All samplers as one evenly loaded pool."""
 
     def __init__(self, job: Job, placement: Placement, lengths: np.ndarray) -> None:
-        self._costs, self._work, self._ranks = Costs(job), job.work, placement.ranks
-        self._count, self.lengths = job.sampler_gpus // placement.ranks, lengths
+        self._costs, self._work, self._sampler = Costs(job), job.work, placement.sampler
+        self._count, self.lengths = job.sampler_gpus // placement.sampler.gpus, lengths
+        self._groups = self._count * placement.sampler.data
         first = lengths[: job.work.batch]
         # A long response stays longer, so the running ones are longer than the average.
         self._context = job.work.prompt + (first**2).sum() / (2 * first.sum())
         room = placement.cache_tokens // (self._context + placement.sequence_tokens)
-        self.slots = self._count * int(min(MAX_SEQUENCES, room))
+        self.slots = self._groups * int(min(MAX_SEQUENCES, room))
         self._free = [0.0] * min(self.slots, lengths.size)
         self.starts, self.ends = np.empty((2, 0, job.work.samples))
         self.iteration, self.seconds = 0.0, 0.0
@@ -89,12 +91,15 @@ class _Samplers:
             0, work.horizon
         )
         batch = np.ceil(running / self._count)
-        seconds = width * costs.decode(batch, batch * context, self._ranks)
-        # A prompt's samples share its prefill inside one sampler.
-        admit = costs.request + costs.prefill(work.prompt, self._ranks) * min(1, self._count / work.samples)
+        seconds = width * costs.decode(batch, batch * context, self._sampler)
+        # A prompt's samples share its prefill if they share a cache.
+        admit = costs.request + costs.prefill(work.prompt, self._sampler) * min(1, self._groups / work.samples)
         seconds += np.bincount(first[starts >= 0].clip(0, _GRID - 1), None, _GRID) * admit / self._count
+        if self._sampler.data > 1:  # a queued sequence starts when another one ends, and so mostly in a step of its own
+            queued = np.bincount(first[starts > 0].clip(0, _GRID - 1), None, _GRID) / self._count
+            seconds -= width * np.expm1(-queued / width) * costs.interruption(work.prompt, self._sampler)
         if resumed := np.count_nonzero(starts < 0):  # the sync has emptied the cache
-            again = costs.request + costs.prefill(work.prompt - starts[starts < 0].mean(), self._ranks)
+            again = costs.request + costs.prefill(work.prompt - starts[starts < 0].mean(), self._sampler)
             seconds[0] += again * resumed / self._count
         self._iterations = np.linspace(now, self.ends.max(), _GRID + 1)
         self._times = self.seconds + np.concatenate([[0], seconds.cumsum()])
@@ -169,11 +174,12 @@ def simulate(job: Job, placement: Placement) -> Outcome:
             lag[: len(by_age), update] += by_age
 
     sampling, iterations, sampled = np.subtract((samplers.seconds, samplers.iteration, samplers.sampled()), before)
+    syncing = costs.sync(placement.sampler)
     return Outcome(
-        step=(waited + learning) / measured + costs.sync(),
+        step=(waited + learning) / measured + syncing,
         sampling=sampling / measured,
         learning=learning / measured,
-        syncing=costs.sync(),
+        syncing=syncing,
         tokens=lag.sum() / measured,
         slots_used=sampled / (iterations * samplers.slots),
         staleness=lag.sum(1) / lag.sum(),

@@ -1,7 +1,10 @@
-"""Seconds of a learner's collectives, from the links' data sheets. None of them has been timed."""
+"""Seconds of the collectives of learners and samplers, from the links' data sheets. None of them has been timed."""
+
+import math
 
 from .gpus import NETWORK, NODE
-from .job import Job
+from .job import WEIGHT_BYTES, Job
+from .samplers import Numbers, Sampler
 from .stages import Stage
 
 COLLECTIVE = 10e-6
@@ -9,11 +12,51 @@ COLLECTIVE = 10e-6
 _OWN_NETWORK = NETWORK / NODE
 
 
-def _all_to_all(job: Job, sent: float, ranks: int) -> float:
+def _all_to_all(job: Job, sent: Numbers, ranks: int) -> Numbers:
     """Each of `ranks` neighbouring GPUs divides `sent` bytes among them all."""
     if ranks == 1:
         return 0.0
     return COLLECTIVE + sent * max((1 - 1 / ranks) / job.cluster.gpu.link, (1 - NODE / ranks) / _OWN_NETWORK)
+
+
+def ring_rate(job: Job, ranks: int) -> float:
+    """Bytes per second of an all-gather or a reduction, which use the network links of all a node's GPUs."""
+    return job.cluster.gpu.link if ranks <= NODE else min(job.cluster.gpu.link, NETWORK)
+
+
+def _rings(job: Job, count: int, sent: Numbers, ranks: int) -> Numbers:
+    return 0.0 if ranks == 1 else count * COLLECTIVE * math.ceil(ranks / NODE) + sent / ring_rate(job, ranks)
+
+
+def exchange_bytes(job: Job, ranks: int, in_graph: bool) -> float:
+    """The bytes that cross the `ranks` of a data-parallel sampler for one token, as a mean over the expert layers."""
+    shape, spec = job.shape, job.setting.spec
+    output = 2 * shape.hidden
+    if spec is None:  # vLLM's default all-gathers the tokens, and reduce-scatters their sums
+        return (ranks - 1) * 2 * output
+    codes = job.quantized_share * (spec.activation_scale == "row")
+    token = 4 * shape.top_k + codes * (WEIGHT_BYTES[job.setting.precision] * shape.hidden + 4) + (1 - codes) * output
+    if in_graph:
+        return (ranks - 1) * (token + shape.top_k * output)
+    missed = math.comb(shape.experts - shape.experts // ranks, shape.top_k) / math.comb(shape.experts, shape.top_k)
+    return (ranks - 1) * ((1 - missed) * token + shape.top_k / ranks * output)
+
+
+def sampler_collectives(job: Job, sampler: Sampler, tokens: Numbers, in_graph: bool) -> Numbers:
+    """Times the collectives of one step, in which the busiest data-parallel group has `tokens`."""
+    shape, setting, (tensor, data) = job.shape, job.setting, sampler
+    # Strict all-gathers after each linear, where stock all-reduces twice in a layer.
+    count, reduced = 4 if setting.strict else 2, 4 * (1 - 1 / tensor) * tokens * shape.hidden
+    if data == 1:  # the plugin all-reduces each expert's output separately
+        return shape.layers * _rings(job, count, reduced * (1 + (shape.top_k if setting.spec else 1)), tensor)
+    # A group's ranks each exchange a share of its tokens, and then all-gather the results.
+    ranks = sampler.gpus
+    sent = -(-tokens // tensor) * exchange_bytes(job, ranks, in_graph)
+    if in_graph or not setting.spec:
+        exchange = _rings(job, 2, sent, ranks)
+    else:  # three all-to-alls: the sizes, the tokens and the outputs
+        exchange = 2 * COLLECTIVE + _all_to_all(job, sent / (1 - 1 / ranks), ranks)
+    return shape.layers * _rings(job, count, 1.5 * reduced, tensor) + len(shape.expert_layers) * exchange
 
 
 def exchanges(job: Job, tokens: float) -> float:

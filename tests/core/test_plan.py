@@ -99,7 +99,7 @@ def test_the_flags_name_the_cache_where_the_default_or_the_recorded_spec_has_ano
 
 def test_a_sampler_has_only_sizes_that_split_the_kv_heads():
     shape = qwen3(4, num_attention_heads=24, num_key_value_heads=6)
-    assert [each.ranks for each in placements(make_job(shape, "8xH100"))] == [1, 2]
+    assert {each.sampler.tensor for each in placements(make_job(shape, "8xH100"))} == {1, 2}
 
 
 def test_the_budget_decides(plan):
@@ -137,9 +137,10 @@ def test_what_is_said_to_fit_leaves_each_part_its_room(seed):
     split, shape = draw.choice([0, *cluster.splits()]), qwen3(draw.choice([4, 48]))
     job = make_job(shape, str(cluster), draw.choice([None, STRICT, FAST]), off_policy=1, sampler_gpus=split)
     for each in placements(job):
-        assert each.ranks * each.weight_bytes >= job.weight_bytes and each.pass_tokens >= job.work.longest
+        assert each.sampler.gpus * each.weight_bytes >= job.weight_bytes and each.pass_tokens >= job.work.longest
         if not misfit(job, each):
-            sampler = each.weight_bytes + each.cache_tokens * shape.cache_bytes(each.ranks, job.setting.kv_cache)
+            token = shape.cache_bytes(each.sampler.tensor, job.setting.kv_cache)
+            sampler = each.weight_bytes + each.cache_tokens * token
             resting = 0 if each.offload else 12 * shape.parameters / job.learner_gpus
             assert sampler < each.sampler_share * cluster.gpu.memory < cluster.gpu.memory - resting
             assert 20 * shape.parameters / job.learner_gpus < each.learner_bytes <= 0.95 * cluster.gpu.memory

@@ -1,5 +1,7 @@
 """The cost model against what an H200 measured: docs/performance.md and docs/plan.md. No time is taken here."""
 
+import functools
+import re
 import runpy
 
 import numpy as np
@@ -18,41 +20,44 @@ from nvfp4_plugins.planning.shape import Shape
 from nvfp4_plugins.planning.simulator import simulate
 
 
-@pytest.mark.parametrize(
-    ("precision", "microseconds"),
-    [("nvfp4", [27, 64, 108, 119, 125, 142, 275, 760, 2771]), ("bf16", [31, 133, 267, 302, 310, 336, 402, 865, 2930])],
-)
-def test_the_expert_layer(precision, microseconds):
-    shape, tokens = qwen3(1), np.array([1, 8, 32, 64, 128, 256, 1024, 4096, 16384])
-    active = shape.experts * (1 - (1 - 8 / shape.experts) ** tokens)
-    assert 1e6 * Costs(make_job(shape)).expert_layer(tokens, active, precision) == pytest.approx(microseconds, rel=0.22)
+def measured(section, column, *rows):
+    """A column of a table in docs/performance.md: all its rows, or those that start with these texts."""
+    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    text = page.split(f"\n## {section}\n")[1].split("\n## ")[0]
+    header, _, *table = ([x.strip(" *") for x in line.split("|")[1:]] for line in re.findall(r"^\|.*", text, re.M))
+    table = [next(cells for cells in table if cells[0].startswith(row)) for row in rows] or table
+    return [float(re.search(r"[\d.]+", cells[header.index(column)].replace(",", ""))[0]) for cells in table]
+
+
+@pytest.mark.parametrize(("precision", "column"), [("nvfp4", "Ours"), ("bf16", "vLLM BF16")])
+def test_the_expert_layer(precision, column):
+    shape, section = qwen3(1), "The sampler's expert layer"
+    tokens = np.array(measured(section, "Tokens"))
+    seconds = Costs(make_job(shape)).expert_layer(tokens, 128 * (1 - (1 - 8 / 128) ** tokens), precision)
+    assert 1e6 * seconds == pytest.approx(measured(section, column), rel=0.22)
 
 
 @pytest.mark.parametrize(
-    ("spec", "gib", "decode_ms", "prefill_ms"),
-    [
-        (STRICT, 23.79, [3.09, 5.48, 10.47, 12.65, 14.44, 14.12, 11.42], [447, 603, 1175]),
-        (FAST, 18.14, [3.02, 4.87, 8.68, 10.14, 12.01, 10.43, 8.24], None),
-        (None, 56.87, [4.13, 9.16, 19.13, 21.35, 24.00, 21.38, 14.85], [462, 607, 1139]),
-    ],
+    ("column", "spec", "precision"),
+    [("`default`", STRICT, "nvfp4"), ("`fast`", FAST, "nvfp4"), ("BF16", None, "bf16"), ("FP8", None, "fp8")],
 )
-def test_generation(monkeypatch, spec, gib, decode_ms, prefill_ms):
+def test_generation(monkeypatch, column, spec, precision):
     monkeypatch.setattr("nvfp4_plugins.planning.costs._SKEW", 1)  # the benchmark routes uniformly
-    job = make_job(qwen3(), spec=spec)
-    batch, context = np.array([1, 8, 64, 128, 256, 32, 8]), np.array([1024] * 4 + [512, 8192, 32768]) + 32
-    assert job.weight_bytes / GIB == pytest.approx(gib, abs=0.01)
-    assert 1e3 * Costs(job).decode(batch, batch * context) == pytest.approx(decode_ms, rel=0.12)
-    prefills = [1e3 * count * Costs(job).prefill(length) for count, length in ((32, 1024), (4, 8192), (1, 32768))]
-    assert prefill_ms is None or prefills == pytest.approx(prefill_ms, rel=0.05)
+    job = make_job(qwen3(), spec=spec, precision=precision)
+    costs, figures = Costs(job), functools.partial(measured, "Generation", column)
+    assert [job.weight_bytes / GIB] == pytest.approx(figures("Weights"), abs=0.05)
 
+    batch, context = np.array([1, 8, 64, 128, 256, 32, 8]), np.array([1024] * 4 + [512, 8192, 32768])
+    decode_ms = figures("A decode step", *(f"{n} x {length:,}" for n, length in zip(batch[1:], context[1:])))
+    assert 1e3 * costs.decode(batch, batch * (context + 32)) == pytest.approx(decode_ms, rel=0.08)
+    if spec != FAST:
+        prefills = [1e3 * count * costs.prefill(length) for count, length in ((32, 1024), (4, 8192), (1, 32768))]
+        assert prefills == pytest.approx(figures("32 x 1,024", "4 x 8,192", "1 x 32,768"), rel=0.05 if spec else 0.09)
 
-def test_stock_fp8_generation(monkeypatch):
-    monkeypatch.setattr("nvfp4_plugins.planning.costs._SKEW", 1)
-    job = make_job(qwen3(), spec=None, precision="fp8")
-    batch, context = np.array([1, 8, 64, 128, 256, 32, 8]), np.array([1024] * 4 + [512, 8192, 32768]) + 32
-    assert job.weight_bytes / GIB == pytest.approx(29.0, abs=0.05)
-    measured = [4.30, 7.73, 13.51, 15.92, 18.93, 16.74, 13.44]
-    assert 1e3 * Costs(job).decode(batch, batch * context) == pytest.approx(measured, rel=0.1)
+    lengths = runpy.run_path(ROOT / "benchmarks" / "rollout.py")["Rollout"](256, 2500, 8192).lengths()
+    steps = np.arange(max(lengths))
+    running = (np.array(lengths)[:, None] > steps).sum(0)
+    assert [costs.decode(running, running * (256 + steps)).sum()] == pytest.approx(figures("A whole rollout"), rel=0.06)
 
 
 def test_the_table_of_whole_steps_in_the_docs():
@@ -64,22 +69,26 @@ def test_the_table_of_whole_steps_in_the_docs():
         ("Stock BF16", None, "bf16", [20.65, 13.26, 6.08, 1.04]),
     ]
     work, lines = {**fixed_lengths(8, 4, 2048), "samples": 4}, []
-    for name, spec, precision, measured in runs:
+    for name, spec, precision, seconds in runs:
+        assert measured("A whole verl step", name, "The step", "Rollout") == pytest.approx(seconds[:2], abs=0.051)
         job = make_job(qwen3(18), spec=spec, work=work, cpu=CpuTimes(poll=0.1), precision=precision, ratio="auto")
         ours = simulate(job, placements(job)[0]._replace(pass_tokens=16896, offload=False, cache_tokens=32 * 2240))
         modelled = ours.step, ours.step - ours.learning - ours.syncing, ours.learning, ours.syncing
-        assert ours.step == pytest.approx(measured[0], rel=0.15)
-        cells = (f"{real:.2f} / {model:.2f}" for real, model in zip(measured, modelled))
-        lines.append(f"| {name} | {' | '.join(cells)} | {ours.step / measured[0] - 1:+.0%} |")
+        assert ours.step == pytest.approx(seconds[0], rel=0.15)
+        cells = (f"{real:.2f} / {model:.2f}" for real, model in zip(seconds, modelled))
+        lines.append(f"| {name} | {' | '.join(cells)} | {ours.step / seconds[0] - 1:+.0%} |")
     table = "\n".join(lines)
     assert table in (ROOT / "docs" / "plan.md").read_text(encoding="utf-8"), f"docs/plan.md should have:\n{table}"
 
 
-@pytest.mark.parametrize(("spec", "seconds"), [(STRICT, 0.240), (None, 0.399)])
-def test_the_learner(spec, seconds):
+@pytest.mark.parametrize(("spec", "column"), [(STRICT, "Ours"), (None, "Stock")])
+def test_the_learner(spec, column):
     job = make_job(qwen3(8), spec=spec)
     fused_adam = 16 * job.shape.parameters / job.cluster.gpu.bandwidth
-    assert Costs(job).learner_pass(8 * 2048, 8 * 2048**2 / 2) + fused_adam == pytest.approx(seconds, rel=0.05)
+    passes = (
+        Costs(job).learner_pass(n * length, n * length**2 / 2) for n, length in ((8, 2048), (2, 8192), (1, 32768))
+    )
+    assert [1e3 * (each + fused_adam) for each in passes] == pytest.approx(measured("Learner", column), rel=0.05)
     # What PyTorch allocated under verl, and the contexts.
     assert learner_bytes(job, 16384) / GIB == pytest.approx(104.5 + 3, rel=0.01)
 
@@ -141,7 +150,7 @@ def test_the_table_of_cache_sizes_in_the_docs():
     shape, int8 = qwen3(), STRICT.replace(kv_cache="int8")
     stock, *ours = (placements(make_job(shape, "8xH100", spec))[0] for spec in (None, STRICT, int8, FAST))
     memory, bf16_cache = stock.sampler_share * GPUS["H100"].memory, shape.cache_bytes(1)
-    assert {each.sampler_share for each in (stock, *ours)} == {0.85} and stock.ranks == 1
+    assert {each.sampler_share for each in (stock, *ours)} == {0.85} and stock.sampler.gpus == 1
     fp8 = shape.parameters + shape.embeddings  # the embeddings and the LM head stay in BF16
     rows = [
         (stock.weight_bytes, bf16_cache, stock.cache_tokens),

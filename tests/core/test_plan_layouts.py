@@ -52,7 +52,7 @@ def test_the_largest_jobs_have_an_answer(plan, config, arguments, parameters):
     [
         (qwen3_235b_config, "--gpus=8xH100", "a learner on 8"),
         (qwen3_235b_config, "--gpus=64xH100 --sampler-gpus=56 --off-policy=1", "--sampler-gpus 0"),
-        (deepseek_v3_config, "--gpus=96xH100", "no supported layout on up to 4,096 H100s. Our samplers"),
+        (deepseek_v3_config, "--gpus=96xH100 --nvfp4=alignment=experts", "4,096 H100s. Without strict alignment our"),
         (deepseek_v3_config, "--gpus=64xH200 --learner=fsdp2", "--learner megatron"),
     ],
 )

@@ -86,7 +86,7 @@ def token_by_token(job, placement, slots, steps, measured):
                 clock["learner"] += costs.update(work.prompt + part.ravel(), placement.pass_tokens, placement.offload)
             while setting.sampler_gpus and (queue or running) and clock["samplers"] < clock["learner"]:
                 iterate(step)
-        clock["learner"] += costs.sync()
+        clock["learner"] += costs.sync(placement.sampler)
     return (clock["learner"] - start) / measured, np.bincount(ages, minlength=setting.off_policy + 1) / len(ages)
 
 

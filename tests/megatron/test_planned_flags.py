@@ -42,6 +42,10 @@ def test_the_flags_launch_what_was_planned(tmp_path, model, gpus, horizon, cpu_o
     plugins = json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[VARIABLE])["plugins"]
     assert plugins["nvfp4"]["spec"] == job.setting.spec.to_dict()
 
+    rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
+    assert (rollout.tensor_model_parallel_size, rollout.data_parallel_size) == placement.sampler
+    assert rollout.expert_parallel_size == placement.sampler.gpus
+
     actor = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
     engine, sizes = actor.engine, [layout.tensor, layout.context, layout.pipeline, layout.expert]
     for role in (engine, config.actor_rollout_ref.ref.megatron):

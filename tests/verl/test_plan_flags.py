@@ -5,15 +5,18 @@ import shlex
 
 import pytest
 from hydra import compose, initialize_config_module
-from plans import FAST, qwen3_config
+from plans import FAST, make_job, qwen3, qwen3_config
 from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.utils.config import omega_conf_to_dataclass, validate_config
+from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMReplica
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.cli import main
 from nvfp4_plugins.learners.verl import driver, job
 from nvfp4_plugins.planning import report
-from nvfp4_plugins.planning.memory import MAX_SEQUENCES
+from nvfp4_plugins.planning.flags import verl_flags
+from nvfp4_plugins.planning.memory import placements
+from nvfp4_plugins.planning.samplers import MAX_SEQUENCES
 from nvfp4_plugins.plugins.manager import split_command_line
 
 STRICT = ExecutionSpec(alignment="strict")
@@ -74,14 +77,19 @@ def test_verl_takes_the_flags(tmp_path, capsys, monkeypatch, knobs, mode, learne
     assert ulysses * actor.ppo_max_token_len_per_gpu >= rollout.max_model_len
     assert actor.ppo_max_token_len_per_gpu == rollout.log_prob_max_token_len_per_gpu == placement.pass_tokens
     assert actor.fsdp_config.param_offload == actor.fsdp_config.optimizer_offload == placement.offload
-    assert rollout.tensor_model_parallel_size == placement.ranks
+    sampler = placement.sampler
+    assert (rollout.tensor_model_parallel_size, rollout.data_parallel_size) == sampler
+    assert rollout.expert_parallel_size == (sampler.gpus if spec or sampler.data > 1 else 1)
+    if spec:
+        paired = json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])["expert_ranks"]
+        assert paired == (1 if samplers else sampler.gpus)
     assert rollout.gpu_memory_utilization == placement.sampler_share
     assert config.actor_rollout_ref.model.enable_gradient_checkpointing and rollout.max_num_batched_tokens == 8192
     assert mode == "sync" or config.trainer.v1[mode].num_warmup_batches == setting.ahead
     assert config.trainer.nnodes * config.trainer.n_gpus_per_node == learners
     assert rollout.nnodes * rollout.n_gpus_per_node == samplers
     assert 16 * rollout.n % (learners // ulysses) == 0  # which verl asserts only in the first update
-    assert learners % rollout.tensor_model_parallel_size == samplers % rollout.tensor_model_parallel_size == 0
+    assert learners % sampler.gpus == samplers % sampler.gpus == 0
     if limit := int(knobs.split()[3]):
         # A prompt of step 1 that is still running holds up the trainer once it is as old as the limit.
         buffer = trainer.replay_buffer
@@ -89,3 +97,23 @@ def test_verl_takes_the_flags(tmp_path, capsys, monkeypatch, knobs, mode, learne
         buffer.prompt_global_steps["train"]["slow"] = 1
         proceeds = [buffer._has_enough_samples(1 + age, "train", 1, {"other"}) for age in (limit - 1, limit)]
         assert proceeds == [True, False]
+
+
+@pytest.mark.parametrize(("spec", "sampler"), [(STRICT, (4, 2)), (STRICT, (1, 16)), (STRICT, (8, 1)), (None, (2, 8))])
+def test_verl_builds_the_planned_sampler(tmp_path, spec, sampler):
+    qwen3_config().save_pretrained(tmp_path)
+    planned = make_job(qwen3(), "32xH100", spec)
+    (placement,) = (each for each in placements(planned) if each.sampler == sampler)
+    requests, overrides = split_command_line(
+        [f"actor_rollout_ref.model.path={tmp_path}", *verl_flags(planned, placement)]
+    )
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        config = compose("ppo_trainer", overrides)
+    gpus = placement.sampler.gpus
+    if spec:
+        driver.configure(config, requests, overrides)
+        assert json.loads(config.ray_kwargs.ray_init.runtime_env.env_vars[job.VARIABLE])["expert_ranks"] == gpus
+    validate_config(config, use_reference_policy=False, use_critic=False)
+    replica = vLLMReplica(0, config.actor_rollout_ref.rollout, None, config.trainer.n_gpus_per_node)
+    assert (replica.config.tensor_model_parallel_size, replica.config.data_parallel_size) == sampler
+    assert replica.world_size == replica.config.expert_parallel_size == 8 * replica.nnodes == gpus
