@@ -79,7 +79,7 @@ def four_ranks(tmp_path_factory):
 
 @pytest.mark.parametrize("case", ONE_RANK)
 def test_one_rank(one_rank, case):
-    check(one_rank(case), ONE_RANK[case])
+    check(one_rank(case))
 
 
 def test_one_rank_shows_a_last_bit_and_a_missing_loss(one_rank):
@@ -88,7 +88,7 @@ def test_one_rank_shows_a_last_bit_and_a_missing_loss(one_rank):
 
 @pytest.mark.parametrize("layout", TWO_RANKS)
 def test_two_ranks(two_ranks, layout):
-    check(two_ranks(layout), TWO_RANKS[layout])
+    check(two_ranks(layout))
 
 
 def test_two_ranks_show_a_missing_sum(two_ranks):
@@ -98,7 +98,7 @@ def test_two_ranks_show_a_missing_sum(two_ranks):
 @pytest.mark.extended
 @pytest.mark.parametrize("layout", FOUR_RANKS)
 def test_four_ranks(four_ranks, layout):
-    check(four_ranks(layout), FOUR_RANKS[layout])
+    check(four_ranks(layout))
 
 
 @pytest.mark.parametrize(

@@ -51,4 +51,4 @@ def two_ranks(tmp_path_factory):
 
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_two_ranks_have_the_bits_and_the_gradients_of_transformers(two_ranks, family):
-    megatron_layouts.check(two_ranks(family), LAYOUTS[family])
+    megatron_layouts.check(two_ranks(family))
