@@ -16,7 +16,7 @@ from .gpus import CPU_MEMORY, GIB, MAX_GPUS, MEASURED_GPU, NODE
 from .job import Setting
 from .memory import cpu_bytes, misfit
 from .mismatch import Measurement
-from .search import Row
+from .search import Row, quicker_preset
 
 _HEADER = [
     *("\nsetting", "off-\npolicy", "sync\ninterval", "learner +\nsampler GPUs", "learner's\nlayout"),
@@ -170,6 +170,8 @@ def _notes(plan: Plan, choice: Row) -> list[str]:
         schedules = ((x.off_policy, x.sampler_gpus, x.updates) for x in (row.job.setting, job.setting))
         if row.outcome and row.job.setting.baseline and len(set(schedules)) == 1:
             sentences.append(f"It is modelled at {choice.speed / row.speed:.2f} times the speed of stock FP8.")
+    if quicker := quicker_preset(choice):
+        sentences.append(f"With `--nvfp4 preset={quicker[0]}` it would be {quicker[1]:.2f} times as fast as this.")
     if job.setting.spec and choice.placement.sampler.data > 1:
         sentences.append("Its samplers have data-parallel attention, which the plugin has run only on CPUs.")
     if offloaded := cpu_bytes(job, choice.placement.offload) * min(NODE, job.learner_gpus):

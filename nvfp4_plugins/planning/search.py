@@ -1,9 +1,11 @@
 """Lists the settings to compare, simulates each, and chooses one."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..decoder.families import has_delta_nets, has_latent_attention
 from ..errors import SettingError
 from ..models.alignment import resolve_alignment
 from ..spec import ExecutionSpec
@@ -18,7 +20,7 @@ from .simulator import Outcome, rollout_seconds, simulate
 
 MAX_SETTINGS, MAX_SEQUENCES = 256, 2**21
 _MARGIN = 1.05
-"""How much faster a step must be with data-parallel attention, more of whose time rests on assumptions."""
+"""The least modelled gain for which the plan chooses data-parallel attention, or suggests another preset."""
 
 
 class Knobs(NamedTuple):
@@ -139,6 +141,18 @@ def evaluate(job: Job, measurements: Sequence[Measurement]) -> Row:
     placement, outcome = _fastest(job, fitting)
     known = (each.expected(outcome.lag) for each in measurements if each.covers(job.setting))
     return Row(job, placement, outcome, next(known, None))
+
+
+def quicker_preset(choice: Row) -> tuple[str, float] | None:
+    """Returns the W4A16 preset that would speed up a W4A4 choice on GPUs without FP4 tensor cores, and by how much."""
+    job, spec, config = choice.job, choice.job.setting.spec, choice.job.shape.config
+    if spec is None or spec.activation_scale == "none" or job.cluster.gpu.narrow_cores:
+        return None
+    int8_cache = job.setting.strict and not (has_delta_nets(config) or has_latent_attention(config))
+    name = "fast" if int8_cache else "w4a16"
+    setting = dataclasses.replace(job.setting, spec=ExecutionSpec.preset(name, alignment=spec.alignment))
+    gain = evaluate(dataclasses.replace(job, setting=setting), []).speed / choice.speed
+    return (name, gain) if gain > _MARGIN else None
 
 
 def recommend(rows: Sequence[Row], budget: float | None) -> tuple[Row | None, str]:

@@ -190,7 +190,7 @@ def test_each_choice_of_arithmetic_has_its_price():
 def test_the_shape_of_each_family(family):
     shape, model = Shape(tiny_config(family)), tiny_model(family)
     assert shape.parameters == model.num_parameters() and shape.top_k == 2 and shape.dense > 0
-    assert bool(shape.shared) == (family not in ("qwen3_moe", "mixtral", "olmoe", "gpt_oss"))
+    assert bool(shape.shared) == any(getattr(x.mlp, "shared", None) for x in describe(shape.config).body.layers)
     if family not in LATENT_FAMILIES:  # whose latent cache transformers may expand, and the engines do not
         layers = model(model.dummy_inputs["input_ids"][:1, :1], use_cache=True).past_key_values.layers
         held = [layer for layer in layers if getattr(layer, "keys", None) is not None]

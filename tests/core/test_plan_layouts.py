@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from plans import STRICT, deepseek_v3_config, make_job, qwen3, qwen3_235b_config
+from plans import STRICT, deepseek_v3_config, make_job, qwen3, qwen3_235b_config, qwen3_config
 from releases import learners_config
 from tiny import QWEN35_35B_WIDTHS, tiny_config
 
@@ -62,6 +62,22 @@ def test_what_is_said_to_fit_instead_does(plan, config, arguments, words):
     assert code == 1 and words in text and remedies
     for remedy in remedies:
         assert plan(config(), f"{arguments} {remedy}")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "gpus", "preset"),
+    [(qwen3_config, "8xH100", "fast"), (deepseek_v3_config, "256xH200", "w4a16"), (qwen3_config, "8xB200", None)],
+)
+def test_a_quicker_preset_is_named_with_the_speed_of_its_own_plan(plan, config, gpus, preset):
+    def speed(text):
+        return int(re.search(r"> nvfp4 .*? (\d+,\d+) ", text)[1].replace(",", ""))
+
+    text = plan(config(), arguments := f"--gpus={gpus} --precision=nvfp4")[1]
+    assert ("`--nvfp4 preset=" in text) == bool(preset)
+    if preset:
+        other = plan(config(), f"{arguments} --nvfp4=preset={preset}")[1]
+        assert f"`--nvfp4 preset={preset}` it would be {speed(other) / speed(text):.2f} times" in text
+        assert "`--nvfp4 preset=" not in other
 
 
 def test_headroom_stays_free():
