@@ -99,7 +99,8 @@ class Fla(Layer):
 
         def step():
             convolved = [update(x, last, None, taps, activation="silu") for x, taps, last in zip(own, own[3:6], recent)]
-            return self._rule(rule, convolved, own, initial_state=state, output_final_state=True)
+            # This is the engines' layout of the state, in which a program's share is contiguous.
+            return self._rule(rule, convolved, own, initial_state=state, output_final_state=True, state_v_first=True)
 
         return step
 

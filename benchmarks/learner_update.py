@@ -14,7 +14,7 @@ import torch
 from architectures import DEFAULT, LAYERS, make_config
 from qwen3 import randomize
 from results import save
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from timing import fastest_attention
 from transformers import AutoModelForCausalLM
 
 from nvfp4_plugins import ExecutionSpec, convert
@@ -28,10 +28,25 @@ OTHER_MODELS = {"arms": ["stock", "strict"], "shapes": ["2x8192"]}
 GPU = torch.cuda.is_available()
 
 
-def _convolve(x, weight, bias, activation, seq_idx):
+def _convolve(x, weight, bias, activation, **unused):
     from fla.modules.causal_conv1d import causal_conv1d
 
     return causal_conv1d(x.mT, weight, bias, activation=activation)[0].mT
+
+
+def _gated_norm(norm, x, gate):
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+
+    return rms_norm_gated(x, gate, norm.weight, None, eps=norm.variance_epsilon)
+
+
+def use_fused_kernels(net):
+    """Gives a stock delta net the convolution and the gated norm of flash-linear-attention, where it has none."""
+    if not find_spec("causal_conv1d"):  # which needs compiling
+        # transformers 5.9 looks the function up on the layer, and 5.17 in the layer's file.
+        net.causal_conv1d_fn = sys.modules[type(net).__module__].causal_conv1d_fn = _convolve
+    if type(net.norm).__module__.startswith("transformers"):  # 5.17 fuses it only with a kernel from the hub
+        type(net.norm).forward = _gated_norm
 
 
 @torch.no_grad()
@@ -51,9 +66,9 @@ def make_model(name, options):
     nets = [module for module in model.modules() if hasattr(module, "A_log")]
     if nets and not (GPU and find_spec("fla")):
         print(f"{name}: stock lacks flash-linear-attention, so its time says little")
-    elif not find_spec("causal_conv1d"):  # which needs compiling, so flash-linear-attention's stands in
-        for module in nets:
-            module.causal_conv1d_fn = _convolve
+    else:
+        for net in nets:
+            use_fused_kernels(net)
     return model.train()
 
 
@@ -98,6 +113,7 @@ def measure(name, options):
                 milliseconds(model, optimizer, ids)
             except Exception:  # the other arms may still work
                 traceback.print_exc()
+                model.zero_grad()
                 complete = False
                 continue
             if not options.compile_only:
@@ -125,9 +141,7 @@ def parse_arguments():
 def main():
     options, missing = parse_arguments(), []
     linear_attention.expose(keep_tuning=not options.compile_only)
-    # cuDNN's is the fastest attention that PyTorch has on Hopper. Only some releases choose it by themselves.
-    fastest = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION] if GPU else [SDPBackend.MATH]
-    with gpu_lock.shared() if options.compile_only else gpu_lock.exclusive(), sdpa_kernel(fastest, set_priority=True):
+    with gpu_lock.shared() if options.compile_only else gpu_lock.exclusive(), fastest_attention():
         for name in options.model:
             missing += [] if measure(name, options) else [name]
             gc.collect()

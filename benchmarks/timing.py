@@ -2,6 +2,7 @@
 
 import torch
 import triton
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def microseconds(run, milliseconds=40):
@@ -18,6 +19,12 @@ def graph_microseconds(calls):
         for call in calls:
             call()
     return microseconds(graph.replay) / len(calls)
+
+
+def fastest_attention():
+    """A context in which PyTorch prefers cuDNN's attention, its fastest on Hopper. Only some releases do."""
+    on_gpu = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
+    return sdpa_kernel(on_gpu if torch.cuda.is_available() else [SDPBackend.MATH], set_priority=True)
 
 
 def ceilings():
