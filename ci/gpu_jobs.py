@@ -102,6 +102,7 @@ SUITES = {
             for selection in VLLM_COMMANDS
         ),
         *(pytest("vllm/test_speculation.py", selection, ram=4, gpu=5) for selection in VLLM_SPECULATION),
+        pytest("vllm/test_mtp.py", "asynchronous or (follow_updates and not lite)", ram=4, gpu=3),
         pytest("vllm/test_async_engine.py", seconds=100, ram=5, gpu=3),
         pytest("vllm/test_patched.py", "with_the_patch", seconds=100, ram=4),
     ],

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..decoder import mtp
 from ..decoder.families import has_delta_nets, has_latent_attention
 from ..errors import SettingError
 from ..models.alignment import resolve_alignment
@@ -34,7 +35,10 @@ def align(
         if feature.kind == "data_parallel" and spec.alignment != "strict":
             raise SettingError(f"{feature.setting} needs strict alignment: {feature.remedy} ({line})")
         if feature.kind == "ngram_speculation" and spec.alignment != "strict":
-            raise SettingError(f"{feature.setting} needs strict alignment: {feature.remedy}")
+            raise SettingError(f"{feature.setting} needs strict alignment: {feature.remedy} ({line})")
+    for feature in features:
+        if feature.kind.startswith("mtp") and (why := mtp.obstacle(config, own_checkpoint=feature.kind == "mtp")):
+            raise SettingError(f"{feature.setting} finds no MTP layer, as {why}: {feature.remedy}")
     if not asked:
         return spec, [line]
     if spec.alignment != "strict":

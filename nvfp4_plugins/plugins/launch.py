@@ -25,6 +25,8 @@ Kind = Literal[
     "data_parallel",
     "speculative_decoding",
     "ngram_speculation",
+    "mtp",
+    "mtp_from_another_checkpoint",
     "blocks_strict",
     "blocks_strict_reference",
     "blocks_delta_net",

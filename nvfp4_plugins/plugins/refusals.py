@@ -19,7 +19,7 @@ _REFUSED: dict[Kind, str] = {
     "no_logprobs": "the sampler would return logits, and the correction needs its log-probabilities",
     "other_transport": "this transport does not carry packed weights",
     "sampler_parallel": "this way of splitting a sampler is not supported",
-    "speculative_decoding": "speculative decoding is supported only with model-free drafts in vLLM's V1 runner",
+    "speculative_decoding": "speculative decoding is not supported in this form",
 }
 
 

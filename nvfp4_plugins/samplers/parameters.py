@@ -18,11 +18,13 @@ from ..decoder.blocks import (
     Description,
     Experts,
     LatentAttention,
+    Layer,
     Linear,
     Mlp,
     Norm,
     Router,
 )
+from ..decoder.forward import centred_factor
 from ..ranks import Ranks
 from ..spec import ExecutionSpec
 from .exchange import Exchange
@@ -54,21 +56,21 @@ class Parameters:
     """Allocates the parameters on torch's default device, without initializing them."""
 
     def __init__(
-        self, description: Description, spec: ExecutionSpec, ranks: Ranks, tied: bool, exchange: Exchange | None = None
+        self, description: Block, spec: ExecutionSpec, ranks: Ranks, tied: bool, exchange: Exchange | None = None
     ) -> None:
         self.root, self._ranks, self.exchange = nn.Module(), ranks, exchange
         self.modules: dict[Block, Any] = {description: self.root}
         self.matmuls: dict[Linear, Matmul] = {}
         """The stacked matmuls, keyed by the first of their linears."""
 
-        layers = description.body.layers
+        layers = [block for _, block in description.walk() if isinstance(block, Layer)]
         layer_of = {block: index for index, layer in enumerate(layers) for _, block in layer.walk()}
         for path, block in description.walk():
             if block not in self.modules:
                 parent, _, name = path.rpartition(".")
                 self.modules[block] = self._module(block, spec, layer_of.get(block, 0), len(layers))
                 self.root.get_submodule(parent).add_module(name, self.modules[block])
-        if tied:
+        if tied and isinstance(description, Description):
             weight = self.modules[description.head].weight = self.modules[description.body.embedding].weight
             self.matmuls[description.head] = Matmul(weight, None, [len(weight)], False)
         for block, module in self.modules.items():
@@ -83,6 +85,17 @@ class Parameters:
                 self._stack([block.gate, block.up])
             elif isinstance(block, Linear) and not hasattr(module, "weight"):
                 self._stack([block])
+
+    @torch.no_grad()
+    def load(self, source: str, tensor: Tensor) -> None:
+        """Writes this rank's part of a whole tensor, given by its dotted name below `root`."""
+        path, _, attribute = source.rpartition(".")
+        owner = self.root.get_submodule(path)
+        if isinstance(owner, StoredExperts):
+            owner.load_bias(attribute, tensor)
+        else:
+            own = tensor[getattr(owner, "rows", slice(None))]
+            getattr(owner, attribute).copy_(centred_factor(own) if owner.centred else own)
 
     def _module(self, block: Block, spec: ExecutionSpec, layer: int, layers: int) -> nn.Module:
         if isinstance(block, Experts):

@@ -22,6 +22,8 @@ _TOLERATED = (
     "modified_distribution",
     "hidden_method",
     "ngram_speculation",
+    "mtp",
+    "mtp_from_another_checkpoint",
 )
 
 

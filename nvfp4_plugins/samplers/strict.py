@@ -17,7 +17,6 @@ from ..ranks import Ranks, check_heads
 from ..spec import ExecutionSpec
 from ..sync.manifest import Manifest
 from .exchange import Exchange
-from .experts import StoredExperts
 from .fused import FusedDecoder, PagedAttention, Recurrence, project
 from .parameters import Parameters
 
@@ -60,9 +59,15 @@ class StrictModel(nn.Module):
         `slots` are the tokens' places in the cache, or -1 for padding.
         """
         body = self.description.body
-        waves = forward.waves(positions, self.get_buffer("frequency_bits").view(torch.float32), body.rope.scale)
-        decoder = FusedDecoder(self._held, self._ranks, waves, attention, slots, recurrence or self.recur)
+        decoder = FusedDecoder(
+            self._held, self._ranks, self.waves(positions), attention, slots, recurrence or self.recur
+        )
         return decoder(body, forward.scaled(embeddings.bfloat16().contiguous(), body.embedding.scale))
+
+    def waves(self, positions: Tensor) -> forward.Waves:
+        """Returns RoPE's cosines and sines for positions [tokens]."""
+        frequencies = self.get_buffer("frequency_bits").view(torch.float32)
+        return forward.waves(positions, frequencies, self.description.body.rope.scale)
 
     def recur(self, block: DeltaNet, x: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights) -> Tensor:
         """Runs a delta net on the engine's cache. An engine overrides this, or passes `recurrence` to `decode`."""
@@ -73,20 +78,11 @@ class StrictModel(nn.Module):
         (logits,) = project(self._held, self._ranks, self.description.head, hidden_states)
         return forward.divided(logits, self.description.logits_divisor)
 
-    @torch.no_grad()
     def load_dense(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Takes tensors that were checked against the manifest. Returns the names of the parameters that it wrote."""
         written = set()
         for name, tensor in tensors:
-            if name in self.manifest.optional:
-                continue
-            source = self.manifest.dense[name].source
-            path, _, attribute = source.rpartition(".")
-            owner = self.model.get_submodule(path)
-            if isinstance(owner, StoredExperts):
-                owner.load_bias(attribute, tensor)
-            else:
-                own = tensor[getattr(owner, "rows", slice(None))]
-                getattr(owner, attribute).copy_(forward.centred_factor(own) if owner.centred else own)
-            written.add(f"model.{source}")
+            if name not in self.manifest.optional:
+                self._held.load(source := self.manifest.dense[name].source, tensor)
+                written.add(f"model.{source}")
         return written

@@ -19,6 +19,29 @@ def _slot_mapping(query_starts: Tensor, positions: Tensor, tables: Tensor, slots
     slots[: len(owners)] = tables[owners, positions // page].long() * page + positions % page
 
 
+def _next_tokens(
+    sampled: Tensor, discarded: Tensor, backup: Tensor, tokens: Tensor, counts: Tensor, *sizes: int
+) -> None:
+    counts.copy_((sampled >= 0).sum(1).masked_fill(discarded[: len(sampled)], 0))
+    last = sampled.gather(1, (counts[:, None] - 1).clamp(min=0))[:, 0]
+    tokens.copy_(torch.where(counts > 0, last, backup[: len(sampled)]))
+
+
+def _last_kept_rows(ends: Tensor, counts: Tensor, starts: Tensor, rows: Tensor, rejected: Tensor, size: int) -> None:
+    drafted = ends.diff(prepend=ends.new_zeros(1))
+    rejected.copy_(torch.where(drafted > 0, drafted + 1 - counts, 0))
+    rows.copy_(starts[1 : size + 1] - 1 - rejected)
+
+
+def _advance_drafts(
+    positions: Tensor, tables: Tensor, lengths: Tensor, new: Tensor, slots: Tensor, page: int, longest: int, pad: int
+) -> None:
+    beyond = positions + 1 >= longest
+    new.copy_((positions + 1).masked_fill(beyond, 0))
+    slots.copy_((tables.gather(1, new[:, None] // page)[:, 0].long() * page + new % page).masked_fill(beyond, pad))
+    lengths.copy_((lengths + 1).clamp(max=longest).masked_fill(beyond, 1))
+
+
 def _truncate(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
@@ -61,6 +84,9 @@ class Platform(CpuPlatform):
         torch.ops._C.init_cpu_memory_env = _start_worker  # type: ignore[attr-defined]
         torch.ops._C.compute_slot_mapping_kernel_impl = _slot_mapping  # type: ignore[attr-defined]
         torch.ops._C.cpu_topk_topp_exact = _truncate  # type: ignore[attr-defined]
+        torch.ops._C.eagle_prepare_next_token_padded_kernel_impl = _next_tokens  # type: ignore[attr-defined]
+        torch.ops._C.eagle_prepare_inputs_padded_kernel_impl = _last_kept_rows  # type: ignore[attr-defined]
+        torch.ops._C.eagle_step_slot_mapping_metadata_kernel_impl = _advance_drafts  # type: ignore[attr-defined]
         torch.ops._moe_C.topk_softmax = topk_softmax  # type: ignore[attr-defined]
 
     @classmethod

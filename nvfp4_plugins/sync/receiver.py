@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import SettingError, SyncError
 from . import wire
 from .checkpoint import ExportReader, is_from_files, read_checkpoint
+from .mtp import MtpWriter
 from .stream import StreamReader
 from .writer import Incomplete, Writer
 
@@ -35,6 +36,11 @@ class Receiver:
         """The first error of the update in progress."""
         self.inside_stream = False
         """Whether a packed stream's header has arrived, and not yet its checksums."""
+
+    def attach_mtp(self, writer: MtpWriter) -> None:
+        """Makes every update that has a multi-token prediction layer load it through this writer."""
+        self._writer.mtp = writer
+        self.restart()
 
     @property
     def stream_ended(self) -> bool:
@@ -87,6 +93,9 @@ class Receiver:
         try:
             self._check()
         except Incomplete as error:
+            if self.stream_ended:  # nothing can follow it
+                self.fail(str(error))
+                raise
             raise SyncError(f"{self._failure}; since then, {error}" if self._failure else str(error)) from None
         except SyncError as error:
             self.fail(str(error))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from ..decoder.mtp import describe_mtp
 from ..errors import SyncError
 from ..format import named_parts
 from ..models.experts import from_gpt_oss
@@ -18,7 +19,8 @@ from ..ops.experts import is_finite, pack_weight
 from ..ranks import share_of
 from ..spec import ExecutionSpec
 from . import wire
-from .manifest import Manifest
+from .manifest import Dense, Experts, Manifest
+from .mtp import mtp_manifest
 
 
 class Share(NamedTuple):
@@ -41,6 +43,7 @@ class Sender:
 
     def __init__(self, model: Any, spec: ExecutionSpec, destination: tuple[int, int] | None = None) -> None:
         self._spec, self._manifest, self._destination = spec, Manifest(model, spec), destination
+        self._config = model.config
         self._previous: dict[str, int] = {}
         self.statistics: dict[str, float] = {}
         """The statistics of the last complete stream."""
@@ -108,7 +111,8 @@ class Sender:
         self, state: Mapping[str, Any], device: torch.device, max_bytes: int
     ) -> Iterator[tuple[str, str, Tensor]]:
         """Yields (name in the model, name on the wire, tensor), ordered so that each is aligned when packed."""
-        for index, layer in self._manifest.layers.items():
+        layers, dense_tensors = self._contents(state)
+        for index, layer in layers.items():
             wanted = share_of(layer.experts, *self._destination or (0, 1))
             for projection in PROJECTIONS:
                 source = f"{layer.source}.{projection}"
@@ -117,8 +121,16 @@ class Sender:
                     step = max(1, max_bytes // tensor[0].nbytes)
                     for first, rows in zip(wanted[::step], tensor.split(step)):
                         yield source, wire.Piece(index, projection, part, first, first + len(rows)).name, rows
-        for name, dense in sorted(self._manifest.dense.items(), key=lambda item: -item[1].dtype.itemsize):
+        for name, dense in sorted(dense_tensors.items(), key=lambda item: -item[1].dtype.itemsize):
             yield dense.source, name, _whole(state[dense.source], device, dense.dtype)
+
+    def _contents(self, state: Mapping[str, Any]) -> tuple[dict[int, Experts], dict[str, Dense]]:
+        """Returns what to send: the policy, and a multi-token prediction layer if the state has one."""
+        policy = self._manifest
+        if not any(f"model.layers.{index}.enorm.weight" in set(state) for index in policy.unused.draft_layers):
+            return policy.layers, policy.dense
+        mtp = mtp_manifest(describe_mtp(self._config), policy)
+        return policy.layers | mtp.layers, policy.dense | mtp.dense
 
     def _pack(self, projection: str, spec: ExecutionSpec, weight: Tensor) -> dict[str, Tensor]:
         return named_parts(pack_weight(from_gpt_oss(weight, projection) if self._manifest.gpt_oss else weight, spec))

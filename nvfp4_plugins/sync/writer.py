@@ -1,6 +1,7 @@
 """Checks the tensors of one update against the manifest, and writes them in place. Every reader goes through this."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from .arrivals import Arrivals
 from .manifest import Manifest
 from .store import ExpertStore
 from .wire import Piece
+
+if TYPE_CHECKING:
+    from .mtp import MtpWriter
 
 Tensors = list[tuple[str, Tensor]]
 _UNQUANTIZED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -50,6 +54,8 @@ class Writer:
         }
         self._load_dense, self._unwritten = load_dense, set(dense_parameters)
         self._parameters, self._tried = dense_parameters, set[str]()
+        self.mtp: MtpWriter | None = None
+        """The writer of the multi-token prediction layer, if the engine drafts with one."""
         self.restart()
 
     def restart(self) -> None:
@@ -60,6 +66,8 @@ class Writer:
         self._tied_sums: dict[str, Tensor] = {}
         self._halves: dict[tuple[int, int], dict[str, Tensor]] = {}
         self._kept_halves: set[tuple[int, int]] = set()
+        if self.mtp:
+            self.mtp.restart()
 
     def write_dense(self, name: str, tensor: Tensor) -> None:
         """Takes a tensor outside the routed experts. The engine may get it only at the next `flush`."""
@@ -82,7 +90,7 @@ class Writer:
 
     def _leave_out(self, name: str, tensor: Tensor) -> None:
         if self.manifest.unused.is_outside(name):
-            return
+            return self.mtp.read(name, tensor) if self.mtp else None
         if not name.endswith(FREQUENCIES):
             raise SyncError(f"the sampler does not know the tensor {name}")
         self.manifest.unused.check_frequencies(name, tensor)
@@ -109,6 +117,8 @@ class Writer:
 
         Returns the values for checksumming, from the sampler's own memory if this rank holds all these experts.
         """
+        if piece.layer in self.manifest.unused.draft_layers:
+            return self.mtp.write_piece(piece, tensor) if self.mtp else tensor.to(self.device)
         if (part := self._parts.get(piece[:2], {}).get(piece.part)) is None or not piece.first < piece.end <= len(part):
             raise SyncError(f"the sampler does not know the tensor {piece.name}")
         _check(piece.name, tensor, (piece.end - piece.first, *part.shape[1:]), (part.dtype,))
@@ -179,6 +189,8 @@ class Writer:
         self._kept_halves |= self._halves.keys()
         if missing := self._arrivals.missing(needed) or list(self._unpaired()):
             raise Incomplete(f"the weights lack {missing[0]} ({len(missing)} tensors in all)")
+        if self.mtp:
+            self.mtp.check(own_experts_only)
         if self._unwritten:
             raise SyncError(f"no tensor of the learner's model fills the engine's {min(self._unwritten)}")
         faults = {f"{name} holds a NaN or an infinity": ~good for name, good in self._finite.items()}

@@ -7,6 +7,7 @@ import moonshot
 import pytest
 import transformers
 from helpers import ROOT
+from mtp_layers import StockMtp
 from runs import IN_ONE_PROCESS, MODEL, ROLLOUT, train
 from tiny import DEEPSEEK_CODE, tiny_model
 
@@ -57,3 +58,17 @@ def test_a_family_with_delta_nets_trains_with_no_gap(tmp_path, family):
     assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "alignment strict" in run.log
     assert run.series("prompt_length/min") == [62] * 3 and min(run.series("response_length/mean")) > 4
     assert "Failed to create processor" not in run.log
+
+
+@pytest.mark.extended
+def test_verls_own_settings_draft_with_the_checkpoints_mtp_layer(tmp_path):
+    tiny_model("glm4_moe", vocab_size=32).save_pretrained(folder := tmp_path / "glm")
+    StockMtp("glm4_moe", vocab_size=32).add_to(folder)
+    task = runpy.run_path(ROOT / "recipes/quickstart/echo_task.py")
+    task["TOKENS"].extend(["<|observation|>", "<|user|>", "<"])
+    task["write_tokenizer"](folder)
+    drafts = (f"{MODEL}.mtp.{own}" for own in ("enable=True", "enable_rollout=True", "num_speculative_tokens=2"))
+    run = train(tmp_path, f"{MODEL}.path={folder}", *drafts, IN_ONE_PROCESS, "trainer.total_training_steps=3")
+    run.assert_trained(3, share=0.5)
+    assert run.series("nvfp4/logprob_gap_max") == [0] * 3 and "alignment strict" in run.log
+    assert f"the MTP layer drafts with its weights from {folder}" in run.log and "now drafts" not in run.log

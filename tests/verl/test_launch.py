@@ -196,11 +196,24 @@ def test_settings_that_leave_the_rollouts_as_they_are_keep_the_gap_at_zero(launc
     assert settings(launch(*overruled, *unread, *others))["exact"]
 
 
-def test_multi_token_prediction_may_train_but_not_draft(launch):
+def test_multi_token_prediction_drafts_under_strict_in_vllm_if_the_model_has_the_layer(launch):
     training = f"{MODEL}.mtp.enable=True", f"{MODEL}.mtp.enable_train=True"
-    assert settings(launch(*training))["exact"] and settings(launch(f"{MODEL}.mtp.enable_rollout=True"))["exact"]
-    with pytest.raises(SettingError, match=rf"^{MODEL}.mtp.enable_rollout=True: speculative decoding"):
-        launch(*training, f"{MODEL}.mtp.enable_rollout=True")
+    drafting, own = (*training, f"{MODEL}.mtp.enable_rollout=True"), f"{ENGINE}.speculative_config"
+    assert settings(launch(*training))["exact"] and settings(launch(drafting[2]))["exact"]
+    for arguments, layers in ((drafting, 1), ([f"{own}.method=mtp"], 1), ([*drafting, f"{own}.model=released"], 0)):
+        assert settings(launch(*arguments, family="glm4_moe", num_nextn_predict_layers=layers))["exact"]
+    switch = f"^{MODEL}.mtp.enable_rollout=True"
+    for more, family, layers, message in (
+        ([], "qwen3_moe", 1, f"{switch} finds no MTP layer, as qwen3_moe is not one of"),
+        ([], "deepseek_v3", 0, f"{switch} finds no MTP layer, as the model's config has no"),
+        (["--nvfp4=alignment=experts"], "glm4_moe", 1, f"{switch} needs strict"),
+        (["--nvfp4=min_p=0.1"], "glm4_moe", 1, "min_p with"),
+        ([ON_SGLANG], "glm4_moe", 1, f"{switch}: speculative decoding .* use vLLM"),
+        ([f"{MODEL}.mtp.method=eagle"], "glm4_moe", 1, f"{switch}: speculative decoding"),
+        ([f"{own}.quantization=fp8"], "glm4_moe", 1, "speculative_config.quantization=fp8: speculative decoding"),
+    ):
+        with pytest.raises(SettingError, match=message):
+            launch(*drafting, *more, family=family, num_nextn_predict_layers=layers)
 
 
 def both_sides(config):

@@ -1,7 +1,6 @@
 """Speculation under strict alignment, in real vLLM."""
 
 import contextlib
-from collections import Counter
 from unittest import mock
 
 import pytest
@@ -11,6 +10,7 @@ from helpers import DEVICE, GPU
 from learning import gaps, learner, random_prompts
 from tiny import QWEN3_30B_WIDTHS
 from truncated import sample_vllm, truncated_gaps
+from verifier import verification
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.samplers.vllm.patch_points import has_v1_runner
@@ -25,34 +25,6 @@ SUFFIXES = {
 VOCABULARY = 8
 """So few ids that every token has been seen before, and many drafts are right."""
 pytestmark = pytest.mark.skipif(not has_v1_runner(), reason="needs vLLM's V1 runner")
-
-
-@contextlib.contextmanager
-def verification(biased=False):
-    """Counts the drafted tokens and the accepted ones. The control draws again wherever it has missed the draft."""
-    from nvfp4_plugins.samplers.vllm import speculation
-
-    counts, processed, draw, output = Counter(), speculation._processed, speculation._draw, speculation.SamplerOutput
-    last = []
-
-    def note_drafts(verifier, drafts, *rest):
-        last[:] = [drafts]
-        counts["drafted"] += sum(drafts.num_draft_tokens)
-        return processed(verifier, drafts, *rest)
-
-    def draw_twice(*arguments):
-        tokens, *rest = draw(*arguments)
-        rows, wanted = last[0].target_logits_indices, last[0].draft_token_ids
-        tokens[rows] = torch.where(tokens[rows] == wanted, tokens[rows], draw(*arguments)[0][rows])
-        return tokens, *rest
-
-    def note_output(kept, logprobs):
-        counts["accepted"] += int((kept[:, 1:] >= 0).sum())
-        return output(kept, logprobs)
-
-    changes = {"_processed": note_drafts, "_draw": draw_twice if biased else draw, "SamplerOutput": note_output}
-    with mock.patch.multiple(speculation, **changes):
-        yield counts
 
 
 @torch.no_grad()

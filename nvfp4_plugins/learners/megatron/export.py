@@ -8,11 +8,14 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor, distributed, nn
 
+from ...decoder.blocks import Experts
+from ...decoder.mtp import Mtp
 from ...errors import SettingError
 from ...models.layout import PROJECTIONS, checkpoint_names, expert_modules
 from ...spec import ExecutionSpec
 from ...sync.sender import Share
 from .experts import expert_weights, moe_layers
+from .mtp import first_moe
 
 
 class State(Mapping[str, Tensor | Share]):
@@ -21,14 +24,17 @@ class State(Mapping[str, Tensor | Share]):
     Experts stay on their ranks until they are packed. Megatron-Bridge gathers and converts the rest.
     """
 
-    def __init__(self, chunks: Sequence[nn.Module], twin: nn.Module, bridge: Any) -> None:
+    def __init__(self, chunks: Sequence[nn.Module], twin: nn.Module, bridge: Any, mtp: Mtp | None = None) -> None:
+        """With `mtp`, the state also has that multi-token prediction layer, under its checkpoint names."""
         self._chunks, self._bridge, self._layers = chunks, bridge, moe_layers(chunks)
+        if mtp and (moe := first_moe(chunks)):
+            self._layers[mtp.stored_index] = moe
         self._pipeline = parallel_state.get_pipeline_model_parallel_group()
         stages: list[Any] = [None] * self._pipeline.size()
         distributed.all_gather_object(stages, list(self._layers), self._pipeline)
         self._stages = {index: stage for stage, indices in enumerate(stages) for index in indices}
         modules = expert_modules(twin)
-        if differing := sorted(self._stages.keys() ^ modules.keys()):
+        if differing := sorted(self._stages.keys() ^ {*modules, *([mtp.stored_index] if mtp else [])}):
             raise SettingError(
                 f"Megatron and the model's config disagree on whether layer {differing[0]} has experts: "
                 "remove the overrides that change the model"
@@ -40,12 +46,23 @@ class State(Mapping[str, Tensor | Share]):
         }
 
         self._dense = checkpoint_names(twin, ExecutionSpec().unquantized())
+        if mtp:
+            self._add(mtp)
         self._tasks = {name: task for task in bridge.get_conversion_tasks(chunks) if task for name in _outputs(task)}
         if missing := sorted(set(self._dense.values()) - self._tasks.keys()):
             raise SettingError(f"Megatron-Bridge does not export {missing[0]}: use FSDP for this model")
         # One task can give several tensors, such as Q, K and V.
         self._converted: dict[str, Tensor] = {}
         self._wanted: dict[range, list[range]] = {}
+
+    def _add(self, mtp: Mtp) -> None:
+        for path, block in mtp.walk():
+            for part, shape in block.tensors().items():
+                name = mtp.stored_name(f"{path}.{part}")
+                if isinstance(block, Experts):
+                    self._experts[name] = mtp.stored_index, part, torch.Size(shape)
+                else:
+                    self._dense[name] = name
 
     def __iter__(self) -> Iterator[str]:
         return iter([*self._experts, *self._dense])

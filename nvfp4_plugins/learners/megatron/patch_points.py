@@ -12,6 +12,7 @@ CORE = (
     # Under strict alignment this is replaced on each instance, as is the forward of the modules with parameters.
     "megatron.core.models.gpt:GPTModel.forward",
     "megatron.core.models.gpt:GPTModel.shared_embedding_or_output_weight",
+    *(f"megatron.core.models.gpt:GPTModel.{name}" for name in ("_preprocess", "_postprocess")),
     "megatron.core.tensor_parallel:all_to_all",
     "megatron.core.transformer.moe.router:TopKRouter.routing",
     "megatron.core.transformer.moe.router:TopKRouter.is_aux_loss_enabled",

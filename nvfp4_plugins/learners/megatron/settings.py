@@ -54,7 +54,6 @@ _RULES: list[Rule] = [
 # Only Megatron's own forward pass implements these, so any other value rules out strict alignment.
 _STRICT_RULES: list[Rule] = [
     ("blocks_strict", "mla_down_proj_fusion", (False,), "set it to False"),
-    ("blocks_strict", "mtp_num_layers", (0,), "set it to 0"),
     ("blocks_strict", "hidden_dropout", (0,), "set it to 0"),
     ("blocks_strict", "attention_dropout", (0,), "set it to 0"),
     ("blocks_strict", "fp32_residual_connection", (False,), "set it to False"),
@@ -109,6 +108,8 @@ def reference_features(overrides: Mapping[str, Any], actors: Mapping[str, Any], 
 def strict_obstacles(fields: Mapping[str, Any], body: Body, prefix: str = "") -> Iterator[Feature]:
     """Yields the settings that rule out strict alignment for this `body`. `fields` are as for `config_features`."""
     yield from find_features(_STRICT_RULES, fields, prefix)
+    if body.mixers(DeltaNet):
+        yield from find_features([("blocks_strict", "mtp_num_layers", (0,), "set it to 0")], fields, prefix)
     balancing = fields.get("moe_router_load_balancing_type") or "none"
     # An auxiliary loss changes only the gradient. The other kinds of load balancing change the routes.
     kinds = [balancing] if isinstance(balancing, str) else balancing

@@ -22,6 +22,7 @@ from ...models.recompute import KeptAttention
 from ...models.scoring import score_hidden
 from ...plugins.hookspecs import Strict
 from ...plugins.refusals import refuse
+from . import mtp
 from .experts import LINEARS, expert_weights, moe_layers
 from .layer import Pass, owners, parameters, rms_norm, run_layer
 from .settings import config_features, strict_obstacles
@@ -45,6 +46,8 @@ def install(chunks: Iterable[nn.Module], description: Description, strict: Stric
         for part in (model.decoder, *([model.output_layer] if model.post_process else [])):
             for owner in owners(part):
                 owner.forward = _nothing
+        if model.mtp_process:
+            mtp.prepare(model)
         device = next(model.parameters()).device
         frequencies = torch.tensor(description.body.rope.frequencies, dtype=torch.float32, device=device)
         model.nvfp4_description = description
@@ -72,7 +75,7 @@ def _replicated(model: Any, description: Description) -> Iterator[Tensor]:
     body, moes = description.body, moe_layers([model])
     if model.config.num_layers != len(body.layers):
         raise mismatch(f"has {model.config.num_layers} layers where config.json gives {len(body.layers)}")
-    unread = dict(model.named_parameters())
+    unread = {name: weight for name, weight in model.named_parameters() if not name.startswith("mtp.")}
     for name in ("embedding.word_embeddings.weight", "output_layer.weight"):
         unread.pop(name, None)
     if model.post_process:
@@ -135,6 +138,7 @@ def _forward(
     attention_mask: Tensor | None = None, packed_seq_params: Any = None, **rest: Any,
 ) -> Tensor:  # fmt: skip
     """Replaces `GPTModel.forward`. Positions count from each sequence's start, and padding must be on the right."""
+    targets = {name: rest.pop(name, None) for name in ("labels", "loss_mask")} if model.mtp_process else {}
     if given := [name for name, value in rest.items() if value is not None]:
         raise SettingError(f"strict alignment under Megatron takes no {given[0]}: use alignment=experts")
     body, config, groups = model.nvfp4_description.body, model.config, model.pg_collection
@@ -158,7 +162,15 @@ def _forward(
             hidden = _run_layers(run, shared, False, hidden)
 
     if model.post_process:
-        return rms_norm(body.norm, hidden, parameters(model.decoder.final_layernorm)["weight"])
+        hidden = rms_norm(body.norm, hidden, parameters(model.decoder.final_layernorm)["weight"])
+        if targets.get("labels") is None:
+            return hidden
+        layout = {
+            "position_ids": position_ids,
+            "attention_mask": attention_mask,
+            "packed_seq_params": packed_seq_params,
+        }
+        return mtp.attach_loss(model, hidden, input_ids=input_ids, **layout, **targets)
     # The schedule frees a stage's output, so it must not be the input or a view.
     return hidden if layers else hidden.clone()
 

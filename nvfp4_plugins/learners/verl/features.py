@@ -1,5 +1,6 @@
 """The settings in verl's config that matter to quantized experts, or to the gap between learner and sampler."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from verl.trainer.ppo.utils import need_reference_policy
 from ...plugins.launch import Feature, Kind
 from ...samplers import engine_features
 from ...samplers.settings import Rule, find_features
+from ...samplers.vllm.arguments import speculation_features
 from ..megatron.settings import config_features, override_features, reference_features
 from .keys import ACTOR, MODEL, REF, ROLLOUT, engine_arguments, engine_key, plain
 
@@ -79,6 +81,11 @@ def megatron_roles(config: Any) -> list[str]:
     return [role for role in roles if plain(config, f"{role}.strategy") == "megatron"]
 
 
+def drafts_with_mtp(config: Any) -> bool:
+    """Returns whether verl's own settings make the sampler speculate with multi-token prediction."""
+    return bool(plain(config, f"{ROLLOUT}.mtp.enable") and plain(config, f"{ROLLOUT}.mtp.enable_rollout"))
+
+
 def read_features(config: Any, environment: Mapping[str, str]) -> Iterator[Feature]:
     """Yields the features that verl's config, the engine's arguments and the environment switch on."""
     yield from _switched_on(config, _RULES)
@@ -96,6 +103,8 @@ def _switched_on(config: Any, rules: Sequence[Rule], prefix: str = "") -> list[F
 
 def _sampler_features(config: Any, environment: Mapping[str, str]) -> Iterator[Feature]:
     rollout, engine, arguments = config.actor_rollout_ref.rollout, engine_key(config), engine_arguments(config)
+    if drafts_with_mtp(config):
+        yield from _mtp_features(config, arguments.pop("speculative_config", None))
     yield from engine_features(rollout.name, arguments, environment, f"{engine}.")
     for name in _OTHER_MODEL[rollout.name]:
         if arguments.get(name):
@@ -103,10 +112,6 @@ def _sampler_features(config: Any, environment: Mapping[str, str]) -> Iterator[F
     # vLLM clamps smaller temperatures up to this value, or samples greedily.
     if rollout.temperature < 0.01:
         yield Feature("modified_distribution", f"{ROLLOUT}.temperature={rollout.temperature}", "use 0.01 or more")
-    # Multi-token prediction layers may train. They are no part of the policy unless the sampler drafts with them.
-    if plain(config, f"{ROLLOUT}.mtp.enable") and plain(config, f"{ROLLOUT}.mtp.enable_rollout"):
-        owner = MODEL if plain(config, f"{MODEL}.mtp.enable_rollout") else ROLLOUT
-        yield Feature("speculative_decoding", f"{owner}.mtp.enable_rollout=True", "set it to False")
 
     if rollout.data_parallel_size > 1:
         setting = f"{ROLLOUT}.data_parallel_size={rollout.data_parallel_size}"
@@ -128,6 +133,17 @@ def _sampler_features(config: Any, environment: Mapping[str, str]) -> Iterator[F
     if (mode := arguments.get("logprobs_mode", rollout.logprobs_mode)) != "processed_logprobs":
         kind: Kind = "no_logprobs" if str(mode).endswith("logits") else "modified_distribution"
         yield Feature(kind, f"{owner}.logprobs_mode={mode}", "set it to processed_logprobs")
+
+
+def _mtp_features(config: Any, overrides: Any) -> list[Feature]:
+    """Returns the features of the `speculative_config` that verl makes of its MTP settings and the user's overrides."""
+    owner = MODEL if plain(config, f"{MODEL}.mtp.enable_rollout") else ROLLOUT
+    switch = Feature("ngram_speculation", f"{owner}.mtp.enable_rollout=True", "set it to False")
+    if plain(config, f"{ROLLOUT}.name") != "vllm":
+        return [switch._replace(kind="speculative_decoding", remedy="set it to False, or use vLLM")]
+    overrides = json.loads(overrides) if isinstance(overrides, str) else overrides or {}
+    given = {**overrides, "method": overrides.get("method") or plain(config, f"{ROLLOUT}.mtp.method")}
+    return speculation_features(given, f"{engine_key(config)}.", switch)
 
 
 def _megatron_features(config: Any) -> Iterator[Feature]:

@@ -11,6 +11,7 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.megatron import MegatronEngineWithLMHead
 
 from ...decoder.families import describe
+from ...decoder.mtp import describe_mtp
 from ...errors import SettingError
 from ...models.layout import skeleton, transformers_config
 from ...plugins.hookspecs import Strict
@@ -42,7 +43,8 @@ class Engine(Hooked, RatioPass, MegatronEngineWithLMHead):
         if self._role == "actor" and plugins.implement("export_weights"):
             twin = skeleton(config, self.model_config.trust_remote_code)
             self._start_exporter(twin)
-            self._twin_state = State(chunks, twin, self.bridge)
+            mtp = describe_mtp(config) if self._strict and self.tf_config.mtp_num_layers else None
+            self._twin_state = State(chunks, twin, self.bridge, mtp)
         self._limit = sampled_ids(self.model_config) if self._strict else ids_to_keep(self.model_config, self._role)
         self._banned = banned_ids(self.model_config)
         return chunks

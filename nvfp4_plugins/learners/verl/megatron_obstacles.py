@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ...decoder.blocks import LatentAttention
+from ...decoder import mtp
+from ...decoder.blocks import DeltaNet, LatentAttention
 from ...decoder.families import describe
 from ...decoder.obstacles import in_config
 from ...models.layout import transformers_config
@@ -28,7 +29,7 @@ def megatron_obstacles(config: Any, model_config: Any) -> Iterator[Feature]:
     if any(block.q_down is None for block in body.mixers(LatentAttention)):
         remedy = "use fsdp2, as Megatron would put a further norm before the queries"
         yield Feature("blocks_strict", f"{roles[0]}.strategy=megatron with q_lora_rank=None", remedy)
-    if plain(config, f"{MODEL}.mtp.enable"):
+    if plain(config, f"{MODEL}.mtp.enable") and (mtp.obstacle(model_config) or body.mixers(DeltaNet)):
         yield Feature("blocks_strict", f"{MODEL}.mtp.enable=True", "set it to False")
     for role in roles:
         engine = f"{role}.megatron"

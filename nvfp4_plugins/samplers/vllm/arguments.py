@@ -26,20 +26,34 @@ _RULES: list[Rule] = [
     ("blocks_8bit_cache", "kv_cache_dtype_skip_layers", ([],), "remove it: every layer has the same cache"),
     ("modified_distribution", "logits_processors", ([],), "remove it"),
 ]
+_MTP_RULES: list[Rule] = [
+    *(
+        ("speculative_decoding", name, (), "remove it: the MTP layer runs as the policy does")
+        for name in ("quantization", "moe_backend", "attention_backend", "kv_cache_dtype", "max_model_len")
+    ),
+    ("speculative_decoding", "draft_tensor_parallel_size", (), "remove it: the MTP layer runs on the policy's ranks"),
+    ("speculative_decoding", "draft_sample_method", ("greedy",), "remove it: our verifier suits greedy drafts"),
+    ("speculative_decoding", "rejection_sample_method", ("standard",), "remove it: strict has its own verifier"),
+    ("speculative_decoding", "parallel_drafting", (False,), "remove it"),
+    ("speculative_decoding", "use_local_argmax_reduction", (False,), "remove it"),
+]
 
 
-def _speculation(given: Any, prefix: str) -> list[Feature]:
+def speculation_features(given: Any, prefix: str, switch: Feature | None = None) -> list[Feature]:
+    """Returns the features of a `speculative_config`. `switch` is a trainer's own setting that made that config."""
     if not given:
         return []
-    method = (json.loads(given) if isinstance(given, str) else given).get("method")
-    setting = f"{prefix}speculative_config.method={method}"
+    given, prefix = json.loads(given) if isinstance(given, str) else given, f"{prefix}speculative_config."
+    method = given.get("method")
+    switch = switch or Feature("ngram_speculation", f"{prefix}method={method}", "remove speculative_config")
     if not has_v1_runner():
-        return [Feature("speculative_decoding", setting, "remove speculative_config, or use vLLM 0.24 or 0.29")]
-    if method not in ("ngram", "custom_class"):
-        return [
-            Feature("speculative_decoding", setting, "set it to ngram or custom_class, or remove speculative_config")
-        ]
-    return [Feature("ngram_speculation", setting, "remove speculative_config")]
+        return [Feature("speculative_decoding", switch.setting, f"{switch.remedy}, or use vLLM 0.24 or 0.29")]
+    if method not in ("ngram", "custom_class", "mtp"):
+        return [Feature("speculative_decoding", switch.setting, f"use mtp, ngram or custom_class, or {switch.remedy}")]
+    if method != "mtp":
+        return [switch]
+    mtp = switch._replace(kind="mtp_from_another_checkpoint" if given.get("model") else "mtp")
+    return [switch, mtp, *find_features(_MTP_RULES, given, prefix)]
 
 
 def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str], prefix: str = "") -> list[Feature]:
@@ -49,7 +63,7 @@ def engine_features(arguments: Mapping[str, Any], environment: Mapping[str, str]
     compilation = json.loads(compilation) if isinstance(compilation, str) else compilation
     given["compilation_config.mode"] = compilation.get("mode")
     features = find_features(_RULES, given, prefix) + cache_features(given, prefix)
-    features += _speculation(given.get("speculative_config"), prefix)
+    features += speculation_features(given.get("speculative_config"), prefix)
     limits = given.get("limit_mm_per_prompt") or {}
     if any((json.loads(limits) if isinstance(limits, str) else limits).values()):
         features.append(Feature("blocks_strict", f"{prefix}limit_mm_per_prompt={limits}", "strict runs text only"))

@@ -84,6 +84,14 @@ def register() -> None:
         # Where a release has both model runners, strict alignment takes V1, with which it has run on a GPU.
         VllmConfig.use_v2_model_runner = property(lambda config: not _is_strict(config) and choice.fget(config))
 
+    if hasattr(VllmConfig, "_maybe_override_dynamic_sd_cudagraph_mode"):
+
+        @wraps(VllmConfig, "_maybe_override_dynamic_sd_cudagraph_mode")
+        def keep_graphs(override: Any, config: VllmConfig) -> None:
+            # vLLM gives up full graphs if the drafts' length depends on the batch. Ours serve any lengths.
+            if not _is_strict(config):
+                override(config)
+
 
 def _is_strict(config: Any) -> bool:
     return getattr(config.model_config, "architectures", None) in (
@@ -142,7 +150,7 @@ def _arguments(config: Any) -> dict[str, Any]:
         ),
         "enable_lora": config.lora_config is not None,
         "dtype": str(config.model_config.dtype).removeprefix("torch."),
-        "speculative_config": config.speculative_config and {"method": config.speculative_config.method},
+        "speculative_config": config.speculative_config and _speculation(config),
         "attention_backend": config.attention_config.backend and config.attention_config.backend.name,
         "kv_cache_dtype": cache.cache_dtype,
         "kv_cache_dtype_skip_layers": cache.kv_cache_dtype_skip_layers,
@@ -153,6 +161,13 @@ def _arguments(config: Any) -> dict[str, Any]:
         "block_size": cache.block_size if cache.user_specified_block_size else None,
     }
     return {name: _chosen(value) for name, value in given.items()}
+
+
+def _speculation(config: Any) -> dict[str, Any]:
+    """Returns the speculative config's entries, without those that vLLM has filled in from the target's."""
+    model, ranks = config.model_config.model, config.parallel_config.tensor_parallel_size
+    filled = {"model": model, "quantization": record.METHOD, "draft_tensor_parallel_size": ranks}
+    return {name: value for name, value in vars(config.speculative_config).items() if value != filled.get(name)}
 
 
 def _media_limits(model: Any) -> dict[str, int]:
@@ -192,3 +207,7 @@ def _pin_strict(config: Any) -> None:
     if hasattr(config.cache_config, "calculate_kv_scales"):
         config.cache_config.calculate_kv_scales = False
     graphs.configure(config)
+    if config.speculative_config and config.speculative_config.method == "mtp":
+        # Our draft model follows the target's config, with its overrides. This one only locates the checkpoint.
+        draft = config.speculative_config.draft_model_config
+        draft.quantization, draft.max_model_len = None, model.max_model_len

@@ -67,6 +67,8 @@ _V1_RUNNER = (
 )
 SPECULATION = (
     "vllm.v1.spec_decode.custom_class_proposer:create_custom_proposer",
+    # Wrapped, to keep our graphs.
+    "vllm.config:VllmConfig._maybe_override_dynamic_sd_cudagraph_mode",
     # Replaced and wrapped on the instance of a strict worker that speculates.
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._is_uniform_decode",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner.execute_model",
@@ -74,6 +76,11 @@ SPECULATION = (
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states_after_model_execute",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._get_mamba_bufs",
     "vllm.v1.core.sched.async_scheduler:AsyncScheduler.schedule",
+)
+MTP = (
+    "vllm.utils.torch_utils:set_default_torch_dtype",
+    # Overridden in our subclass, which also sets `_draft_attn_layer_names`.
+    *(f"vllm.v1.spec_decode.eagle:EagleProposer.{name}" for name in ("load_model", "model_returns_tuple")),
 )
 # Replaced, in a strict worker's process.
 _V2_RUNNER = (
@@ -98,4 +105,4 @@ def strict() -> tuple[str, ...]:
 
 def every() -> tuple[str, ...]:
     """Returns all patch points for the installed release, each as `module:attribute`."""
-    return REGISTRATION + METHOD + HYBRID + strict() + (SPECULATION if has_v1_runner() else ())
+    return REGISTRATION + METHOD + HYBRID + strict() + (SPECULATION + MTP if has_v1_runner() else ())

@@ -37,7 +37,8 @@ class _LatentAttention(Attention):
         return out
 
 
-def _attention_layer(block: blocks.Attention | blocks.LatentAttention, ranks: int, vllm_config: Any) -> Attention:
+def attention_layer(block: Any, ranks: int, vllm_config: Any) -> Attention:
+    """Builds vLLM's layer, with our backend, for an attention or latent attention block."""
     settings = {"cache_config": vllm_config.cache_config, "prefix": f"layers.{block.layer}.attn"}
     if isinstance(block, blocks.LatentAttention):
         return _LatentAttention(block, ranks, **settings)
@@ -62,7 +63,7 @@ class StrictForCausalLM(StrictModel):
         self._vllm_config = vllm_config
         attention = self.description.body.attention
         self._places = {block.layer: place for place, block in enumerate(attention)}
-        self.attention = nn.ModuleList(_attention_layer(block, ranks.size, vllm_config) for block in attention)
+        self.attention = nn.ModuleList(attention_layer(block, ranks.size, vllm_config) for block in attention)
 
     def forward(
         self,
@@ -72,6 +73,8 @@ class StrictForCausalLM(StrictModel):
         inputs_embeds: Tensor | None = None,
     ) -> Tensor:
         """Maps a flat batch's ids and positions, both [tokens], to its last hidden states, [tokens, width]."""
+        if self._vllm_config.speculative_config and self._vllm_config.scheduler_config.async_scheduling:
+            input_ids.clamp_(min=0)  # vLLM 0.24 leaves -1 for the draft of a request that sat out the last step
         embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         context = get_forward_context()
         # There is no metadata while vLLM measures memory, nor on an idle data-parallel rank outside a graph.

@@ -54,6 +54,13 @@ def _speculate(runner: Any) -> None:
         runner.drafter.follow(runner)
 
 
+def _draft_with_mtp(runner: Any) -> None:
+    require_patch_points("vllm", patch_points.RELEASES, patch_points.MTP)
+    from .mtp import MtpProposer
+
+    runner.drafter = MtpProposer(runner.vllm_config, runner.device, runner)
+
+
 def _divide(logits: Tensor, requests: Tensor, temperatures: Tensor) -> None:
     """Divides the logits by the temperatures in place. vLLM's own kernel uses an approximate division."""
     own = temperatures[requests, None]
@@ -74,6 +81,8 @@ class StrictWorker(Worker):
 
     def load_model(self, **options: Any) -> None:
         take_over_loading(self.load_config)
+        if self.speculative_config and self.speculative_config.method == "mtp":
+            _draft_with_mtp(self.model_runner)
         super().load_model(**options)
         if hasattr(self.model_runner.sampler, "topk_topp_sampler"):
             _change_v1(self.model_runner.sampler)
