@@ -34,7 +34,7 @@ def align(
     for feature in features:
         if feature.kind == "data_parallel" and spec.alignment != "strict":
             raise SettingError(f"{feature.setting} needs strict alignment: {feature.remedy} ({line})")
-        if feature.kind == "ngram_speculation" and spec.alignment != "strict":
+        if feature.kind == "exact_speculation" and spec.alignment != "strict":
             raise SettingError(f"{feature.setting} needs strict alignment: {feature.remedy} ({line})")
     for feature in features:
         if feature.kind.startswith("mtp") and (why := mtp.obstacle(config, own_checkpoint=feature.kind == "mtp")):

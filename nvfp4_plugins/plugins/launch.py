@@ -24,7 +24,7 @@ Kind = Literal[
     "sampler_parallel",
     "data_parallel",
     "speculative_decoding",
-    "ngram_speculation",
+    "exact_speculation",
     "mtp",
     "mtp_from_another_checkpoint",
     "blocks_strict",

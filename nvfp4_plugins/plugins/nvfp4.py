@@ -76,7 +76,7 @@ class Nvfp4:
         if spec.reference_only:
             log.say(f"{', '.join(spec.reference_only)} has no kernels and runs the slow PyTorch reference")
         settings["truncation"], one_sided = choose_truncation(launch, spec, options)
-        drafts = launch.having("ngram_speculation")
+        drafts = launch.having("exact_speculation")
         if drafts and launch.sampler == "vllm" and float(options.get("min_p", 0)):
             raise SettingError(f"vLLM cannot combine min_p with {drafts[0].setting}: remove one of them")
         guard = _choose_guard(launch, spec, options.get("on_gap"), one_sided)

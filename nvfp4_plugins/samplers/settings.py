@@ -21,7 +21,7 @@ _TOLERATED = (
     "blocks_8bit_cache",
     "modified_distribution",
     "hidden_method",
-    "ngram_speculation",
+    "exact_speculation",
     "mtp",
     "mtp_from_another_checkpoint",
 )

@@ -178,7 +178,7 @@ def test_truncation_is_shared_and_an_option_sets_verls_key(launch):
     assert config.actor_rollout_ref.rollout.top_k == 20
 
 
-def test_ngram_speculation_keeps_the_gap_at_zero_and_other_kinds_are_refused(launch):
+def test_exact_speculation_keeps_the_gap_at_zero_and_other_kinds_are_refused(launch):
     ngram = f"{ENGINE}.speculative_config={{method:ngram,num_speculative_tokens:3}}"
     ours = ngram.replace("ngram", "custom_class,model:nvfp4_plugins.samplers.vllm.drafter.SuffixDrafter")
     assert settings(launch(ngram))["exact"] and settings(launch(ours))["exact"]

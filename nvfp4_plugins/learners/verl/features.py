@@ -138,7 +138,7 @@ def _sampler_features(config: Any, environment: Mapping[str, str]) -> Iterator[F
 def _mtp_features(config: Any, overrides: Any) -> list[Feature]:
     """Returns the features of the `speculative_config` that verl makes of its MTP settings and the user's overrides."""
     owner = MODEL if plain(config, f"{MODEL}.mtp.enable_rollout") else ROLLOUT
-    switch = Feature("ngram_speculation", f"{owner}.mtp.enable_rollout=True", "set it to False")
+    switch = Feature("exact_speculation", f"{owner}.mtp.enable_rollout=True", "set it to False")
     if plain(config, f"{ROLLOUT}.name") != "vllm":
         return [switch._replace(kind="speculative_decoding", remedy="set it to False, or use vLLM")]
     overrides = json.loads(overrides) if isinstance(overrides, str) else overrides or {}

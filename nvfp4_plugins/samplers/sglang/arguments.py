@@ -82,7 +82,7 @@ def _speculation(given: Mapping[str, Any], prefix: str) -> list[Feature]:
         return [Feature("speculative_decoding", setting, f"set it to {ALGORITHM}, or remove it")]
     return [
         *find_features(_DRAFT_RULES, given, prefix),
-        Feature("ngram_speculation", setting, "remove it"),
+        Feature("exact_speculation", setting, "remove it"),
         # A rejected draft would stay in a delta net's state.
         Feature("blocks_delta_net", setting, "remove it"),
     ]

@@ -45,7 +45,7 @@ def speculation_features(given: Any, prefix: str, switch: Feature | None = None)
         return []
     given, prefix = json.loads(given) if isinstance(given, str) else given, f"{prefix}speculative_config."
     method = given.get("method")
-    switch = switch or Feature("ngram_speculation", f"{prefix}method={method}", "remove speculative_config")
+    switch = switch or Feature("exact_speculation", f"{prefix}method={method}", "remove speculative_config")
     if not has_v1_runner():
         return [Feature("speculative_decoding", switch.setting, f"{switch.remedy}, or use vLLM 0.24 or 0.29")]
     if method not in ("ngram", "custom_class", "mtp"):
