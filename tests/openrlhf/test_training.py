@@ -60,6 +60,7 @@ def test_the_export_has_the_bytes_that_the_sampler_held(first, tmp_path, saved):
     assert holder.holds(after) and not holder.holds(before)
 
 
+@pytest.mark.extended
 def test_a_resumed_run_has_the_same_sampler_bytes_and_a_broken_sync_stops_it(first, tmp_path):
     write_task(tmp_path, 5)
     shutil.copytree(first.folder / "checkpoints", tmp_path / "checkpoints")

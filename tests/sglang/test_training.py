@@ -34,6 +34,7 @@ def first(tmp_path_factory):
     return train(tmp_path_factory.mktemp("first"), *SGLANG, FP8_CACHE, *settings, "--nvfp4", "on_gap=warn")
 
 
+@pytest.mark.extended
 def test_it_trains_with_no_gap(first):
     first.assert_trained(3, sequences=32)
     assert set(first.series("nvfp4/logprob_gap_max")) == {0} and "alignment  strict" in first.output

@@ -10,7 +10,7 @@ from verl.workers.config import FSDPEngineConfig, HFModelConfig
 
 from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.errors import SettingError
-from nvfp4_plugins.learners.verl import engine, vocabulary
+from nvfp4_plugins.learners.verl import engine, hooked, vocabulary
 from nvfp4_plugins.learners.verl.job import Job
 from nvfp4_plugins.models import strict
 from nvfp4_plugins.plugins.manager import Plugins
@@ -28,8 +28,8 @@ def load(tmp_path, monkeypatch):
         settings = {"spec": ExecutionSpec(alignment=alignment).to_dict(), "reference": reference}
 
         job = Job(Plugins({"nvfp4": settings | {"truncation": None}}), 1 << 20, "own", masks, replays_routes=False)
-        monkeypatch.setattr(engine, "current_job", lambda: job)
-        monkeypatch.setattr(vocabulary, "current_job", lambda: job)
+        for module in (engine, hooked, vocabulary):
+            monkeypatch.setattr(module, "current_job", lambda: job)
         worker = object.__new__(engine.Engine)  # its constructor needs a process group
         worker.model_config = HFModelConfig(path=str(tmp_path), override_config=overrides)
         worker.model_config.processor = processor

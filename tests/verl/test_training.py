@@ -51,6 +51,7 @@ def test_the_server_skips_to_whole_responses_and_the_trainer_polls_for_them_ofte
     assert re.search(r"LOOPS WholeResponses, polled every [01]\.\d+ s", quickstart.log)
 
 
+@pytest.mark.extended
 def test_the_control_at_learning_rate_0_does_not(quickstart, tmp_path):
     """Also other paths: a scoring pass, padding, fused scoring, a temperature, a reference, 8-bit keys, top-p."""
     control = train(
