@@ -7,6 +7,9 @@ from torch import Tensor
 
 from .errors import SettingError
 
+LARGEST_ALL_REDUCE = 400 << 20
+"""The bytes that a rank sends over NVLink in about 1.1 ms, which is the CPU time of launching one layer."""
+
 
 def check_heads(config: Any, ranks: int) -> None:
     """Raises SettingError unless each of `ranks` ranks can hold whole attention heads and the KV heads they read."""
@@ -29,6 +32,14 @@ def share_of(count: int, rank: int, ranks: int) -> range:
     each, spare = divmod(count, ranks)
     first = rank * each + min(rank, spare)
     return range(first, first + each + (rank < spare))
+
+
+def exchange_pays(values: float, ranks: int) -> bool:
+    """Whether tensor-parallel ranks should use the sparse exchange for that many BF16 values of the experts' outputs.
+
+    It moves fewer bytes than their all-reduce, but the CPU waits for its sizes, and so cannot launch kernels ahead.
+    """
+    return 4 * values * (1 - 1 / ranks) > LARGEST_ALL_REDUCE
 
 
 class Ranks:

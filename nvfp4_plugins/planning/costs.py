@@ -14,7 +14,7 @@ from .job import WEIGHT_BYTES, Job
 from .memory import kept_attention
 from .samplers import MAX_SEQUENCES, ONE_GPU, PREFILL_CHUNK, Numbers, Sampler, busiest
 from .stages import stages
-from .traffic import exchanges, reduction, ring_rate, sampler_collectives
+from .traffic import exchanges, reduction, ring_rate, sampler_collectives, waits_for_sizes
 
 # A kernel's time, divided by its time at the GPU's peak rate.
 _SLOWER_READ = {"bf16": 1.04, "fp8": 1.21, "mxfp8": 1.29, "nvfp4": 1.29}
@@ -102,11 +102,11 @@ class Costs:
             active = busiest(active, active * (1 - reached), ranks, held)
             rows = busiest(rows, rows + (_POPULARITY * rows) ** 2 / held, ranks, rows * ranks)
         seconds = self._dense(own, sampler.tensor) + self._routed(rows / shape.top_k, active)
-        return seconds + sampler_collectives(self._job, sampler, own, in_graph) + self._waiting(sampler, in_graph)
+        return seconds + sampler_collectives(self._job, sampler, own, in_graph) + self._waiting(sampler, own, in_graph)
 
-    def _waiting(self, sampler: Sampler, in_graph: bool) -> float:
+    def _waiting(self, sampler: Sampler, tokens: Numbers, in_graph: bool) -> float:
         """Outside a graph our exchange waits for the GPU in each layer, so the CPU's launches no longer overlap it."""
-        return _EAGER_LAYER * self._shape.layers * (sampler.data > 1 and bool(self._setting.spec) and not in_graph)
+        return _EAGER_LAYER * self._shape.layers * waits_for_sizes(self._job, sampler, tokens, in_graph)
 
     def _attention(self, pairs: Numbers, width: int | None = None) -> Numbers:
         """Attention's forward pass in all layers, for that many pairs of a query and a key."""
@@ -141,7 +141,7 @@ class Costs:
         ranks = sampler.tensor
         alone = self._dense(context, ranks) - self._dense(1, ranks) + self._attention(context**2 / 2) / ranks
         leaves_graph = self._decodes_in_graph and context >= MAX_SEQUENCES
-        return alone * (1 - 1 / sampler.data) + self._waiting(sampler, in_graph=not leaves_graph)
+        return alone * (1 - 1 / sampler.data) + self._waiting(sampler, context, in_graph=not leaves_graph)
 
     @property
     def request(self) -> float:

@@ -2,6 +2,7 @@
 
 import math
 
+from ..ranks import exchange_pays
 from .gpus import NETWORK, NODE
 from .job import WEIGHT_BYTES, Job
 from .samplers import Numbers, Sampler
@@ -42,20 +43,28 @@ def exchange_bytes(job: Job, ranks: int, in_graph: bool) -> float:
     return (ranks - 1) * ((1 - missed) * token + shape.top_k / ranks * output)
 
 
+def waits_for_sizes(job: Job, sampler: Sampler, tokens: Numbers, in_graph: bool) -> bool:
+    """Whether a step takes the plugin's sparse exchange. With a single group, only a large prefill does."""
+    if in_graph or not job.setting.spec:
+        return False
+    return sampler.data > 1 or exchange_pays(tokens * job.shape.top_k * job.shape.hidden, sampler.tensor)
+
+
 def sampler_collectives(job: Job, sampler: Sampler, tokens: Numbers, in_graph: bool) -> Numbers:
     """Times the collectives of one step, in which the busiest data-parallel group has `tokens`."""
     shape, setting, (tensor, data) = job.shape, job.setting, sampler
     # Strict all-gathers after each linear, where stock all-reduces twice in a layer.
     count, reduced = 4 if setting.strict else 2, 4 * (1 - 1 / tensor) * tokens * shape.hidden
-    if data == 1:  # the plugin all-reduces each expert's output separately
+    sparse = waits_for_sizes(job, sampler, tokens, in_graph)
+    if data == 1 and not sparse:  # the plugin all-reduces each expert's output separately
         return shape.layers * _rings(job, count, reduced * (1 + (shape.top_k if setting.spec else 1)), tensor)
     # A group's ranks each exchange a share of its tokens, and then all-gather the results.
     ranks = sampler.gpus
     sent = -(-tokens // tensor) * exchange_bytes(job, ranks, in_graph)
-    if in_graph or not setting.spec:
-        exchange = _rings(job, 2, sent, ranks)
-    else:  # three all-to-alls: the sizes, the tokens and the outputs
+    if sparse:  # three all-to-alls: the sizes, the tokens and the outputs
         exchange = 2 * COLLECTIVE + _all_to_all(job, sent / (1 - 1 / ranks), ranks)
+    else:
+        exchange = _rings(job, 2, sent, ranks)
     return shape.layers * _rings(job, count, 1.5 * reduced, tensor) + len(shape.expert_layers) * exchange
 
 

@@ -1,4 +1,4 @@
-"""The expert layer of a sampler whose ranks attend to different tokens.
+"""The expert layer of a sampler whose ranks attend to different tokens, or divide a large batch among them.
 
 A token travels to its experts' ranks as FC1 reads it, which under W4A4 is as 4-bit codes. The experts' outputs return
 unsummed, and the token's rank adds them in the spec's order. So no bit depends on the ranks.

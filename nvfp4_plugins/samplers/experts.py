@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..models.experts import BIASES, arrange_bias
 from ..operands import Clamp
 from ..ops.experts import combine
-from ..ranks import ALONE, Ranks
+from ..ranks import ALONE, Ranks, exchange_pays
 from ..spec import ExecutionSpec
 from ..sync.store import ExpertStore
 from .exchange import Exchange
@@ -21,8 +21,18 @@ def run_experts(store: ExpertStore, hidden: Tensor, top_k_index: Tensor, top_k_w
     """
     if store.ranks.size == 1:
         return store.packed()(hidden, top_k_index, top_k_weights)
+    if _takes_exchange(store, hidden, top_k_index):
+        return Exchange(store.ranks, store.ranks)(store, hidden, top_k_index, top_k_weights)
     own = store.packed().by_slot(hidden, top_k_index - store.held.start, top_k_weights)
     return combine(store.ranks.all_reduce(own), top_k_index, top_k_weights, store.spec)
+
+
+def _takes_exchange(store: ExpertStore, hidden: Tensor, top_k_index: Tensor) -> bool:
+    # A graph cannot hold the exchange, and a scale for the whole batch would change if the ranks divided the tokens.
+    if torch.compiler.is_compiling() or store.spec.activation_scale == "tensor":
+        return False
+    pays = exchange_pays(top_k_index.numel() * store.hidden, store.ranks.size)
+    return pays and not (hidden.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 class StoredExperts(nn.Module):

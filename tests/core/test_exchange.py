@@ -5,7 +5,7 @@ import torch
 from helpers import DEVICE, GPU, layer_weights, routed, same_bits
 from learning import stream
 from paged import Paged
-from threads import on_groups
+from threads import on_groups, on_ranks
 from tiny import tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert, pack_experts
@@ -75,15 +75,16 @@ WIDTH, EXPERTS, TOP_K, TOKENS = 2048, 128, 8, 64
 """Qwen3-30B-A3B's, and each rank's tokens. No byte depends on the experts' inner size."""
 
 
+def zeros(store, index, *rest):
+    return torch.zeros(*index.shape, WIDTH, dtype=torch.bfloat16, device=DEVICE)
+
+
 def bytes_per_token(size, spec, capacity, monkeypatch):
     """Returns the bytes that leave a rank per token and layer: ours as counted, and those of stock's three ways.
 
     Stock's are derived from the same routes, for BF16 activations and without ids or routing weights.
     """
-    monkeypatch.setattr(
-        "nvfp4_plugins.samplers.exchange._run",
-        lambda store, index, *rest: torch.zeros(*index.shape, WIDTH, dtype=torch.bfloat16, device=DEVICE),
-    )
+    monkeypatch.setattr("nvfp4_plugins.samplers.exchange._run", zeros)
     batches = [routed(TOKENS, WIDTH, EXPERTS, TOP_K) for _ in range(size)]
 
     def run(everyone, peers):
@@ -116,3 +117,19 @@ def test_the_bytes_between_ranks(size, preset, monkeypatch):
 def test_fixed_shapes_leave_room_for_every_output_on_every_rank(size, monkeypatch):
     ours, stock = bytes_per_token(size, SPEC, TOKENS, monkeypatch)
     assert ours == (size - 1) * (WIDTH * 9 // 16 + 4 + 4 * TOP_K + 2 * WIDTH * TOP_K) < 4.2 * stock["to all"]
+
+
+@pytest.mark.parametrize(("size", "ratio"), [(2, 2.66), (4, 1.62), (8, 1.10)])
+def test_tensor_parallel_ranks_exchange_a_large_batch_sparsely(size, ratio, monkeypatch):
+    """`ratio` is to the bytes of an engine's all-reduce. Our own all-reduce has 8."""
+    monkeypatch.setattr("nvfp4_plugins.ranks.LARGEST_ALL_REDUCE", 0)
+    monkeypatch.setattr("nvfp4_plugins.samplers.exchange._run", zeros)
+    batch = routed(size * TOKENS, WIDTH, EXPERTS, TOP_K)
+
+    def run(ranks):
+        with DEVICE:
+            StoredExperts(0, (EXPERTS, WIDTH, 16), SPEC, ranks)(*batch)
+        return ranks._group.sent
+
+    stock = 2 * (size - 1) * batch[0].nbytes
+    assert sum(on_ranks(size, run)) / stock == pytest.approx(ratio, rel=0.03)

@@ -1,5 +1,7 @@
 """No bit depends on the number of a sampler's ranks. On a GPU this runs the kernels, with the ranks on one GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 from helpers import DEVICE, GPU, layer_weights, routed, same_bits
@@ -41,6 +43,31 @@ def test_the_expert_layer(spec, size):
         return store.packed()(inputs[0], inputs[1] - store.held.start, inputs[2])
 
     assert not same_bits(sum(on_ranks(size, as_engines_add)), want)
+
+
+@pytest.mark.parametrize("spec", [SPEC, SPEC.unquantized(), *FOREIGN, ExecutionSpec(activation_scale="tensor")])
+@pytest.mark.parametrize("size", [2, 3])
+def test_only_a_large_batch_takes_the_sparse_exchange_and_it_changes_no_bit(spec, size, monkeypatch):
+    monkeypatch.setattr("nvfp4_plugins.ranks.LARGEST_ALL_REDUCE", 20_000)
+    weights, batches = layer_weights(10, 128, 64), [routed(tokens, 128, 10, 4) for tokens in (7, 35)]
+    batches[1][1][3, 1] = -1
+
+    def run(ranks, inputs):
+        return stored(weights, spec, ranks)(*inputs), ranks._group.sent
+
+    for inputs, sparse in zip(batches, (False, spec.activation_scale != "tensor")):
+        outputs, sent = zip(*on_ranks(size, partial(run, inputs=inputs)))
+        assert all(sent) if sparse else not any(sent)
+        if spec.activation_scale != "tensor":
+            assert all(same_bits(got, pack_experts(*weights, spec)(*inputs)) for got in outputs)
+
+
+def test_the_sparse_exchange_completes_even_if_the_ranks_route_differently(monkeypatch):
+    """An engine profiles its memory with a large batch, before any weights have arrived."""
+    monkeypatch.setattr("nvfp4_plugins.ranks.LARGEST_ALL_REDUCE", 0)
+    weights, batches = layer_weights(10, 128, 64), [routed(20, 128, 10, 4) for _ in range(2)]
+    first, second = on_ranks(2, lambda ranks: stored(weights, SPEC, ranks)(*batches[ranks.rank]))
+    assert same_bits(first, second)
 
 
 def test_more_ranks_than_experts_are_refused():
