@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the benchmarks on one GPU and writes JSON and a plot to outputs/benchmarks.
 # Usage: benchmarks/run.sh [NAME [--OPTION VALUE...]]..., where NAME is attention, expert_layer, learner_update,
-# generation, delta_net, latent_attention, verl_step, plan_check or draft_speed. Each takes --help.
+# megatron_update, generation, delta_net, latent_attention, verl_step, plan_check or draft_speed. Each takes --help.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source ci/settings.sh
