@@ -86,7 +86,8 @@ SUITES = {
         pytest("kernels/test_experts.py", "not beyond and not gradients", seconds=150, gpu=4),
         pytest("kernels/test_experts.py", "gradients", seconds=60, gpu=4),
         pytest("kernels/test_experts.py", "beyond", seconds=55, gpu=22),
-        pytest("core/test_ranks.py", seconds=110),
+        pytest("core/test_ranks.py", seconds=130),
+        pytest("core/test_exchange.py", "not bytes and not strict_model", seconds=90),
     ],
     "gpu-vllm": [
         pytest("gpu/test_strict_at_scale.py::test_100_000_sampled_tokens[strict]", seconds=125, ram=5, gpu=29),
@@ -119,6 +120,7 @@ SUITES = {
     ],
     "gpu-openrlhf": [training("gpu/test_openrlhf.py", ram=12, gpu=10, environment="openrlhf")],
     "gpu-megatron": [
+        training("megatron/test_training.py", seconds=400, ram=16, gpu=20, environment="megatron"),
         pytest("megatron/test_strict.py", "one_rank", seconds=65, ram=4, environment="megatron"),
         pytest("megatron/test_layer.py", "not two_ranks", seconds=50, environment="megatron-latest"),
         pytest("megatron/test_layer.py", "two_ranks", seconds=65, ram=6, gpu=3, environment="megatron-latest"),
@@ -129,7 +131,11 @@ SUITES = {
         pytest("megatron/test_strict.py", "two_ranks", seconds=75, ram=8, gpu=4, environment="megatron"),
         pytest("nccl/test_fsdp.py", seconds=125, ram=5, gpu=3),
         pytest("nccl/test_vllm.py", seconds=125, ram=7, gpu=4),
-        pytest("nccl/test_sglang.py", seconds=130, ram=8, gpu=4, environment="sglang"),
+        pytest("nccl/test_vllm_data_parallel.py", seconds=150, ram=10, gpu=4),
+        *(
+            pytest("nccl/test_sglang.py", ranks, seconds=130, ram=8, gpu=4, environment="sglang")
+            for ranks in ("tp_2", "dp_2")
+        ),
         pytest("nccl/test_broadcast.py", seconds=130, ram=8, gpu=4, environment="openrlhf"),
     ],
     "quickstart": [

@@ -1,43 +1,19 @@
 """Real SGLang with data-parallel attention, over gloo. The learner has the bits of one rank."""
 
-import asyncio
 from importlib.metadata import version
 
 import pytest
 from helpers import GPU
-from learning import gaps, learner, optimizer_step, random_prompts, stream
+from learning import learner, optimizer_step, stream
 from sglang_engines import engine, resolved, update
+from sglang_groups import TWO_GROUPS, answers, gap
 from tiny import tiny_model
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.standins.environment import SGLANG_ARGUMENTS
 
-pytestmark = pytest.mark.skipif(GPU, reason="needs two GPUs")
+pytestmark = pytest.mark.skipif(GPU, reason="tests/nccl has the case for one GPU")
 SUPPORTED = version("sglang").startswith("0.5.12")
-TWO_GROUPS = {"dp_size": 2, "enable_dp_attention": True}
-
-
-def answers(started, *lengths_by_group):
-    """Sends each group prompts of its lengths, and returns (prompt, output) pairs. They end at different steps."""
-
-    async def ask(group, prompt, tokens):
-        settings = {"max_new_tokens": tokens, "ignore_eos": True}
-        options = {"input_ids": prompt, "return_logprob": True, "routed_dp_rank": group}
-        return prompt, await started.async_generate(None, settings, **options)
-
-    async def ask_all():
-        requests = [(n, prompt) for n, lengths in enumerate(lengths_by_group) for prompt in random_prompts(lengths)]
-        return await asyncio.gather(*(ask(*request, 4 + n) for n, request in enumerate(requests)))
-
-    return started.loop.run_until_complete(asyncio.wait_for(ask_all(), 300))
-
-
-def gap(started, model, *lengths_by_group):
-    samples = []
-    for prompt, output in answers(started, *lengths_by_group):
-        logprobs, ids, _ = zip(*output["meta_info"]["output_token_logprobs"])
-        samples.append(([*prompt, *ids], list(logprobs)))
-    return gaps(model, samples)
 
 
 @pytest.mark.extended

@@ -10,6 +10,8 @@ import socket
 import torch
 from helpers import GPU
 
+from nvfp4_plugins import ranks
+
 BACKEND = "nccl" if GPU else "gloo"
 
 
@@ -46,3 +48,22 @@ def note_graph_replays(folder, rank):
 
 def ranks_that_replayed(folder):
     return sorted(int(path.suffix[1:]) for path in folder.glob("replayed.*"))
+
+
+def exchange_sparsely(folder, rank):
+    """Makes a tiny model's prompts large enough for the sparse exchange, and notes that it ran on them."""
+    ranks.LARGEST_ALL_REDUCE, all_to_all = 8 << 10, ranks.Ranks.all_to_all
+
+    def noted(*arguments):
+        (folder / f"exchanged.{rank}").touch()
+        return all_to_all(*arguments)
+
+    ranks.Ranks.all_to_all = noted
+
+
+def ranks_that_exchanged(folder):
+    """Returns those that have done so since the last call."""
+    marks = list(folder.glob("exchanged.*"))
+    for path in marks:
+        path.unlink()
+    return sorted(int(path.suffix[1:]) for path in marks)

@@ -6,7 +6,7 @@ import os
 import traceback
 
 from engines import engine
-from one_gpu import free_port, join, note_graph_replays
+from one_gpu import exchange_sparsely, free_port, join, note_graph_replays
 
 from nvfp4_plugins.samplers.weights import expert_stores
 
@@ -18,6 +18,7 @@ def _serve(rank, port, folder, arguments, pipe):
         os.environ["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"
         join(rank, 2, port)
         note_graph_replays(folder, rank)
+        exchange_sparsely(folder, rank)
         own = {"distributed_executor_backend": "external_launcher", "disable_custom_all_reduce": True, "seed": 0}
         with engine(folder, tensor_parallel_size=2, **own, **arguments) as llm:
             while True:

@@ -1,6 +1,9 @@
 """What tests run inside vLLM's workers, which must be able to import it."""
 
+from pathlib import Path
+
 import torch
+from one_gpu import note_graph_replays
 
 from nvfp4_plugins.samplers.weights import expert_stores
 
@@ -29,6 +32,10 @@ def take(worker, path, tensors=None):
 
 def negate_experts(worker):
     expert_stores(worker.get_model())[0].parts()["down_proj", "codes"].data ^= 0x88
+
+
+def note_replays(worker, folder):
+    note_graph_replays(Path(folder), worker.parallel_config.data_parallel_rank)
 
 
 def pad_as_for_graphs(worker, sizes):

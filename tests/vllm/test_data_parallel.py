@@ -1,82 +1,26 @@
 """Real vLLM with data-parallel attention and expert parallelism, over gloo. The learner has the bits of one rank."""
 
-import asyncio
-import itertools
 from functools import partial
 
 import pytest
 import torch
 import workers
-from helpers import GPU, ROOT
-from learning import gaps, learner, optimizer_step, random_prompts, stream
+from helpers import GPU
+from learning import learner, optimizer_step, stream
+from vllm_groups import arguments, gap, serve
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.errors import SettingError, SyncError
 from nvfp4_plugins.samplers.vllm.patch_points import has_v1_runner
-from nvfp4_plugins.standins.environment import python_path
 
 SPEC = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
-pytestmark = pytest.mark.skipif(GPU, reason="needs two GPUs")
+pytestmark = pytest.mark.skipif(GPU, reason="tests/nccl has the case for one GPU")
 needs_v1 = pytest.mark.skipif(not has_v1_runner(), reason="this release is refused")
-_names = map(str, itertools.count())
-
-
-def arguments(folder, **changes):
-    from vllm import AsyncEngineArgs
-
-    settings = {
-        "quantization": record.METHOD,
-        "data_parallel_size": 2,
-        "enable_expert_parallel": True,
-        "skip_tokenizer_init": True,
-        "logprobs_mode": "processed_logprobs",
-        "kv_cache_memory_bytes": 64 << 20,
-        "gpu_memory_utilization": 0.05,
-        "max_model_len": 256,
-        "max_num_seqs": 8,
-        "max_num_batched_tokens": 96,
-        "enable_prefix_caching": False,
-        "enforce_eager": True,
-    }
-    return AsyncEngineArgs(str(folder), **settings | changes)
-
-
-async def ask(llm, rank, prompt, tokens):
-    from vllm import SamplingParams
-
-    settings = SamplingParams(max_tokens=tokens, logprobs=0, ignore_eos=True, detokenize=False)
-    outputs = llm.generate({"prompt_token_ids": prompt}, settings, next(_names), data_parallel_rank=rank)
-    out = [output async for output in outputs][-1].outputs[0]
-    return [*prompt, *out.token_ids], [step[token].logprob for token, step in zip(out.token_ids, out.logprobs)]
-
-
-async def gap(llm, model, *lengths_by_rank):
-    """Sends each rank prompts of its lengths. The responses end at different steps."""
-    requests = [(rank, prompt) for rank, lengths in enumerate(lengths_by_rank) for prompt in random_prompts(lengths)]
-    return gaps(model, await asyncio.gather(*(ask(llm, *request, 4 + n) for n, request in enumerate(requests))))
-
-
-@pytest.fixture
-def serve(tmp_path, monkeypatch):
-    """Runs `await function(llm)` on an engine for the model in `tmp_path`."""
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
-    monkeypatch.setenv("PYTHONPATH", python_path(ROOT / "tests" / "support"))
-
-    async def run(function, changes):
-        llm = AsyncLLM.from_engine_args(arguments(tmp_path, **changes))
-        try:
-            await asyncio.wait_for(function(llm), 300)
-        finally:
-            llm.shutdown()
-
-    return lambda function, **changes: asyncio.run(run(function, changes))
 
 
 @pytest.mark.extended
 @needs_v1
-def test_two_ranks_with_uneven_batches_updates_and_padding(tmp_path, serve):
+def test_two_ranks_with_uneven_batches_updates_and_padding(tmp_path):
     model = learner(tmp_path, SPEC)
 
     async def check(llm):
@@ -119,7 +63,7 @@ def test_two_ranks_with_uneven_batches_updates_and_padding(tmp_path, serve):
         # A batch that was padded for a graph has run outside one, without its padding.
         assert any(capacity is None and tokens < padded for capacity, tokens, padded in steps)
 
-    serve(check)
+    serve(tmp_path, check)
 
 
 @pytest.mark.skipif(has_v1_runner(), reason="this release is supported")
