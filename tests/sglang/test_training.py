@@ -21,6 +21,7 @@ SGLANG = [
     f"{ROLLOUT}.name=sglang",
     f"{ROLLOUT}.n=4",
     "data.train_batch_size=8",
+    "data.max_response_length=8",  # with 4 tokens, one step in 60 earns no reward and so has no gradient
     "actor_rollout_ref.actor.ppo_mini_batch_size=4",
     *(f"{ENGINE}.{name}={json.dumps(value)}" for name, value in ARGUMENTS.items()),
 ]

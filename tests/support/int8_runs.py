@@ -16,7 +16,7 @@ def assert_trains_a_dense_model(folder, *sampler_settings):
     """`nvfp4` would refuse this model."""
     declare(site := folder / "site", "int8", "1")
     (site / "int8-1.dist-info" / "entry_points.txt").write_text("[nvfp4_plugins]\nint8 = int8_plugin\n")
-    (model := tiny_model("qwen3", tie_word_embeddings=False)).save_pretrained(folder / "dense")
+    (model := tiny_model("qwen3", vocab_size=32, tie_word_embeddings=False)).save_pretrained(folder / "dense")
     runpy.run_path(QUICKSTART / "echo_task.py")["write_tokenizer"](folder / "dense")
 
     settings = f"{MODEL}.path={folder}/dense", f"{MODEL}.external_lib=faults", "trainer.total_training_steps=3"
