@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,19 +66,28 @@ class SamplerSetup(NamedTuple):
     """The framework's settings that switch off CUDA graphs and the prefix cache."""
 
 
-def with_evidence(fault: GapError, sequence: Scored, folder: Path, checkpointed: bool, setup: SamplerSetup) -> GapError:
-    """Writes the faulty sequence into `folder`. Returns the error to raise, which says what to run next."""
+def with_evidence(
+    fault: GapError, sequence: Scored, save_checkpoint: Callable[[], Path | None], folder: Path, setup: SamplerSetup
+) -> GapError:
+    """Saves a checkpoint and the faulty sequence. Returns the error to raise, which says what to run next.
+
+    `save_checkpoint` returns the checkpoint's folder, or None if it wrote none. The sequence then goes into `folder`.
+    """
+    parts, checkpoint = [str(fault)], None
     try:
-        path = sequence.save(fault, folder)
+        checkpoint = save_checkpoint()
+    except Exception as error:  # whatever the framework raises must not hide the gap
+        parts.append(f"The checkpoint could not be saved: {error}")
+    try:
+        path = sequence.save(fault, checkpoint or folder)
     except OSError as error:
-        return GapError(f"{fault}. The sequence could not be saved: {error}")
+        return GapError(". ".join([*parts, f"The sequence could not be saved: {error}"]))
     command = ["nvfp4", "diagnose", setup.model, f"--sampler={setup.engine}", f"--prompts={path}"]
     command += [f"--temperature={max(setup.temperature, 0.01)}", *fault.options]
     if setup.ranks > 1:
         command.append(f"--engine={'tp_size' if setup.engine == 'sglang' else 'tensor_parallel_size'}={setup.ranks}")
-    parts = [
-        str(fault),
-        f"Saved {'the checkpoint of the weights before this step, and ' if checkpointed else ''}{path}",
+    parts += [
+        f"Saved {'the checkpoint of the weights before this step, and ' if checkpoint else ''}{path}",
         f"To find the layer where the two sides differ on this context, run `{shlex.join(command)}`",
     ]
     if setup.ranks > 1:

@@ -220,7 +220,7 @@ def test_a_fault_ends_in_a_command_that_diagnoses_the_runs_own_spec(tmp_path, ra
     with pytest.raises(GapError) as raised:
         plugins.merged("rollout_metrics", rollout=as_rollout(1, sequences, (0.8, 1.2)))
     setup, fault = SamplerSetup("my model's $folder", "vllm", 0.7, ranks, "with `eager`"), raised.value
-    message = str(with_evidence(fault, sequences[fault.sequence], tmp_path / "a b", False, setup))
+    message = str(with_evidence(fault, sequences[fault.sequence], lambda: None, tmp_path / "a b", setup))
     command = cli._parser().parse_args(shlex.split(re.search(r"run `nvfp4 (diagnose .*?)`", message)[1]))
     assert (command.model, command.temperature) == (setup.model, 0.7)
     assert json.loads(command.prompts.read_text())["prompt_token_ids"] == [2, 3, 4, 2, 3]
@@ -230,7 +230,25 @@ def test_a_fault_ends_in_a_command_that_diagnoses_the_runs_own_spec(tmp_path, ra
         ranks > 1
     ) and "checkpoint" not in message
     # A folder that cannot be written must not hide the gap.
-    assert str(with_evidence(fault, sequences[1], command.prompts, False, setup)).startswith(str(fault))
+    assert str(with_evidence(fault, sequences[1], lambda: None, command.prompts, setup)).startswith(str(fault))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_gap_and_its_file_survive_a_checkpoint_that_fails(tmp_path, fails):
+    def save():
+        if fails:
+            raise RuntimeError("the disk is full")
+        return tmp_path / "step"
+
+    sequences = trajectories(0, 1)
+    with pytest.raises(GapError) as raised:
+        configured().merged("rollout_metrics", rollout=as_rollout(1, sequences, (0.8, 1.2)))
+    message = str(with_evidence(raised.value, sequences[1], save, tmp_path, SamplerSetup("model", "vllm", 1, 1, "")))
+    (path,) = tmp_path.rglob("nvfp4_gap.jsonl")
+    assert path.parent == (tmp_path if fails else tmp_path / "step")
+    assert message.startswith(str(raised.value)) and f"--prompts={path}" in message
+    assert ("The checkpoint could not be saved: the disk is full" in message) == fails
+    assert ("Saved the checkpoint" in message) != fails
 
 
 def test_a_jump_is_reported_with_its_step(capsys):

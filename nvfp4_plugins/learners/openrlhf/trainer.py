@@ -82,9 +82,8 @@ class _Watch:
             if self._probe:
                 self._metrics["nvfp4/probe_tokens"] = sum(len(sequence.response) for sequence in probed)
         except GapError as fault:
-            saved = None if self._client_states is None else self._save_checkpoint()
-            folder, setup = saved or Path(self._trainer.args.ckpt.path), self._setup_of_sampler()
-            raise with_evidence(fault, sequences[fault.sequence], folder, bool(saved), setup) from None
+            folder, setup = Path(self._trainer.args.ckpt.path), self._setup_of_sampler()
+            raise with_evidence(fault, sequences[fault.sequence], self._save_checkpoint, folder, setup) from None
         return experiences
 
     def _with_ages(self, sequences: list[Scored], versions: list[int]) -> list[Scored]:
@@ -110,6 +109,8 @@ class _Watch:
         return SamplerSetup(model, "vllm", args.rollout.temperature, ranks, settings)
 
     def _save_checkpoint(self) -> Path | None:
+        if self._client_states is None:
+            return None
         trainer, tag = self._trainer, f"global_step{self._step - 1}"
         calls = trainer.actor_model_group.async_run_method(
             "save_checkpoint", tag=tag, client_states=self._client_states

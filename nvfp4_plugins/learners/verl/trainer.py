@@ -184,13 +184,14 @@ class Trainer(PPOTrainer):
         try:
             self._plugin_metrics |= self._plugins.merged("rollout_metrics", rollout=rollout)
         except GapError as fault:
-            folder = Path(self.config.trainer.default_local_dir)
-            if self._has_trained:
-                self._save_checkpoint()
-                folder /= f"global_step_{self.global_steps}"
-            raise with_evidence(
-                fault, sequences[fault.sequence], folder, self._has_trained, self._setup_of_sampler()
-            ) from None
+            folder, setup = Path(self.config.trainer.default_local_dir), self._setup_of_sampler()
+            raise with_evidence(fault, sequences[fault.sequence], self._save_before_stop, folder, setup) from None
+
+    def _save_before_stop(self) -> Path | None:
+        if not self._has_trained:
+            return None
+        self._save_checkpoint()
+        return Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}")
 
     def _setup_of_sampler(self) -> SamplerSetup:
         model, rollout = self.config.actor_rollout_ref.model, self.config.actor_rollout_ref.rollout
