@@ -281,6 +281,7 @@ def parse_arguments():
     add("--prefill", **cases, default=PREFILL)
     add("--lengths", nargs=3, type=int, default=(256, 2500, 8192), metavar=("PROMPT", "MEDIAN", "CAP"))
     add("--memory", type=float, default=68, help="GiB for each arm's weights and cache in the rollout")
+    add("--gpu-memory", type=float, help="GiB that all arms together may take, by default the whole GPU")
     add("--profile", **cases, default=[], help="prints the kernels of these decode steps")
     add("--profile-prefill", nargs="*", type=int, default=[], metavar="CONTEXT")
     add("--all-graphs", action="store_true", help="also captures the sizes that no case uses")
@@ -310,7 +311,7 @@ def main():
     arms = [Arm(model, name, config, options) for model, config in configs.items() for name in options.arms]
     try:
         memory = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
-        groups = waves(arms, options, memory)
+        groups = waves(arms, options, options.gpu_memory * 2**30 if options.gpu_memory else memory)
         say(f"the waves are {[[arm.label for arm in group] for group in groups]}")
         for number, group in enumerate(groups, 1):
             with gpu_lock.shared():

@@ -12,6 +12,7 @@ import generation_cache
 import torch
 from architectures import expert_shape
 from rollout import PROMPTS, SAMPLES, SEQUENCES
+from timing import profiled
 
 from nvfp4_plugins import pack_experts, record
 from nvfp4_plugins.format import named_parts
@@ -219,17 +220,6 @@ class Engine:
         return {"experts of 64 tokens": len(experts), "drift": sum(errors) / len(errors)}
 
 
-@contextlib.contextmanager
-def _profiled(title, steps):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        yield
-    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
-    total, count = (sum(getattr(kernel, name) for kernel in kernels) / steps for name in ("device_time_total", "count"))
-    print(f"\n{title}: {total / 1e3:.2f} ms in {count:.0f} kernels")
-    for kernel in kernels[:14]:
-        print(f"{kernel.device_time_total / steps:9.0f} us {kernel.count / steps:4.0f} x {kernel.key[:48]}", flush=True)
-
-
 def _warm_up(engine, options, figures):
     """Compiles the kernels of a whole chunk of prefill at each context, and of sampling at each batch size."""
     prefills = [case for kind, case in figures if kind == "prefill ms"]
@@ -266,8 +256,8 @@ def _measure(name, engine, options, kind, case):
         return 1e3 * min(engine.prefill_seconds(batch, context) for _ in range(repeats))
     title = f"{name}, {kind} at {batch} x {context}"
     if kind == "profiled decode ms":
-        return 1e3 * engine.decode_seconds(batch, context, around=lambda: _profiled(title, TIMED_STEPS * REPEATS))
-    with _profiled(title, 1):
+        return 1e3 * engine.decode_seconds(batch, context, around=lambda: profiled(title, TIMED_STEPS * REPEATS))
+    with profiled(title):
         return 1e3 * engine.prefill_seconds(batch, context)
 
 

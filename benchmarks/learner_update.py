@@ -14,7 +14,7 @@ import torch
 from architectures import DEFAULT, LAYERS, make_config
 from qwen3 import randomize
 from results import save
-from timing import fastest_attention
+from timing import fastest_attention, profiled
 from transformers import AutoModelForCausalLM
 
 from nvfp4_plugins import ExecutionSpec, convert
@@ -121,6 +121,9 @@ def measure(name, options):
                 speed = f"{row['stock']['ms'] / own['ms']:.2f}x" if "stock" in row else ""
                 print(f"{name} {arm:>8} {shape:>8} {own['ms']:8.1f} ms {own['peak GiB']:6.1f} GiB  {speed}", flush=True)
                 save("learner_update" if name == DEFAULT else f"learner_update_{name}", results)
+            if options.profile:
+                with profiled(f"{name}, {arm} at {shape}"):
+                    update(model, optimizer, ids)
     return complete
 
 
@@ -131,6 +134,7 @@ def parse_arguments():
     add("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     add("--shapes", nargs="+", default=SHAPES, metavar="SEQUENCESxLENGTH")
     add("--layers", type=int, default=8)
+    add("--profile", action="store_true", help="also prints each update's kernels, which can slow later figures")
     add("--compile-only", action="store_true", help="fills the compilers' caches beside other work, and times nothing")
     add("--toy", action="store_true", help="tiny widths, to rehearse on a CPU")
     if parser.parse_args().model != [DEFAULT]:

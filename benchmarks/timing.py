@@ -1,5 +1,7 @@
 """Timing on the GPU, and the GPU's own ceilings."""
 
+import contextlib
+
 import torch
 import triton
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,6 +21,19 @@ def graph_microseconds(calls):
         for call in calls:
             call()
     return microseconds(graph.replay) / len(calls)
+
+
+@contextlib.contextmanager
+def profiled(title, steps=1):
+    """Prints the slowest kernels of one step. The profiler slows every later launch, so time things first."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        yield
+        torch.cuda.synchronize()
+    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
+    total, count = (sum(getattr(kernel, name) for kernel in kernels) / steps for name in ("device_time_total", "count"))
+    print(f"\n{title}: {total / 1e3:.2f} ms in {count:.0f} kernels")
+    for kernel in kernels[:18]:
+        print(f"{kernel.device_time_total / steps:9.0f} us {kernel.count / steps:4.0f} x {kernel.key[:48]}", flush=True)
 
 
 def fastest_attention():
