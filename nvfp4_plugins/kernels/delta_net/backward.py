@@ -18,10 +18,10 @@ from .rule import head_columns
 @triton.jit
 def _scan_back(
     QKV: tl.tensor, DECAYS: tl.tensor, STRENGTHS: tl.tensor, INVERSE: tl.tensor, D_OUT: tl.tensor,
-    D_RESIDUALS: tl.tensor, D_STATES: tl.tensor, batch: Batch,
+    D_HEADS: tl.tensor, D_STATES: tl.tensor, batch: Batch,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, BV: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scans a sequence's tiles in reverse, and writes the gradients of the residuals and of each tile's end state."""
+    """Scans a sequence's tiles in reverse, and writes the gradients of v and of each tile's end state."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * D
     sequence, head, row = tl.program_id(0), tl.program_id(1), tl.arange(0, CHUNK)
     origin, past, count = span(batch, sequence)
@@ -40,11 +40,11 @@ def _scan_back(
         left = tl.exp(decay)[:, None]
         scores = tl.dot(k, tl.trans(q)) * fades(decay[None, :], decay[:, None], row[:, None] <= row[None, :])
         d_values = tl.dot(scores.to(tl.bfloat16), d_out, tl.dot(k, narrow) * tl.exp(last - decay)[:, None])
-        d_residuals = tl.dot(tl.trans(inverse), d_values.to(tl.bfloat16))
-        target = D_RESIDUALS + (gates + at[:, None].to(tl.int64) * HEADS) * D + own
-        tl.store(target, d_residuals.to(tl.bfloat16), at[:, None] < count)
+        d_v = strength * tl.dot(tl.trans(inverse), d_values.to(tl.bfloat16))
+        target = D_HEADS + (((origin + at[:, None]) * 3 + 2) * HEADS + head) * D + own
+        tl.store(target, d_v.to(tl.bfloat16), at[:, None] < count)
         d_state = tl.dot(tl.trans(q), (left * d_out).to(tl.bfloat16), d_state * tl.exp(last))
-        d_state = tl.dot(tl.trans(k), (-strength * left * d_residuals).to(tl.bfloat16), d_state)
+        d_state = tl.dot(tl.trans(k), (-left * d_v).to(tl.bfloat16), d_state)
 
 
 def backward(
@@ -54,19 +54,19 @@ def backward(
     batch, (channels, taps) = batch_of(x, sequences, None), weights.taps.shape
     run, tiles = Launches(x, a.shape[1], size, batch, cached=False), len(batch.OWNERS)
     heads = run.convolve(a, b, weights)
-    inverse, values, d_residuals = run.invert(heads), torch.empty_like(grad), torch.empty_like(grad)
+    inverse, values, d_heads = run.invert(heads), torch.empty_like(grad), x.new_empty(len(x), 3, run.heads, size)
     states, d_states = (x.new_empty(tiles, run.heads, size, size) for _ in range(2))
     run.scan(heads, inverse, values, states)
     _scan_back[len(batch.COUNTS), run.heads, size // STATE_WRITER["BV"]](
-        *heads, inverse, grad, d_residuals, d_states, batch, *run.shape, **STATE_WRITER, num_stages=1
+        *heads, inverse, grad, d_heads, d_states, batch, *run.shape, **STATE_WRITER, num_stages=1
     )
-    d_heads, *d_gates = tile_gradients(run, heads, (values, grad, d_residuals), states, d_states)
+    d_gates = tile_gradients(run, heads, values, grad, states, d_states, d_heads)
 
     d_mixed, d_x, d_taps = heads[0], x.new_zeros(x.shape), x.new_empty(tiles, taps, channels, dtype=torch.float32)
     activation_backward[tiles, run.parts](
         x, weights.taps, d_heads, d_mixed, d_taps, batch, x.stride(0), taps, *run.shape, num_warps=8
     )
-    convolution_backward[tiles, run.parts](d_mixed, weights.taps, d_x, batch, taps, channels, size)
+    convolution_backward[tiles, run.parts](d_mixed, weights.taps, d_x, batch, taps, channels, size, num_warps=8)
     leaves = [part.detach().float().requires_grad_() for part in (a, b, weights.log_rates, weights.step_biases)]
     with torch.enable_grad():
         d_a, d_b, *rest = torch.autograd.grad(gates_of(*leaves), leaves, d_gates)

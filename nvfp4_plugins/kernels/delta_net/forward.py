@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ...operands import DELTA_CHUNK, DeltaCache, DeltaWeights
 from ...sequences import Sequences
+from .. import launch
 from . import rule
 from .chunks import Batch, batch_of
 from .convolution import convolve
@@ -60,7 +61,9 @@ def forward(
     run = Launches(x, a.shape[1], size, batch_of(x, sequences, cache, not decode), cache is not None)
     heads, out = run.convolve(a, b, weights, decode), x.new_zeros(len(x), run.heads, size)
     if decode:
-        rule.step[count, run.heads](*heads, out, run.batch, *run.shape, run.columns, **_EXACT)
+        rule.step[count, run.heads](
+            *heads, out, run.batch, *run.shape, run.columns, launch._is_hopper(x.device), **_EXACT
+        )
         return out
     inverse = run.invert(heads)
     run.scan(heads, inverse, out)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..overlap import prefetch
 from .chunks import (
     CHUNK,
     Batch,
@@ -166,7 +167,7 @@ def keep(
 @triton.jit
 def step(
     QKV: tl.tensor, DECAYS: tl.tensor, STRENGTHS: tl.tensor, OUT: tl.tensor, batch: Batch,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, BV: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, BV: tl.constexpr, PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Decodes one token of one head: it computes one more row of the chunk, writes OUT and updates the cache.
 
@@ -181,6 +182,9 @@ def step(
     STATE, OLD_DECAYS, OLD_KEYS, RESIDUALS, OLD_INVERSE = head_page(batch, page, head, D)
     Q, K, V = head_columns(QKV, origin, head, KEY_HEADS, HEADS, D)
     gates, index, copies = origin * HEADS + head, past % CHUNK, past + tl.zeros((16,), tl.int32)
+    if PREFETCH:  # the loop below would otherwise wait for memory in each of its rounds
+        prefetch(STATE, tl.where(past >= CHUNK, 4 * D * D, 0))
+        prefetch(RESIDUALS, 2 * D * index)
     at, column, token = past - index + row, row[None, :], gates + past.to(tl.int64) * HEADS
     old, this = row[:, None] < index, row[:, None] == index
     q, k = new_rows(Q, CHANNELS, copies, past, count, D), new_rows(K, CHANNELS, copies, past, count, D)
