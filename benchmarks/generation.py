@@ -77,8 +77,8 @@ def figures_of(name, options):
         *chosen("decode ms", options.decode, options.short_arms, long=False),
         *chosen("prefill ms", options.prefill, options.short_arms, long=False),
         # Last, as the profiler slows every later launch.
-        *(("profiled decode ms", case) for case in options.profile),
-        *(("profiled prefill ms", (1, context)) for context in options.profile_prefill),
+        *(("profiled decode ms", case) for case in options.profile if name in options.profile_arms),
+        *(("profiled prefill ms", (1, length)) for length in options.profile_prefill if name in options.profile_arms),
     ]
 
 
@@ -284,6 +284,7 @@ def parse_arguments():
     add("--gpu-memory", type=float, help="GiB that all arms together may take, by default the whole GPU")
     add("--profile", **cases, default=[], help="prints the kernels of these decode steps")
     add("--profile-prefill", nargs="*", type=int, default=[], metavar="CONTEXT")
+    add("--profile-arms", **arms, default=list(ARMS))
     add("--all-graphs", action="store_true", help="also captures the sizes that no case uses")
     add("--seconds", type=float, default=float("inf"), help="leaves out whole rollouts that would end the run later")
     add("--start-limit", type=float, default=240, help="seconds after which an arm that has not started is left out")
