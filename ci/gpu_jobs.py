@@ -69,6 +69,7 @@ SGLANG = [
     ("engine", "half_the_bytes"),
     ("export", "strict_gap"),
     ("speculation", "not refused"),
+    ("windows", "bf16"),
     ("commands", "diagnose and strict"),
 ]
 

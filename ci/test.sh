@@ -132,6 +132,7 @@ case $suite in
       usual tests/vllm "$@"
       use $name-sglang
       usual tests/core/test_patching.py tests/sglang/test_{engine,commands}.py "$@"
+      OMP_NUM_THREADS=1 isolated tests/sglang/test_windows.py -k bf16 "$@"
     done
     ;;
   pretrained)

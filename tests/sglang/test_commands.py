@@ -55,13 +55,6 @@ def test_auto_gives_way_to_a_conflict_and_no_flag_changes_nothing(tmp_path):
     assert plain.json_model_override_args == "{}" and plain.attention_backend != record.METHOD
 
 
-def test_a_smaller_pool_for_windows_is_not_ignored_silently(tmp_path, capsys):
-    tiny_model("gpt_oss").save_pretrained(tmp_path)
-    for arguments in ({}, {"swa_full_tokens_ratio": 0.2}):
-        configured(tmp_path, quantization=record.METHOD, **arguments)
-        assert ("swa_full_tokens_ratio has no effect" in capsys.readouterr().err) == bool(arguments)
-
-
 def test_an_8_bit_cache_type_selects_ours_under_strict_and_stays_sglangs_otherwise(tmp_path, capsys):
     def caches(folder=tmp_path, **arguments):
         made = configured(folder, quantization=record.METHOD, kv_cache_dtype="fp8_e5m2", **arguments)

@@ -97,10 +97,10 @@ def test_the_8_bit_cache_has_the_learners_bits_in_about_half_the_bytes(tmp_path)
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "glm4_moe_lite", "gpt_oss", "qwen3_5_moe", "qwen3_next"])
+@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "glm4_moe_lite", "qwen3_5_moe", "qwen3_next"])
 def test_other_families_have_a_strict_gap_of_zero(tmp_path, family):
-    """The longest prompts take two chunks, and the responses leave gpt-oss's window and its first page behind."""
-    changes = {"gpt_oss": {"sliding_window": 20}, "deepseek_v3": {"rope_parameters": dict(DEEPSEEK_YARN)}}
+    """The longest prompts take two chunks."""
+    changes = {"deepseek_v3": {"rope_parameters": dict(DEEPSEEK_YARN)}}
     hybrid = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
     changes["qwen3_5_moe"] = changes["qwen3_next"] = hybrid
     model = learner(tmp_path, STRICT, family, num_hidden_layers=3, **changes.get(family, {}))

@@ -19,8 +19,6 @@ from ...patch_points import wraps
 from ...sequences import KEY_TILE
 from . import data_parallel, patch_points
 
-_DEFAULT_WINDOW_RATIOS = (0.8, None)  # of SGLang 0.5 and 1.0
-
 
 class Nvfp4Config(QuantizationConfig):
     """SGLang's config class for our method. It holds nothing, as the spec travels in the model's config."""
@@ -142,10 +140,6 @@ def _configure(arguments: Any) -> None:
         arguments.attention_backend, arguments.page_size = record.METHOD, arguments.page_size or KEY_TILE
         # The spec chooses the cache. To SGLang the 8-bit one is a BF16 cache with narrower heads.
         arguments.kv_cache_dtype = "auto"
-        # Our attention has one page table for all layers, so those with a window keep their earlier keys too.
-        arguments.disable_hybrid_swa_memory = True
-        if arguments.swa_full_tokens_ratio not in _DEFAULT_WINDOW_RATIOS:
-            log.warn("swa_full_tokens_ratio has no effect, as strict keeps every key in every layer")
         if has_delta_nets(config):
             # With pages of 64 tokens, SGLang's prefix cache needs states that only its own kernels write.
             log.warn("strict delta nets run text only, and without SGLang's radix cache")

@@ -13,6 +13,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from ..drafts import Drafts
 from ..frozen import replaced
+from .windows import window_slots
 
 _SAMPLING = "temperatures", "top_ps", "top_ks", "min_ps", "logit_bias"
 _LISTS = "reqs", "top_logprobs_nums", "token_ids_logprobs", "multimodal_inputs"
@@ -30,6 +31,8 @@ def _as_rows(step: Any, drafts: list[list[int]], pool: Any) -> Any:
     lengths, lengths_cpu = step.seq_lens[owners] + places, step.seq_lens_cpu[table[0]] + table[1]
     requests, slots = step.req_pool_indices[owners], step.out_cache_loc[owners] + places
     pool.write((requests, lengths - 1), slots.int())
+    if (moved := window_slots()) is not None:
+        moved[slots] = moved[step.out_cache_loc[owners]] + places
     sampling = {name: value[owners] for name in _SAMPLING if (value := getattr(step.sampling_info, name)) is not None}
     return dataclasses.replace(
         step,

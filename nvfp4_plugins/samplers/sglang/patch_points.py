@@ -34,11 +34,13 @@ _BASES = (
 _WRAPPED = (
     # Wrapped only if the plugin cannot attach, to raise the cause.
     "sglang.srt.configs.model_config:ModelConfig._verify_quantization",
+    "sglang.srt.configs.model_config:ModelConfig._derive_hybrid_model",
     "sglang.srt.managers.scheduler:Scheduler.__init__",
     "sglang.srt.managers.scheduler:Scheduler._add_request_to_queue",
     "sglang.srt.managers.scheduler:Scheduler.handle_rpc_request",
     "sglang.srt.managers.tokenizer_manager:TokenizerManager._tokenize_one_request",
     "sglang.srt.managers.tp_worker:BaseTpWorker.get_weights_by_name",
+    "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._create_buffers",
     "sglang.srt.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp",
     "sglang.srt.model_loader.loader:_initialize_model",
     f"{_LAYERS}.sampler:Sampler.forward",

@@ -15,7 +15,7 @@ from ... import record
 from ...errors import SettingError, SyncError
 from ...patch_points import wraps
 from ...ranks import Ranks
-from . import data_parallel, patch_points
+from . import data_parallel, patch_points, windows
 from .runner import set_runner
 
 if TYPE_CHECKING:
@@ -88,6 +88,8 @@ def _load_model(load: Any, own: Any, *arguments: Any, **keywords: Any) -> None:
     if isinstance(own.model, StrictForCausalLM):
         _use_strict_logprobs()
         own.model.shape_cache(own)
+        if own.model_config.is_hybrid_swa:
+            windows.release_in_sleep()
 
 
 def _update(update: Any, updater: Any, named_tensors: Any, load_format: str | None = None) -> tuple[bool, str]:
@@ -146,6 +148,7 @@ def _get_weights(get: Any, worker: Any, request: Any) -> Any:
 
 def attach() -> None:
     """Wraps SGLang's model loading, weight updates and admission of requests. Call it once per process."""
+    windows.attach()
     wraps(Scheduler, "__init__")(_start)
     wraps(model_runner.ModelRunner, "load_model")(_load_model)
     wraps(model_runner, "adjust_config_with_unaligned_cpu_tp")(_pad_config)

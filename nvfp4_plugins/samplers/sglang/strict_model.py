@@ -23,6 +23,7 @@ from ..exchange import Exchange
 from ..strict import StrictModel
 from .delta_net import layer_cache, state_slots, use_pages
 from .runner import get_runner
+from .windows import window_slots
 
 
 class Backend(AttentionBackend):
@@ -48,9 +49,8 @@ class _Logits(LogitsProcessor):
         return logits if out is None else out.copy_(logits)
 
 
-def _sequences(batch: Any, slots_by_request: Tensor, page: int) -> Sequences:
-    counts = batch.seq_lens.int()
-    pages = (slots_by_request[:, ::page][batch.req_pool_indices] // page).int()
+def _sequences(batch: Any, first_slots: Tensor, page: int) -> Sequences:
+    counts, pages = batch.seq_lens.int(), (first_slots // page).int()
     if batch.forward_mode.is_decode():
         return Sequences(torch.arange(len(counts) + 1, dtype=torch.int32, device=counts.device), counts, pages, 1)
     lengths = batch.extend_seq_lens_cpu
@@ -75,7 +75,7 @@ class StrictForCausalLM(StrictModel):
     def shape_cache(self, runner: Any) -> None:
         """Sets the cache's dimensions in SGLang's config. Call it after loading, before SGLang allocates its pool."""
         config, block = runner.model_config, self._attention
-        config.head_dim = config.v_head_dim = self.stored_head_size
+        config.head_dim = config.v_head_dim = config.swa_head_dim = config.swa_v_head_dim = self.stored_head_size
         if isinstance(block, LatentAttention):
             config.kv_lora_rank, config.qk_rope_head_dim = block.rank, block.rotated_size
             config.attention_arch, runner.use_mla_backend = AttentionArch.MLA, True
@@ -96,8 +96,11 @@ class StrictForCausalLM(StrictModel):
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
         """Runs a flat batch of ids and positions, both [tokens], and returns SGLang's `LogitsProcessorOutput`."""
         runner = get_runner()
-        sequences = _sequences(forward_batch, runner.req_to_token_pool.req_to_token, runner.page_size)
-        slots = forward_batch.out_cache_loc
+        first_slots = runner.req_to_token_pool.req_to_token[:, :: runner.page_size][forward_batch.req_pool_indices]
+        slots, sequences = forward_batch.out_cache_loc, _sequences(forward_batch, first_slots, runner.page_size)
+        in_window = slots, sequences
+        if (moved := window_slots()) is not None:
+            in_window = moved[slots], _sequences(forward_batch, moved[first_slots], runner.page_size)
 
         def attend(block: Any, q: Tensor, k: Tensor, v: Tensor, rotation: Any, sinks: Tensor | None = None) -> Tensor:
             if isinstance(block, LatentAttention):
@@ -106,10 +109,8 @@ class StrictForCausalLM(StrictModel):
                 paged_latent_attention(q, k, v, pages, slots, sequences, block.scale, out, rotation)
                 return out
             cache = self._pages(runner.token_to_kv_pool.get_kv_buffer(block.layer), runner.page_size)
-            out = q.new_empty(q.shape)
-            ops.paged_attention(
-                q, k, v, cache, slots, sequences, block.scale, out, rotation, window=block.window, sinks=sinks
-            )
+            out, place = q.new_empty(q.shape), in_window if block.window else (slots, sequences)
+            ops.paged_attention(q, k, v, cache, *place, block.scale, out, rotation, window=block.window, sinks=sinks)
             return out
 
         states = state_slots(runner.req_to_token_pool, forward_batch) if self._delta_nets else slots
