@@ -40,7 +40,7 @@ KERNELS = sorted(path.name for path in (ROOT / "tests" / "kernels").glob("test_*
 # A process compiles one kernel at a time, so the files that compile most are divided. The shortest share a process.
 DIVIDED = ("test_attention.py", "test_experts.py", "test_fused.py")
 SHORT = ("test_checksum.py", "test_draw.py", "test_kv_cache.py", "test_truncation.py")
-KERNEL_SECONDS = {"test_native.py": 175, "test_delta_net.py": 85, "test_quantizer.py": 80}
+KERNEL_SECONDS = {"test_native.py": 175, "test_delta_net.py": 150, "test_quantizer.py": 80}
 # Qwen3-MoE runs in nearly every other job, and Mixtral has no operation that it lacks. verl cannot load Granite.
 STRICT_FAMILIES = ("qwen2_moe", "olmoe", "glm4_moe")
 # One process can hold one engine that sleeps, and a closed engine keeps memory. So each of these gets its own.
@@ -62,6 +62,7 @@ VLLM_FAMILIES = [
 ]
 ATTENTION = ["packed and bf16", "packed and int8", "not packed"]
 VLLM_SPECULATION = ["50_000 and ngram", "50_000 and not ngram", "distribution"]
+VLLM_MTP = ["asynchronous", "follow_updates and glm4_moe and not lite", "follow_updates and deepseek_v3"]
 VLLM_EXPORT = ["strict_serves", "own_model_gives", "samples_from_the_modelopt_form"]
 VLLM_COMMANDS = ["test_serve", "doctor", *(f"diagnose and {case}" for case in ("strict", "planted", "bf16"))]
 SGLANG = [
@@ -104,7 +105,7 @@ SUITES = {
             for selection in VLLM_COMMANDS
         ),
         *(pytest("vllm/test_speculation.py", selection, ram=4, gpu=5) for selection in VLLM_SPECULATION),
-        pytest("vllm/test_mtp.py", "asynchronous or (follow_updates and not lite)", ram=4, gpu=3),
+        *(pytest("vllm/test_mtp.py", selection, seconds=140, ram=4, gpu=3) for selection in VLLM_MTP),
         pytest("vllm/test_async_engine.py", seconds=100, ram=5, gpu=3),
         pytest("vllm/test_patched.py", "with_the_patch", seconds=100, ram=4),
     ],

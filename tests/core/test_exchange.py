@@ -124,7 +124,8 @@ def test_tensor_parallel_ranks_exchange_a_large_batch_sparsely(size, ratio, monk
     """`ratio` is to the bytes of an engine's all-reduce. Our own all-reduce has 8."""
     monkeypatch.setattr("nvfp4_plugins.ranks.LARGEST_ALL_REDUCE", 0)
     monkeypatch.setattr("nvfp4_plugins.samplers.exchange._run", zeros)
-    batch = routed(size * TOKENS, WIDTH, EXPERTS, TOP_K)
+    # The bytes depend on the routes, and a GPU would draw other ones.
+    batch = [part.to(DEVICE) for part in routed(size * TOKENS, WIDTH, EXPERTS, TOP_K, "cpu")]
 
     def run(ranks):
         with DEVICE:
