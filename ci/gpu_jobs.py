@@ -114,7 +114,7 @@ SUITES = {
         for selection in ("with_fsdp2", "with_fsdp1", "experts_alignment")
     ],
     "gpu-sglang": [
-        training("sglang/test_training.py", "no_gap", environment="sglang"),
+        training("sglang/test_training.py", "with_no_gap", environment="sglang"),
         *(
             pytest(f"sglang/test_{name}.py", selection, seconds=120, ram=6, gpu=2, environment="sglang")
             for name, selection in SGLANG

@@ -41,7 +41,9 @@ class Running:
         self._good_codes = (0, NOTHING_SELECTED) if extra else (0,)
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
         python, path = python_for(job)
-        command = job.program or [python, *PYTEST, f"--basetemp={self.folder}/tests", *job.tests, *extra]
+        # When its scheduler fails, SGLang kills pytest, and captured output would be lost with it.
+        options = [f"--basetemp={self.folder}/tests", *["--capture=no"] * (job.environment == "sglang")]
+        command = job.program or [python, *PYTEST, *options, *job.tests, *extra]
         # A trainer's start-up is the longest chain of work, so the others yield to it.
         before = ["ci/own_tmp.sh"] * own_tmp if job.uses_ray else ["nice"]
         variables = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "QUICKSTART_DIR": str(self.folder / "quickstart")}

@@ -9,7 +9,7 @@ from helpers import DEVICE, GPU
 from learning import gaps, learner, optimizer_step, prompts, stream, with_bf16_cache
 from releases import RELEASES, learners_config, write_config
 from safetensors.torch import load_file
-from sglang_engines import SESSIONS, engine, reload, resolved, sample, update
+from sglang_engines import SESSIONS, engine, reload, resolved, sample, sleep_and_wake, update
 from tiny import COMMON, DEEPSEEK_YARN, HYBRID
 from truncated import assert_truncation_is_shared, sample_sglang
 
@@ -63,8 +63,7 @@ def test_strict_gap_is_zero_from_a_checkpoint_and_after_every_kind_of_update(tmp
             return model
 
         packed = list(stream(stepped(), version=7, max_bytes=5000))
-        started.release_memory_occupation()
-        started.resume_memory_occupation()
+        sleep_and_wake(started)
         assert update(started, packed[:5], packed[5:]) is None
         assert gaps(model, sample(started, prompts(), 70)).max() == 0
         assert started.get_weights_by_name("nvfp4.version") == [7]
@@ -87,8 +86,7 @@ def test_the_8_bit_cache_has_the_learners_bits_in_about_half_the_bytes(tmp_path)
         assert gaps(model, sample(started, prompts(), 20)).max() == 0
         optimizer_step(model)
         assert gaps(model, sample(started, prompts())).mean() > 0.01
-        started.release_memory_occupation()
-        started.resume_memory_occupation()
+        sleep_and_wake(started)
         assert update(started, stream(model)) is None
         samples = sample(started, prompts())
         samples += sample(started, [sequence for sequence, _ in samples])  # from the prefix cache

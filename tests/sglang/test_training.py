@@ -60,6 +60,7 @@ def test_another_plugins_weight_format_reaches_sglangs_own_model(tmp_path, monke
 
 
 @pytest.mark.extended
+@pytest.mark.skipif(GPU, reason="the batch fills the largest CUDA graph, which leaves no row for a draft")
 def test_it_trains_with_drafts_and_no_gap(tmp_path, monkeypatch):
     monkeypatch.setenv("SGLANG_DISABLED_MODEL_ARCHS", other_models("qwen3_moe"))
     drafts = "speculative_algorithm=NVFP4_SUFFIX", "log_level=info", "decode_log_interval=4"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from learning import gaps, learner, optimizer_step, prompts, random_prompts, stream
-from sglang_engines import engine, sample, update
+from sglang_engines import engine, sample, sleep_and_wake, update
 
 from nvfp4_plugins import ExecutionSpec
 from nvfp4_plugins.samplers.sglang.patch_points import can_speculate
@@ -41,9 +41,7 @@ def test_keys_that_leave_the_window_are_freed_and_the_gap_is_0(tmp_path, cache, 
 
         optimizer_step(model)
         assert gaps(model, sample(started, prompts())).mean() > 0.01
-        started.flush_cache()
-        started.release_memory_occupation()
-        started.resume_memory_occupation()
+        sleep_and_wake(started)
         assert update(started, stream(model)) is None
         assert gaps(model, sample(started, [*prompts(), *random_prompts([400, 300])], 70)).max() == 0
 

@@ -67,9 +67,15 @@ def sample(started, prompts, tokens=8, temperature=1.0, **more):
 
 
 def _wait_until_idle(started):
-    """SGLang fails an update that finds the remains of a request."""
+    """SGLang fails an update that finds the remains of a request, and its scheduler dies if a release does."""
     while not started.flush_cache().success:
         time.sleep(0.05)
+
+
+def sleep_and_wake(started):
+    _wait_until_idle(started)
+    started.release_memory_occupation()
+    started.resume_memory_occupation()
 
 
 def reload(started, folder):
