@@ -1,4 +1,4 @@
-"""A model of a decode step's time, which decides what is worth drafting. No GPU has timed a step with drafts.
+"""A model of a decode step's time, which decides what is worth drafting.
 
 It is fitted to the steps without drafts in docs/performance.md: Qwen3-30B-A3B's shape under `default`, on one H200.
 Only ratios of these times matter.
