@@ -31,6 +31,8 @@ _POPULARITY = 0.5
 _EXPERT_LAUNCHES, _OTHER_LAUNCHES, _UNFUSED_LAUNCHES, _FP8_LAUNCHES = 19e-6, 24e-6, 13e-6, 17e-6
 # Bytes moved outside the matmuls, per value of the activations that each part works on.
 _ROUTED_BYTES, _LAYER_BYTES, _SAMPLED_LOGIT_BYTES, _TRAINED_LOGIT_BYTES = 11, 11, 45, 10
+# The extra bytes that stock FP8's quantizers move.
+_FP8_BYTES = 10
 # The extra bytes that the learner moves: in any layer, in layers that are not strict, and in transformers' own experts.
 _TRAINED_BYTES, _UNFUSED_BYTES, _STOCK_ROUTED_BYTES = 55, 370, 175
 # Bytes moved per parameter: to quantize it, by FSDP in a pass (on every rank, and on its owner), and by AdamW.
@@ -83,7 +85,7 @@ class Costs:
         quantized = self._share * setting.quantize_shared
         for precision, share in ((setting.precision, quantized), (self._plain, 1 - quantized)):
             seconds += share * self._multiply(shape.shared, tokens * shape.shared, precision, **how)
-        moved = tokens * (shape.hidden + shape.attention_width / ranks) * _LAYER_BYTES
+        moved = tokens * (shape.hidden + shape.attention_width / ranks) * (_LAYER_BYTES + _FP8_BYTES * setting.baseline)
         launches = _OTHER_LAUNCHES + _UNFUSED_LAUNCHES * (not setting.strict) + _FP8_LAUNCHES * setting.baseline
         return seconds / ranks + shape.layers * (launches + moved / self._gpu.bandwidth)
 
