@@ -64,7 +64,8 @@ def test_another_plugins_weight_format_reaches_sglangs_own_model(tmp_path, monke
 def test_it_trains_with_drafts_and_no_gap(tmp_path, monkeypatch):
     monkeypatch.setenv("SGLANG_DISABLED_MODEL_ARCHS", other_models("qwen3_moe"))
     drafts = "speculative_algorithm=NVFP4_SUFFIX", "log_level=info", "decode_log_interval=4"
-    settings = "trainer.total_training_steps=2", "data.max_response_length=16", f"{ROLLOUT}.temperature=0.2"
+    # The random model must be this cold to repeat itself, or the drafter rightly proposes nothing.
+    settings = "trainer.total_training_steps=2", "data.max_response_length=16", f"{ROLLOUT}.temperature=0.02"
     settings += f"{ROLLOUT}.top_p=0.95", "--nvfp4", "min_p=0.05"
     run = train(tmp_path, *SGLANG, *(f"{ENGINE}.{setting}" for setting in drafts), *settings)
     assert run.code == 0 and run.series("nvfp4/logprob_gap_max") == [0, 0], run.output
