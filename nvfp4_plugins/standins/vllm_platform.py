@@ -48,6 +48,11 @@ def _truncate(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
     logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
 
 
+def _silu_and_mul(out: Tensor, x: Tensor) -> None:
+    gate, up = x.chunk(2, -1)
+    out.copy_(torch.nn.functional.silu(gate) * up)
+
+
 def _copy_states(sources: Tensor, targets: Tensor, sizes: Tensor) -> None:
     for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist()):
         ctypes.memmove(target, source, size)
@@ -84,6 +89,7 @@ class Platform(CpuPlatform):
         torch.ops._C.init_cpu_memory_env = _start_worker  # type: ignore[attr-defined]
         torch.ops._C.compute_slot_mapping_kernel_impl = _slot_mapping  # type: ignore[attr-defined]
         torch.ops._C.cpu_topk_topp_exact = _truncate  # type: ignore[attr-defined]
+        torch.ops._C.silu_and_mul = _silu_and_mul  # type: ignore[attr-defined]
         torch.ops._C.eagle_prepare_next_token_padded_kernel_impl = _next_tokens  # type: ignore[attr-defined]
         torch.ops._C.eagle_prepare_inputs_padded_kernel_impl = _last_kept_rows  # type: ignore[attr-defined]
         torch.ops._C.eagle_step_slot_mapping_metadata_kernel_impl = _advance_drafts  # type: ignore[attr-defined]
