@@ -48,6 +48,7 @@ def rollout(llm, model):
     with verification() as counts, drafting(llm) as drafts:
         samples = sample(llm, random_prompts([1, 9, 30, 56, 58], 8), 20)
     assert gaps(model, samples).max() == 0 and counts["accepted"] < counts["drafted"]
+    assert GPU or counts["accepted"] > 0  # with a GPU's seed, DeepSeek-V3's random layer guesses no token right
     return drafts[::3]
 
 
