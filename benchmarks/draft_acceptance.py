@@ -12,6 +12,7 @@ from collections import Counter
 
 from results import FOLDER, save
 
+from nvfp4_plugins.samplers.draft_costs import ASYNCHRONOUS
 from nvfp4_plugins.samplers.drafts import Drafts
 
 TRACE_DEPTH = 8
@@ -40,14 +41,26 @@ class Ngrams:
         return list(map(self._draft, requests))
 
 
-class Alone(Drafts):
+class Late(Drafts):
+    """Ours as vLLM runs it by default: a step's tokens are indexed after the lookups for the next one."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options, costs=ASYNCHRONOUS)
+
+    def propose(self, requests):
+        drafts = self.look_up(requests, self.depth)
+        self.catch_up(requests)
+        return drafts
+
+
+class Alone(Late):
     """Ours without the other samples: a first token of its own puts each request in a group of its own."""
 
     def start(self, request, prompt, response):
         super().start(request, [1_000_000 + request, *prompt], response)
 
 
-class Tracer(Drafts):
+class Tracer(Late):
     """Drafts nothing, and notes before each token the chances of our guesses and how many of them are right."""
 
     def __init__(self, responses):
@@ -119,10 +132,10 @@ def main():
     cases = {
         "ngram, 5 tokens": (Ngrams(depth, 5, 5), size),
         "ngram, 2 to 4 tokens": (Ngrams(depth, 2, 4), size),
-        "ours, a batch of 1": (Drafts(depth, 1024), 1),
+        "ours, a batch of 1": (Late(depth, 1024), 1),
         "ours, a group without sharing": (Alone(depth, 1024), size),
-        "ours, a group": (Drafts(depth, 1024), size),
-        "ours, all groups": (Drafts(depth, 1024), len(samples)),
+        "ours, a group": (Late(depth, 1024), size),
+        "ours, all groups": (Late(depth, 1024), len(samples)),
     }
     results = {name: measure(drafter, groups, batch) for name, (drafter, batch) in cases.items()}
     for name, own in results.items():

@@ -19,8 +19,8 @@ INDEXED_PROMPT = 256
 
 
 class TracedDrafts(Drafts):
-    def __init__(self, *arguments, vocabulary):
-        super().__init__(*arguments)
+    def __init__(self, *arguments, costs, vocabulary):
+        super().__init__(*arguments, costs=costs)
         traces = json.loads((FOLDER / "draft-trace.json").read_text())["results"]
         self._trace = [place for trace in traces for place in trace]
         self._vocabulary, self._random, self._offsets = vocabulary, random.Random(0), {}
@@ -44,7 +44,7 @@ class ReplayDrafter(SuffixDrafter):
 
         super().__init__(config)
         limits = self.drafts.depth, self.drafts.most_rows, self.largest_batch, self.most_keys
-        self.drafts = TracedDrafts(*limits, vocabulary=config.model_config.get_vocab_size())
+        self.drafts = TracedDrafts(*limits, costs=self.drafts.costs, vocabulary=config.model_config.get_vocab_size())
 
         @wraps(speculation, "_processed")
         def force(own, verifier, drafts, *rest):

@@ -23,7 +23,7 @@ from rollout import SEQUENCES, Rollout
 from nvfp4_plugins.standins.environment import VLLM_ON_CPU
 
 ARMS = "plain", "drafts", "synchronous"
-"""The last has no drafts, but schedules as an engine with drafts must. It shows what that alone costs."""
+"""The last has drafts without asynchronous scheduling, as a model with delta nets or windows must."""
 
 
 class Engine(generation_arm.Engine):
@@ -54,7 +54,8 @@ def engine_arguments(arm, config, options):
         "gpu_memory_utilization": 0.01,
         "enforce_eager": not torch.cuda.is_available(),
         **arm_arguments(options.spec, config),
-        **{"plain": {}, "drafts": {"speculative_config": drafts}, "synchronous": {"async_scheduling": False}}[arm],
+        "speculative_config": None if arm == "plain" else drafts,
+        "async_scheduling": False if arm == "synchronous" else None,
     }
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 
-from .draft_costs import VERIFICATION_MS, step_ms
+from .draft_costs import SYNCHRONOUS, Costs
 from .suffixes import ORDERS, Odds, SuffixIndex
 
 LARGEST_BATCH, MOST_KEYS = 64, 1 << 18
@@ -42,15 +42,15 @@ class _Group:
 
 
 def choose(
-    guesses: list[Iterator[tuple[int, float]]], lengths: list[int], depth: int, most_rows: int
+    guesses: list[Iterator[tuple[int, float]]], lengths: list[int], depth: int, most_rows: int, costs: Costs
 ) -> list[list[int]]:
     """Takes the likeliest tokens, and as many of them as give the most expected tokens per modelled time."""
-    batch, keys = len(lengths), sum(lengths)
-    plain, candidates = step_ms(batch, batch, keys), []
-    for request, (guess, length) in enumerate(zip(guesses, lengths, strict=True)):
-        # Below this, a token would not pay for its row even in the fullest step.
-        fullest = batch * (1 + depth)
-        least = (step_ms(batch, fullest + 1, length) - step_ms(batch, fullest, 0)) * batch / plain
+    batch, keys, step_ms = len(lengths), float(sum(lengths)), costs.step_ms
+    plain, fullest, candidates = step_ms(batch, batch, keys), batch * (1 + depth), []
+    # Below `least`, a token would not pay for its row even in the fullest step.
+    row_ms = step_ms(batch, fullest + 1, min(lengths) * costs.keys_read) - step_ms(batch, fullest, 0)
+    least = row_ms * batch / plain
+    for request, guess in enumerate(guesses):
         for place, (token, chance) in zip(range(depth), guess, strict=False):
             if chance <= least:
                 break
@@ -58,8 +58,8 @@ def choose(
     candidates.sort()
     best, count, expected = batch / plain, 0, float(batch)
     for taken, (negative_chance, _, request, _) in enumerate(candidates[: most_rows - batch], 1):
-        expected, keys = expected - negative_chance, keys + lengths[request]
-        if (rate := expected / (step_ms(batch, batch + taken, keys) + VERIFICATION_MS)) > best:
+        expected, keys = expected - negative_chance, keys + lengths[request] * costs.keys_read
+        if (rate := expected / (step_ms(batch, batch + taken, keys) + costs.verification_ms)) > best:
             best, count = rate, taken
     drafts: list[list[int]] = [[] for _ in lengths]
     for *_, request, token in candidates[:count]:
@@ -77,8 +77,9 @@ class Drafts:
         largest_batch: int = LARGEST_BATCH,
         most_keys: int = MOST_KEYS,
         most_entries: int = MOST_ENTRIES,
+        costs: Costs = SYNCHRONOUS,
     ) -> None:
-        self.depth, self.most_rows = depth, most_rows
+        self.depth, self.most_rows, self.costs = depth, most_rows, costs
         self.largest_batch, self.most_keys, self.most_entries = largest_batch, most_keys, most_entries
         self.entries = 0
         self._odds, self._allowance = Odds(), 0
@@ -109,26 +110,35 @@ class Drafts:
 
     def propose(self, requests: Sequence[Hashable]) -> list[list[int]]:
         """Returns a draft, which may be empty, for each request of the next step."""
-        if not 0 < len(requests) <= min(self.largest_batch, self.most_rows - 1):
+        self.catch_up(requests)
+        return self.look_up(requests, self.depth)
+
+    def look_up(self, requests: Sequence[Hashable], depth: int) -> list[list[int]]:
+        """Returns drafts of at most `depth` tokens from the index as it is."""
+        if not (lengths := self._lengths_within_limits(requests)):
             return [[] for _ in requests]
-        running = [self._requests[request] for request in requests]
-        lengths = [len(text.context) + len(text.tokens) for _, text in running]
-        if sum(lengths) > self.most_keys:
-            return [[] for _ in requests]
-        self._catch_up(running)
-        return choose(list(map(self.guesses, requests)), lengths, self.depth, self.most_rows)
+        return choose(list(map(self.guesses, requests)), lengths, depth, self.most_rows, self.costs)
 
     def guesses(self, request: Hashable) -> Iterator[tuple[int, float]]:
         """Yields a request's likely next tokens, each with the chance that it and all before it are right."""
         group, response = self._requests[request]
         return group.index.continuation(response.before(len(response.tokens)))
 
-    def _catch_up(self, requests: list[tuple[_Group, _Text]]) -> None:
-        self._allowance = _CATCH_UP
-        groups = dict.fromkeys(group for group, _ in requests)
+    def _lengths_within_limits(self, requests: Sequence[Hashable]) -> list[int] | None:
+        if len(requests) > min(self.largest_batch, self.most_rows - 1):
+            return None
+        lengths = [len(text.context) + len(text.tokens) for _, text in map(self._requests.__getitem__, requests)]
+        return lengths if sum(lengths) <= self.most_keys else None
+
+    def catch_up(self, requests: Sequence[Hashable]) -> None:
+        """Indexes the new tokens of a batch's requests, unless the batch is too large for drafts."""
+        if not self._lengths_within_limits(requests):
+            return
+        self._allowance, running = _CATCH_UP, [self._requests[request] for request in requests]
+        groups = dict.fromkeys(group for group, _ in running)
         for group in groups:
             self._index(group, group.prompt)
-        for group, response in requests:
+        for group, response in running:
             self._index(group, response)
         for group in groups:
             while group.ended and self._index(group, group.ended[0]):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from nvfp4_plugins.samplers.draft_costs import VERIFICATION_MS, step_ms
+from nvfp4_plugins.samplers.draft_costs import ASYNCHRONOUS, SYNCHRONOUS
 from nvfp4_plugins.samplers.drafts import Drafts, choose
 from nvfp4_plugins.samplers.suffixes import ORDERS, Odds, SuffixIndex
 
@@ -131,16 +131,18 @@ def test_drafts_stop_when_the_batch_has_too_many_tokens():
 
 
 @SEEDS
-def test_the_drafts_are_the_best_that_the_model_allows(seed):
+@pytest.mark.parametrize("costs", [SYNCHRONOUS, ASYNCHRONOUS])
+def test_the_drafts_are_the_best_that_the_model_allows(seed, costs):
     generator, drafted = random.Random(seed), 0
     for length in (100, 8000, 60_000) * 10:
         chances = [list(itertools.accumulate((generator.random() for _ in "123"), float.__mul__)) for _ in "123"]
 
         def rate(counts, length=length, chances=chances):
             rows, expected = 3 + sum(counts), 3 + sum(sum(own[:count]) for own, count in zip(chances, counts))
-            return expected / (step_ms(3, rows, rows * length) + VERIFICATION_MS * any(counts))
+            keys = (3 + sum(counts) * costs.keys_read) * length
+            return expected / (costs.step_ms(3, rows, keys) + costs.verification_ms * any(counts))
 
-        chosen = choose([enumerate(own) for own in chances], [length] * 3, 3, 64)
+        chosen = choose([enumerate(own) for own in chances], [length] * 3, 3, 64, costs)
         assert all(draft == list(range(len(draft))) for draft in chosen)
         assert rate(list(map(len, chosen))) == pytest.approx(max(map(rate, itertools.product(range(4), repeat=3))))
         drafted += any(chosen)

@@ -46,6 +46,34 @@ def engine(folder, spec=None, **arguments):
         gc.collect()
 
 
+@contextlib.contextmanager
+def scheduling_ahead():
+    """Lets a CPU run the GPU runner's code for asynchronous scheduling, with streams and events that do nothing."""
+    if GPU:
+        yield
+        return
+    from vllm.v1.worker import cpu_model_runner
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    from nvfp4_plugins.standins.vllm_platform import Platform
+
+    check = Platform.check_and_update_config
+
+    def keep_it_on(config):
+        check(config)
+        config.scheduler_config.async_scheduling = True
+
+    copies = "_copy_valid_sampled_token_count", "_get_valid_sampled_token_count", "_copy_draft_token_ids_to_cpu"
+    with (
+        mock.patch.object(Platform, "check_and_update_config", staticmethod(keep_it_on)),
+        mock.patch.object(cpu_model_runner, "_torch_cuda_wrapper", contextlib.nullcontext),
+        mock.patch.multiple(cpu_model_runner.CPUModelRunner, **{name: vars(GPUModelRunner)[name] for name in copies}),
+        mock.patch.multiple(torch.cuda, **dict.fromkeys(("Stream", "Event", "stream", "current_stream"), mock.DEFAULT)),
+        mock.patch.object(torch, "Event"),
+    ):
+        yield
+
+
 def worker_of(llm):
     return llm.collective_rpc(lambda worker: worker)[0]
 

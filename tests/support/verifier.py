@@ -17,7 +17,7 @@ def verification(biased=False):
 
     def note_drafts(verifier, drafts, *rest):
         last[:] = [drafts]
-        counts["drafted"] += sum(drafts.num_draft_tokens)
+        counts["drafted"] += int((drafts.draft_token_ids >= 0).sum())
         return processed(verifier, drafts, *rest)
 
     def draw_twice(*arguments):

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from engines import engine, sample, sync, worker_of
+from engines import engine, sample, scheduling_ahead, sync, worker_of
 from helpers import DEVICE, GPU
 from learning import gaps, learner, optimizer_step, random_prompts
 from mtp_layers import StockMtp
@@ -141,31 +141,6 @@ def test_a_checkpoint_without_the_layer_is_refused_unless_another_has_it(tmp_pat
     assert layer.agreement(model, SPEC, drafts).min() > 0.9
 
 
-@contextlib.contextmanager
-def scheduling_ahead():
-    """Lets a CPU run the GPU runner's code for asynchronous scheduling, with streams and events that do nothing."""
-    from vllm.v1.worker import cpu_model_runner
-    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
-
-    from nvfp4_plugins.standins.vllm_platform import Platform
-
-    check = Platform.check_and_update_config
-
-    def keep_it_on(config):
-        check(config)
-        config.scheduler_config.async_scheduling = True
-
-    copies = "_copy_valid_sampled_token_count", "_get_valid_sampled_token_count", "_copy_draft_token_ids_to_cpu"
-    with (
-        mock.patch.object(Platform, "check_and_update_config", staticmethod(keep_it_on)),
-        mock.patch.object(cpu_model_runner, "_torch_cuda_wrapper", contextlib.nullcontext),
-        mock.patch.multiple(cpu_model_runner.CPUModelRunner, **{name: vars(GPUModelRunner)[name] for name in copies}),
-        mock.patch.multiple(torch.cuda, **dict.fromkeys(("Stream", "Event", "stream", "current_stream"), mock.DEFAULT)),
-        mock.patch.object(torch, "Event"),
-    ):
-        yield
-
-
 @pytest.mark.extended
 @pytest.mark.parametrize("family", ["glm4_moe", "qwen3_next"])
 def test_the_gap_is_0_under_asynchronous_scheduling(tmp_path, family):
@@ -173,8 +148,7 @@ def test_the_gap_is_0_under_asynchronous_scheduling(tmp_path, family):
     model = learner(tmp_path, ExecutionSpec(), family, **SMALL)
     StockMtp(family, **SMALL).add_to(tmp_path)
     prompts, limits = random_prompts([1, 9, 50, 58, 135], 8), {"max_num_seqs": 4, "max_num_batched_tokens": 512}
-    ahead = contextlib.nullcontext() if GPU else scheduling_ahead()
-    with ahead, engine(tmp_path, speculative_config=dict(MTP), **limits) as llm, verification() as counts:
+    with scheduling_ahead(), engine(tmp_path, speculative_config=dict(MTP), **limits) as llm, verification() as counts:
         assert worker_of(llm).model_runner.use_async_spec_decode
         samples = sample(llm, [*prompts, prompts[-1][:133]], [30, 7, 20, 12, 9, 9], 0.7)
     assert gaps(model, samples, 0.7).max() == 0 and 0 < counts["accepted"] < counts["drafted"]

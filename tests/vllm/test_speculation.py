@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from engines import engine, worker_of
+from engines import counting_preemptions, engine, scheduling_ahead, worker_of
 from helpers import DEVICE, GPU
 from learning import gaps, learner, random_prompts
 from tiny import QWEN3_30B_WIDTHS
@@ -74,16 +74,16 @@ def test_the_gap_is_0_and_the_distribution_is_the_policys(tmp_path):
 @contextlib.contextmanager
 def proposals(llm):
     """Collects each step's batch size, and each draft's first token with the sequence that it follows."""
-    runner, steps = worker_of(llm).model_runner, []
-    own = runner.drafter.propose
+    drafts, steps = worker_of(llm).model_runner.drafter.drafts, []
+    own = drafts.look_up
 
-    def propose(sampled, *arguments, **options):
-        drafts, requests = own(sampled, *arguments, **options), map(runner.requests.get, runner.input_batch.req_ids)
-        texts = ((*request.prompt_token_ids, *request.output_token_ids) for request in requests)
-        steps.append((sum(map(bool, sampled)), [(text, draft[0]) for text, draft in zip(texts, drafts) if draft]))
-        return drafts
+    def look_up(names, depth):
+        found, texts = own(names, depth), (drafts._requests[name][1] for name in names)
+        firsts = [((*text.context, *text.tokens), draft[0]) for text, draft in zip(texts, found) if draft]
+        steps.append((len(names), firsts))
+        return found
 
-    with mock.patch.object(runner.drafter, "propose", propose):
+    with mock.patch.object(drafts, "look_up", look_up):
         yield steps
 
 
@@ -106,11 +106,17 @@ def surprise_at_drafts(model, samples, steps, temperature):
 
 
 @pytest.mark.extended
-def test_suffix_drafts_keep_the_gap_at_0_and_the_distribution_the_policys(tmp_path):
+@pytest.mark.parametrize("ahead", [False, True], ids=["synchronous", "ahead"])
+def test_suffix_drafts_keep_the_gap_at_0_and_the_distribution_the_policys(tmp_path, ahead):
     model, temperature = learner(tmp_path, ExecutionSpec(), vocab_size=VOCABULARY), 0.2
     prompts = random_prompts([50, 110], VOCABULARY)
     requests = [(prompt, 80 + 6 * index, {"temperature": temperature}) for prompt in prompts for index in range(4)]
-    with engine(tmp_path, speculative_config=dict(SUFFIXES), max_logprobs=1) as llm:
+    settings = {"max_logprobs": 1, "max_num_seqs": 32, **({} if ahead else {"async_scheduling": False})}
+    with (
+        scheduling_ahead() if ahead else contextlib.nullcontext(),
+        engine(tmp_path, speculative_config=dict(SUFFIXES), **settings) as llm,
+    ):
+        assert worker_of(llm).model_runner.use_async_scheduling == ahead
         drafts = worker_of(llm).model_runner.drafter.drafts
         with verification() as counts, proposals(llm) as steps:
             samples = sample_vllm(llm, requests)
@@ -119,7 +125,8 @@ def test_suffix_drafts_keep_the_gap_at_0_and_the_distribution_the_policys(tmp_pa
         drafts.largest_batch = 3
         with proposals(llm) as tail:
             samples_with_a_limit = sample_vllm(llm, [(prompt, tokens - 70, own) for prompt, tokens, own in requests])
-        llm.llm_engine.step()  # which tells the worker of the last request's end
+        for _ in range(1 + ahead):
+            llm.llm_engine.step()  # which tells the worker of the last request's end
         assert drafts.entries == 0
     scores = [surprise_at_drafts(model, *run, temperature) for run in ((samples, steps), (control, control_steps))]
     print(counts, "surprise:", scores)
@@ -127,6 +134,51 @@ def test_suffix_drafts_keep_the_gap_at_0_and_the_distribution_the_policys(tmp_pa
     assert gaps(model, samples + samples_with_a_limit, temperature).max() == 0
     assert gaps(model, control, temperature).max() > 0
     assert max(batch for batch, drafted in tail if drafted) <= 3 < max(batch for batch, drafted in steps if drafted)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_drafts_that_are_scheduled_ahead_change_no_greedy_response(tmp_path, family):
+    """Requests begin, end and are preempted at different steps, and one reaches the longest length."""
+    model = learner(tmp_path, ExecutionSpec(), family, vocab_size=VOCABULARY)
+    kinds = [{}, {"frequency_penalty": 0.02}, {}, {"allowed_token_ids": [1, 2, 5]}, {}, {}]
+    prompts, lengths = random_prompts([40, 9, 50, 58, 110, 1], VOCABULARY), [45, 40, 30, 25, 18, 33]
+    requests = [(*one, {"temperature": 0} | own) for *one, own in zip(prompts, lengths, kinds)]
+    settings = {"max_model_len": 128, "block_size": 64, "max_logprobs": 1, "num_gpu_blocks_override": 6}
+    with engine(tmp_path, **settings) as llm:
+        want = sample_vllm(llm, requests)
+    with scheduling_ahead(), engine(tmp_path, speculative_config=dict(SUFFIXES), **settings) as llm:
+        assert worker_of(llm).model_runner.use_async_spec_decode
+        with counting_preemptions(llm) as preemptions, verification() as counts:
+            got = sample_vllm(llm, requests)
+        with verification() as alone:
+            got += sample_vllm(llm, requests[1:2]) + sample_vllm(llm, requests[4:5])
+    print(counts, alone, preemptions.call_count, "preemptions")
+    assert got == [*want, want[1], want[4]] and gaps(model, got[::2][:3]).max() == 0
+    assert 0 < counts["accepted"] < counts["drafted"] and alone["accepted"] > 0 and preemptions.call_count > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "ahead"),
+    [
+        ("qwen3_moe", {}, True),
+        ("qwen3_moe", {"async_scheduling": False}, False),
+        ("qwen3_moe", {"speculative_config": NGRAM}, False),
+        ("gpt_oss", {}, False),
+        ("qwen3_next", {}, False),
+    ],
+)
+def test_our_drafter_keeps_asynchronous_scheduling_on_where_it_is_exact(tmp_path, family, settings, ahead):
+    from vllm import EngineArgs
+    from vllm.platforms import current_platform
+
+    learner(tmp_path, ExecutionSpec(), family)
+    common = {"quantization": record.METHOD, "skip_tokenizer_init": True, "max_model_len": 512}
+    settings = settings | {"speculative_config": dict(settings.get("speculative_config", SUFFIXES))}
+    with mock.patch.object(type(current_platform), "check_and_update_config"):  # a CPU's would switch it off
+        config = EngineArgs(str(tmp_path), **common | settings).create_engine_config()
+        config.__post_init__()  # as an engine core's process does
+    assert config.scheduler_config.async_scheduling == ahead
 
 
 @pytest.mark.extended

@@ -1,5 +1,6 @@
 """Registers our quantization method with vLLM, and sets or refuses the settings that it depends on."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -16,7 +17,7 @@ from ... import record
 from ...errors import SettingError
 from ...patch_points import require_patch_points, wraps
 from ...spec import ExecutionSpec
-from . import graphs, patch_points, refusal
+from . import draft_scheduler, graphs, patch_points, refusal
 
 logger = init_logger("vllm.nvfp4_plugins")
 
@@ -79,6 +80,13 @@ def register() -> None:
             if config.model_config.hf_config.model_type == "gpt_oss":  # vLLM's gpt-oss check overwrites this size
                 config.compilation_config.max_cudagraph_capture_size = largest_graph
             _configure(config)
+
+    @wraps(VllmConfig, "__post_init__")
+    def finish(own: Any, config: VllmConfig) -> None:
+        ours = getattr(config.model_config, "quantization", None) == record.METHOD and patch_points.has_v1_runner()
+        late = ours and draft_scheduler.can_draft_late(config)
+        with draft_scheduler.allowing_async_scheduling() if late else contextlib.nullcontext():
+            own(config)
 
     if choice := getattr(VllmConfig, "use_v2_model_runner", None):
         # Where a release has both model runners, strict alignment takes V1, with which it has run on a GPU.
@@ -193,11 +201,9 @@ def _pin_strict(config: Any) -> None:
         model._model_info = dataclasses.replace(model._model_info, supports_multimodal=False)
         model.multimodal_config = None
         if config.speculative_config:
-            if chosen := config.scheduler_config.scheduler_cls:
-                raise SettingError(
-                    f"scheduler_cls={chosen} is not supported with speculation and delta nets: remove it"
-                )
-            config.scheduler_config.scheduler_cls = f"{__package__}.hybrid_drafts.make_scheduler"
+            draft_scheduler.use_our_scheduler(config, "speculation and delta nets")
+    elif draft_scheduler.can_draft_late(config) and config.scheduler_config.async_scheduling is not False:
+        draft_scheduler.use_our_scheduler(config, "SuffixDrafter under asynchronous scheduling")
     model.hf_config.architectures = model.model_arch_config.architectures = [name]
     model.model_arch_config.is_deepseek_mla = False  # to vLLM, our latent cache is an ordinary one
     config.parallel_config.worker_cls = f"{__package__}.strict_worker.StrictWorker"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...patch_points import wraps
+from ..draft_costs import ASYNCHRONOUS, SYNCHRONOUS
 from ..drafts import LARGEST_BATCH, MOST_KEYS, Drafts
 
 
@@ -14,7 +15,9 @@ class SuffixDrafter:
 
     def __init__(self, config: Any) -> None:
         depth, rows = config.speculative_config.num_speculative_tokens, config.scheduler_config.max_num_seqs
-        self.drafts = Drafts(depth, rows, self.largest_batch, self.most_keys)
+        self._late = config.scheduler_config.async_scheduling
+        costs = ASYNCHRONOUS if self._late else SYNCHRONOUS
+        self.drafts = Drafts(depth, rows, self.largest_batch, self.most_keys, costs=costs)
         self._runner: Any = None
 
     def follow(self, runner: Any) -> None:
@@ -27,8 +30,13 @@ class SuffixDrafter:
                 self.drafts.finish(request)
             return own(scheduler_output, *arguments, **options)
 
-    def propose(self, sampled: list[list[int]], *arguments: Any, **options: Any) -> list[list[int]]:
-        """Returns a draft for each request of the batch. One that has sampled nothing is still in its prefill."""
+    def propose(self, sampled: list[list[int]], *arguments: Any, **options: Any) -> list[list[int]] | None:
+        """Returns a draft for each request of the batch. One that has sampled nothing is still in its prefill.
+
+        Under asynchronous scheduling no token is known yet, so it returns None, and `LateDrafts` drafts later.
+        """
+        if self._late:
+            return None
         names = [name for name, tokens in zip(self._runner.input_batch.req_ids, sampled, strict=True) if tokens]
         for name in names:
             if name not in self.drafts:

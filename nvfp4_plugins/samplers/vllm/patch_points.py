@@ -11,6 +11,8 @@ REGISTRATION = (
     "vllm.model_executor.models.registry:ModelRegistry.register_model",
     # Wrapped: no plugin interface sees the whole config while it can still change.
     "vllm.config:VllmConfig.try_verify_and_update_config",
+    # Wrapped, to keep asynchronous scheduling on with our drafter.
+    "vllm.config:VllmConfig.__post_init__",
     # Wrapped, to refuse requests after a failed weight update.
     *(f"vllm.v1.engine.core:EngineCore.{name}" for name in ("collective_rpc", "step", "step_with_batch_queue")),
     "vllm.v1.request:RequestStatus.FINISHED_ERROR",
@@ -72,7 +74,15 @@ SPECULATION = (
     # Replaced and wrapped on the instance of a strict worker that speculates.
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._is_uniform_decode",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner.execute_model",
-    # The same, and on the scheduler's instance, if the model has delta nets.
+    # The same, for our drafter under asynchronous scheduling.
+    *(
+        f"vllm.v1.worker.gpu_model_runner:GPUModelRunner.{name}"
+        for name in ("_model_forward", "_sample", "_bookkeeping_sync", "sample_tokens", "_copy_draft_token_ids_to_cpu")
+    ),
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._copy_valid_sampled_token_count",
+    # Replaced while a config with our drafter is built.
+    "vllm.config.vllm:NgramGPUTypes",
+    # Replaced and wrapped on the runner's and the scheduler's instances, if the model has delta nets.
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states_after_model_execute",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._get_mamba_bufs",
     "vllm.v1.core.sched.async_scheduler:AsyncScheduler.schedule",

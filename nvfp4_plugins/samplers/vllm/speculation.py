@@ -18,12 +18,25 @@ from ...ops.truncation import truncate
 _REJECTED = -1
 
 
+def _has_processors(batch: Any) -> bool:
+    """Returns whether vLLM may change any logit before the temperature. The processor of `min_tokens` always exists."""
+    budgets = batch.thinking_budget_state_holder
+    return bool(
+        not batch.no_penalties
+        or batch.bad_words_token_ids
+        or batch.allowed_token_ids_mask is not None
+        or (budgets is not None and budgets.has_tracked_requests())
+        or any(getattr(processor, "min_toks", True) for processor in batch.logitsprocs.non_argmax_invariant)
+    )
+
+
 def _processed(verifier: Any, drafts: Any, logits: Tensor, batch: Any, owners: Tensor) -> Tensor:
     """Returns FP32 logits after the penalties, temperature and truncation. vLLM refuses min-p with speculation."""
     sampler, targets, bonuses = verifier.sampler, drafts.target_logits_indices, drafts.bonus_logits_indices
     logits = logits.to(torch.float32, copy=True)
-    logits[targets] = verifier.apply_logits_processors(logits[targets], batch, drafts)
-    logits[bonuses] = sampler.apply_logits_processors(logits[bonuses], batch, True)
+    if _has_processors(batch):
+        logits[targets] = verifier.apply_logits_processors(logits[targets], batch, drafts)
+        logits[bonuses] = sampler.apply_logits_processors(logits[bonuses], batch, True)
     if batch.all_greedy:
         return logits
     logits = sampler.apply_temperature(logits, batch.temperature[owners], batch.all_random)
@@ -43,12 +56,17 @@ def _draw(logits: Tensor, batch: Any, owners: Tensor, counts: Tensor) -> tuple[T
     return tokens, logprobs, ranks
 
 
+@functools.lru_cache(64)
+def _layout(drafted: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each request's number of rows, each row's request, and each request's rows as [requests, most rows]."""
+    counts = torch.tensor(drafted) + 1
+    rows = ((counts.cumsum(0) - counts)[:, None] + torch.arange(max(drafted) + 1)).clamp_(max=int(counts.sum()) - 1)
+    return counts, torch.repeat_interleave(counts).to(device, non_blocking=True), rows.to(device, non_blocking=True)
+
+
 def _verify(verifier: Any, drafts: Any, draft_probs: None, raw: Tensor, batch: Any) -> SamplerOutput:
     """Replaces `RejectionSampler.forward`. `raw` has a row of logits per drafted token, and one more per request."""
-    counts = torch.tensor(drafts.num_draft_tokens) + 1
-    owners = torch.repeat_interleave(counts).to(raw.device, non_blocking=True)
-    rows = (counts.cumsum(0) - counts)[:, None] + torch.arange(drafts.max_spec_len + 1)
-    rows = rows.clamp_(max=len(raw) - 1).to(raw.device, non_blocking=True)
+    counts, owners, rows = _layout(tuple(drafts.num_draft_tokens), raw.device)
     logits = _processed(verifier, drafts, raw, batch, owners)
     tokens, logprobs, ranks = _draw(logits, batch, owners, counts)
 

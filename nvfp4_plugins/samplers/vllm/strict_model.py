@@ -74,7 +74,7 @@ class StrictForCausalLM(StrictModel):
     ) -> Tensor:
         """Maps a flat batch's ids and positions, both [tokens], to its last hidden states, [tokens, width]."""
         if self._vllm_config.speculative_config and self._vllm_config.scheduler_config.async_scheduling:
-            input_ids.clamp_(min=0)  # vLLM 0.24 leaves -1 for the draft of a request that sat out the last step
+            input_ids.clamp_(min=0)  # a row that was reserved for a draft may have -1
         embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         context = get_forward_context()
         # There is no metadata while vLLM measures memory, nor on an idle data-parallel rank outside a graph.

@@ -43,6 +43,7 @@ def _change_v1(sampler: Any) -> None:
 
 def _speculate(runner: Any) -> None:
     from .hybrid_drafts import keep_states_in_place
+    from .late_drafts import LateDrafts
     from .speculation import verify_by_drawing
 
     require_patch_points("vllm", patch_points.RELEASES, patch_points.SPECULATION)
@@ -52,6 +53,8 @@ def _speculate(runner: Any) -> None:
         keep_states_in_place(runner)
     if isinstance(runner.drafter, SuffixDrafter):
         runner.drafter.follow(runner)
+        if runner.use_async_scheduling:
+            LateDrafts(runner, runner.drafter.drafts)
 
 
 def _draft_with_mtp(runner: Any) -> None:
