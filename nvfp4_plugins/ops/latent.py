@@ -14,7 +14,7 @@ from ..operands import LatentRotation
 from ..sequences import Sequences
 from .backend import backend, on_device
 from .layout import deinterleaved
-from .strict import rope
+from .strict import gradient_dtype, rope
 
 MAX_RANK = 512
 
@@ -53,6 +53,7 @@ class _LatentAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, latent: Tensor, up: Tensor, sequences: Sequences, scale: float, known: Any
     ) -> tuple[Tensor, Tensor]:
+        ctx.dtype, latent = gradient_dtype(latent), latent.bfloat16().contiguous()
         (tokens, heads, _), size = q.shape, _value_size(q, latent, up)
         out, lse = known or (q.new_empty(tokens, heads, size), q.new_empty(heads, tokens, dtype=torch.float32))
         if known is None:
@@ -68,6 +69,7 @@ class _LatentAttention(torch.autograd.Function):
         q, latent, up, out, lse = ctx.saved_tensors
         if len(q) != len(latent):
             raise NotImplementedError("strict attention has no gradient through cached keys: pass use_cache=False")
+        latent = latent.to(ctx.dtype)
         return *_run("attention_backward", grad.contiguous(), q, latent, up, *ctx.arguments, out, lse), None, None, None
 
 
@@ -84,7 +86,8 @@ def latent_attention_and_lse(
 
     Pass an earlier result for the same inputs as `known` to skip the forward computation.
     """
-    return _LatentAttention.apply(*(x.bfloat16().contiguous() for x in (q, latent, up)), sequences, scale, known)
+    q, up = (x.bfloat16().contiguous() for x in (q, up))
+    return _LatentAttention.apply(q, latent, up, sequences, scale, known)
 
 
 def paged_latent_attention(

@@ -112,12 +112,18 @@ def top_k(logits: Tensor, k: int, renormalize: bool, sigmoid: SigmoidScores | No
     return _TopK.apply(_bf16(logits) if sigmoid is None else logits.float().contiguous(), k, renormalize, sigmoid)
 
 
+def gradient_dtype(keys: Tensor) -> torch.dtype:
+    """FP32 keys get an FP32 gradient, so that ranks that share a KV head can add their parts before they round."""
+    return torch.float32 if keys.dtype == torch.float32 else torch.bfloat16
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, known: Any,
         window: int | None, sinks: Tensor | None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        ctx.dtype, k, v = gradient_dtype(k), _bf16(k), _bf16(v)
         out, lse = known or (torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32))
         if known is None:
             _run("attention", q, k, v, sequences, scale, out, lse, window, sinks)
@@ -132,6 +138,7 @@ class _Attention(torch.autograd.Function):
         q, k, v, out, lse, sinks = ctx.saved_tensors
         if len(q) != len(k):
             raise NotImplementedError("strict attention has no gradient through cached keys: pass use_cache=False")
+        k, v = k.to(ctx.dtype), v.to(ctx.dtype)
         grads = _run("attention_backward", grad.contiguous(), q, k, v, *ctx.arguments, out, lse, ctx.window, sinks)
         return *grads[:3], None, None, None, None, None if sinks is None else grads[3]
 
@@ -164,7 +171,7 @@ def attention_and_lse(
 
     Pass an earlier result for the same inputs as `known` to skip the forward computation.
     """
-    return _Attention.apply(_bf16(q), _bf16(k), _bf16(v), sequences, scale, known, *_window_and_sinks(q, window, sinks))
+    return _Attention.apply(_bf16(q), k, v, sequences, scale, known, *_window_and_sinks(q, window, sinks))
 
 
 class _AsCached(torch.autograd.Function):

@@ -62,7 +62,8 @@ def _attend(
     """Runs attention between two all-to-alls: from sequence shards to head shards, and back."""
 
     def all_tokens(x: Tensor) -> Tensor:
-        x = x.repeat_interleave(shards.size // x.shape[1], 1) if x.shape[1] < shards.size else x
+        # The copies of a shared head are FP32, so that its gradient is rounded to BF16 once, as on a single rank.
+        x = x.float().repeat_interleave(shards.size // x.shape[1], 1) if x.shape[1] < shards.size else x
         return shards.to_heads(x)
 
     def own_heads(weight: Tensor) -> Tensor:

@@ -144,6 +144,21 @@ def test_attention_gradients(heads, kv_heads, size):
     assert all(relative_error(a, b) < 6e-3 for a, b in zip(torch.autograd.grad(out, inputs, grad), want))
 
 
+@needs_gpu
+@pytest.mark.parametrize("size", [128, 80])
+def test_two_ranks_fp32_parts_of_a_kv_heads_gradient_add_up_to_one_ranks(size):
+    """The control rounds each rank's part to BF16."""
+    batch, (q, grad), keys = packed([700, 129]), randn(2, 829, 8, size), randn(2, 829, 1, size)
+
+    def gradient(dtype, heads):
+        own = keys.to(dtype, copy=True).requires_grad_()
+        return torch.autograd.grad(strict.attention(q[:, heads], *own, batch, 0.1), own, grad[:, heads])[0]
+
+    want = gradient(torch.bfloat16, slice(8))
+    wide, rounded = (gradient(own, slice(4)) + gradient(own, slice(4, 8)) for own in (torch.float32, torch.bfloat16))
+    assert relative_error(wide.bfloat16(), want) < 3e-4 and relative_error(rounded, want) > 1e-3
+
+
 @needs_hopper
 def test_hoppers_kernels_equal_the_portable_ones_on_many_jobs(monkeypatch):
     """Several times, as a race between a kernel's warps shows in few of its jobs."""

@@ -116,6 +116,10 @@ def test_gradients(monkeypatch, shape):
     errors = list(map(relative_error, torch.autograd.grad(out, leaves, grad), want))
     print("gradient errors:", errors)
     assert max(errors) < 0.02
+    if GPU:  # ranks that share the latent pass it as FP32, and add their parts of its gradient before they round
+        wide = leaves[1].float()
+        (got,) = torch.autograd.grad(latent_attention(leaves[0], wide, leaves[2], sequences, 0.07), wide, grad)
+        assert relative_error(got, want[1]) < 0.02 and relative_error(got.bfloat16(), got) > 5e-4
 
 
 @needs_gpu

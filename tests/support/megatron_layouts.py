@@ -3,7 +3,6 @@
 import collections
 import copy
 import functools
-from unittest import mock
 
 import megatron_setup  # noqa: F401
 import torch
@@ -14,13 +13,11 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron_layers import layer_spec
 from megatron_models import gpt_model, install, shard, transformer_config
-from tiny import LATENT_FAMILIES, tiny_model
+from tiny import tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert
-from nvfp4_plugins.decoder.blocks import LatentAttention
 from nvfp4_plugins.learners.megatron.strict import score
 from nvfp4_plugins.models import strict
-from nvfp4_plugins.models.recompute import KeptAttention
 
 VOCABULARY, LIMIT, TEMPERATURE = 96, 90, 0.7
 MICRO_BATCHES = ([5, 67, 1], [19, 12])
@@ -81,19 +78,6 @@ def twin_gradients(twin, replicas, config):
     return total
 
 
-def attending_in_parts(ranks):
-    """One rank then attends in a call for each of `ranks`, and rounds a shared KV head's gradient where those would."""
-
-    def attend(run, block, q, k, v, sinks=None, whole=KeptAttention.__call__):
-        if isinstance(block, LatentAttention):
-            k, v = k.expand(ranks, *k.shape).unbind(), v.chunk(ranks)
-        else:
-            k, v = (x.repeat_interleave(ranks // x.shape[1], 1).chunk(ranks, 1) for x in (k, v))
-        return torch.cat([whole(run, block, *own) for own in zip(q.chunk(ranks, 1), k, v)], 1)
-
-    return mock.patch.object(KeptAttention, "__call__", attend)
-
-
 def lay_out(rows, packed):
     """As verl pads sequences, and cuts them for context parallelism. Returns this rank's part, and the packing."""
     context, tensor = parallel_state.get_context_parallel_group(), parallel_state.get_tensor_model_parallel_group()
@@ -152,18 +136,11 @@ def compare(family="qwen3_moe", *, model=(), spec=(), packed=True, layers=layer_
         forward_only=False,
     )
 
-    def gradients():
-        state = twin_gradients(twin, replicas.size(), config)
-        return {
-            name: (weight.main_grad.flatten(), shard(chunk.module, plain.config, state, name).flatten())
-            for name, weight in chunk.module.named_parameters()
-        }
-
-    pairs = same_parts = gradients()
-    ranks = sizes["tensor_model_parallel_size"] * sizes["context_parallel_size"]
-    if shares := ranks > (1 if family in LATENT_FAMILIES else plain.config.num_key_value_heads):
-        with attending_in_parts(ranks):
-            same_parts = gradients()
+    state = twin_gradients(twin, replicas.size(), config)
+    pairs = {
+        name: (weight.main_grad.flatten(), shard(chunk.module, plain.config, state, name).flatten())
+        for name, weight in chunk.module.named_parameters()
+    }
     errors = {name: relative_error(got, want) for name, (got, want) in pairs.items() if got.any() or want.any()}
     biases = [
         not torch.equal(bias, shard(chunk.module, plain.config, plain.state_dict(), name))
@@ -174,8 +151,6 @@ def compare(family="qwen3_moe", *, model=(), spec=(), packed=True, layers=layer_
     return {
         "equal": equal,
         "error": relative_error(*map(torch.cat, zip(*pairs.values()))),
-        "error with the same parts": relative_error(*map(torch.cat, zip(*same_parts.values()))),
-        "shares a KV head": shares,
         "worst": max(zip(errors.values(), errors)),
         "biases moved": biases,
     }
@@ -204,11 +179,8 @@ def nudge(model):
 
 def check(ranks):
     """`ranks` has each rank's result of `compare`."""
-    # Ranks that share a KV head or a latent each round their part of its gradient to BF16. Every later rounding of the
-    # backward pass then falls differently, so these layouts meet 0.5% only against a twin that rounds those parts too.
     print(ranks)
     assert any(seen["equal"] for seen in ranks)
     for seen in ranks:
         assert all(seen["equal"]) and all(seen["biases moved"])
-        assert seen["error"] < (0.007 if seen["shares a KV head"] else 0.005) and seen["worst"][0] < 0.02
-        assert seen["error with the same parts"] < 0.005
+        assert seen["error"] < 0.005 and seen["worst"][0] < 0.02

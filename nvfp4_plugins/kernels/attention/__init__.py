@@ -47,10 +47,15 @@ def attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor,
     window: int | None = None, sinks: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Returns the gradients of q, k, v and any sinks. See `reference.strict.attention_backward`.
+    """Returns the gradients of q, k, v and any sinks, in their dtypes. See `reference.strict.attention_backward`.
 
     The Hopper kernel sums in no fixed order, so torch's kernel is used when deterministic algorithms are enabled.
     """
+    if k.dtype == torch.float32:
+        # Both kernels round each query head's part to BF16, and would round the parts' sum again.
+        keys, values = (x.bfloat16().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        d_q, d_k, d_v, *rest = attention_backward(grad, q, keys, values, sequences, scale, out, lse, window, sinks)
+        return d_q, *(x.unflatten(1, (k.shape[1], -1)).sum(2, dtype=k.dtype) for x in (d_k, d_v)), *rest
     hopper = None if torch.are_deterministic_algorithms_enabled() else _hopper(q, window, sinks)
     if hopper:
         return hopper.backward(grad, q, k, v, sequences, scale, out, lse)

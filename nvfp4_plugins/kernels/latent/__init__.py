@@ -31,17 +31,19 @@ def attention(
 def attention_backward(
     grad: Tensor, q: Tensor, latent: Tensor, up: Tensor, sequences: Sequences, scale: float, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, ...]:
-    """Returns the gradients of q, latent and up. See `reference.latent.attention_backward`.
+    """Returns the gradients of q, latent and up, each in its own dtype. See `reference.latent.attention_backward`.
 
     It uses the expanded form, which needs fewer multiplications. Heads are padded, because FlashAttention needs keys
     and values of the same size.
     """
+    dtype, latent = latent.dtype, latent.bfloat16()
     (k, v), (_, plain, rank) = expanded(latent, up, q), split_up(up, q, latent)[0].shape
     size = max(k.shape[2], v.shape[2])
     padded = [x if x.shape[2] == size else pad(x, (0, size - x.shape[2])) for x in (grad, q, k, v, out)]
     d_q, d_k, d_v = backward(padded[0], padded[1], padded[2], padded[3], sequences, scale, padded[4], lse)
     d_both = torch.cat([d_k[..., :plain], d_v[..., : v.shape[2]]], 2).flatten(1)
-    d_latent = torch.cat([d_both @ up, d_k[..., plain : k.shape[2]].sum(1)], 1)
+    d_normed = d_both @ up if dtype == up.dtype else torch.mm(d_both, up, out_dtype=dtype)
+    d_latent = torch.cat([d_normed, d_k[..., plain : k.shape[2]].sum(1, dtype=dtype)], 1)
     return d_q[..., : q.shape[2]], d_latent, d_both.T @ latent[:, :rank]
 
 

@@ -28,6 +28,19 @@ class Rows(torch.autograd.Function):
         return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
 
 
+class _SharedHeads(torch.autograd.Function):
+    """Sends BF16 heads to `copies` ranks each, which get them as FP32. Their gradients return and are added in FP32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: "Tokens", copies: int) -> Tensor:
+        ctx.tokens, ctx.copies = tokens, copies
+        return tokens.to_heads(x.repeat_interleave(copies, 1)).float()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.tokens.to_tokens(grad.contiguous()).unflatten(1, (-1, ctx.copies)).sum(2), None, None
+
+
 def _edges(packed: Any) -> Tensor:
     return packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
 
@@ -80,11 +93,11 @@ class Tokens:
         """Runs an all-to-all from [this rank's tokens, heads, ...] to [all tokens, this rank's heads, ...].
 
         Heads that the ranks cannot share evenly are repeated first, as grouped-query attention needs for keys and
-        values.
+        values. The result is then FP32, so that the gradient is rounded to BF16 once, as on a single rank.
         """
+        if (copies := self.ranks // math.gcd(self.ranks, x.shape[1])) > 1:
+            return _SharedHeads.apply(x, self, copies)
         if self.ranks > 1:
-            if (copies := self.ranks // math.gcd(self.ranks, x.shape[1])) > 1:
-                x = x.unsqueeze(2).expand(-1, -1, copies, *x.shape[2:]).flatten(1, 2)
             x = all_to_all(self._group, x.unflatten(1, (self.ranks, -1)).transpose(0, 1).contiguous()).flatten(0, 1)
         return Rows.apply(x, *reversed(self._order)) if self._order else x
 
