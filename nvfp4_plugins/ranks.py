@@ -34,12 +34,20 @@ def share_of(count: int, rank: int, ranks: int) -> range:
     return range(first, first + each + (rank < spare))
 
 
+def pass_a_sum(ranks: int) -> bool:
+    """Whether that many ranks pass a running sum of the experts' outputs from one to the other.
+
+    It moves the fewest bytes, but more than two ranks would have to wait for each other in turn.
+    """
+    return ranks == 2
+
+
 def exchange_pays(values: float, ranks: int) -> bool:
     """Whether tensor-parallel ranks should use the sparse exchange for that many BF16 values of the experts' outputs.
 
     It moves fewer bytes than their all-reduce, but the CPU waits for its sizes, and so cannot launch kernels ahead.
     """
-    return 4 * values * (1 - 1 / ranks) > LARGEST_ALL_REDUCE
+    return not pass_a_sum(ranks) and 4 * values * (1 - 1 / ranks) > LARGEST_ALL_REDUCE
 
 
 class Ranks:
@@ -49,6 +57,7 @@ class Ranks:
         self._group = group
         self.rank: int = group.rank_in_group if group else 0
         self.size: int = group.world_size if group else 1
+        self.pass_a_sum = pass_a_sum(self.size)
 
     def share(self, count: int, rank: int | None = None) -> range:
         """Returns a rank's range out of `count` items, by default this one's."""
@@ -65,6 +74,14 @@ class Ranks:
     def all_gather(self, part: Tensor, dim: int = -1) -> Tensor:
         """All-gathers the ranks' parts along `dim`."""
         return part if self.size == 1 else self._group.all_gather(part, dim)
+
+    def send(self, tensor: Tensor, rank: int) -> None:
+        """Sends a contiguous tensor to another rank, which must `receive` it."""
+        self._group.send(tensor, rank)
+
+    def receive(self, shape: tuple[int, ...], dtype: torch.dtype, rank: int) -> Tensor:
+        """Returns the tensor that another rank sends."""
+        return self._group.recv(torch.Size(shape), dtype, rank)
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Sends each rank its number of `rows`, in the ranks' order, and returns those that they sent to this one."""

@@ -136,11 +136,13 @@ def by_slot(
     return combine(fc2, rows, rows, None).view(*index.shape, -1)
 
 
-def combine_slots(y: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec) -> Tensor:
-    """Weights and sums the result of `by_slot` into BF16 [T, H]. See `reference.experts.combine_slots`."""
+def combine_slots(
+    y: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec, start: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Weights and sums the result of `by_slot` into [T, H]. See `reference.experts.combine_slots`."""
     ids, slots = index.sort(stable=True)
     rows = slots + torch.arange(0, index.numel(), index.shape[1], device=y.device)[:, None]
-    return combine(y.flatten(0, 1), rows.masked_fill_(ids < 0, -1), slots, weights)
+    return combine(y.flatten(0, 1), rows.masked_fill_(ids < 0, -1), slots, weights, start, dtype)
 
 
 @triton.jit

@@ -147,22 +147,30 @@ def add_rows(
 
 @triton.jit
 def _combine(
-    Y: tl.tensor, ROWS: tl.tensor, SLOT_OF: tl.tensor, WEIGHTS: tl.tensor, OUT: tl.tensor,
+    Y: tl.tensor, ROWS: tl.tensor, SLOT_OF: tl.tensor, WEIGHTS: tl.tensor, START: tl.tensor, OUT: tl.tensor,
     N: tl.constexpr, TOP_K: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * BN + tl.arange(0, BN)
-    total = add_rows(tl.zeros((BN,), tl.float32), Y, ROWS, SLOT_OF, WEIGHTS, token, n, N, TOP_K)
-    tl.store(OUT + token * N + n, total.to(tl.bfloat16), n < N)
+    total = tl.zeros((BN,), tl.float32) if START is None else tl.load(START + token * N + n, n < N)
+    total = add_rows(total, Y, ROWS, SLOT_OF, WEIGHTS, token, n, N, TOP_K)
+    tl.store(OUT + token * N + n, total.to(OUT.dtype.element_ty), n < N)
 
 
-def combine(y: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
-    """Sums each token's rows of y [rows, N] in FP32, times any `weights` [tokens, top_k]. Returns BF16 [tokens, N].
+def combine(
+    y: Tensor,
+    rows: Tensor,
+    slots: Tensor,
+    weights: Tensor | None,
+    start: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """Sums each token's rows of y [rows, N] in FP32, times any `weights` [tokens, top_k]. Returns [tokens, N].
 
-    `rows` and `slots` are as in `Routes`, and `rows` sets the order of the sum.
+    `rows` and `slots` are as in `Routes`, and `rows` sets the order of the sum, which goes on from any FP32 `start`.
     """
     (count, top_k), n = rows.shape, y.shape[1]
-    out = y.new_empty(count, n)
+    out = y.new_empty(count, n, dtype=dtype)
     grid = (count, triton.cdiv(n, 1024))
-    _combine[grid](y, rows, slots, weights, out, n, top_k, 1024, enable_fp_fusion=False)
+    _combine[grid](y, rows, slots, weights, start, out, n, top_k, 1024, enable_fp_fusion=False)
     return out

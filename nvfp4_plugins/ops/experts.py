@@ -85,11 +85,21 @@ class PackedExperts:
         return sum(part.nbytes for weight in (self.gate_up_proj, self.down_proj) for part in weight_parts(weight))
 
 
-def combine(by_slot: Tensor, top_k_index: Tensor, top_k_weights: Tensor, spec: ExecutionSpec) -> Tensor:
-    """Weights and sums the experts' outputs [T, K, H] into BF16 [T, H], in an order that is the same on any rank."""
+def combine(
+    by_slot: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    spec: ExecutionSpec,
+    start: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """Weights and sums the experts' outputs [T, K, H] into [T, H], in an order that is the same on any rank.
+
+    The sum is in FP32, by ascending expert id. So one that is returned as FP32 can be the `start` of later experts'.
+    """
     routing = top_k_index.contiguous(), top_k_weights.bfloat16().contiguous()
     with on_device(by_slot):
-        return _implementation(by_slot, spec).combine_slots(by_slot, *routing, spec)
+        return _implementation(by_slot, spec).combine_slots(by_slot, *routing, spec, start, dtype)
 
 
 def pack_experts(

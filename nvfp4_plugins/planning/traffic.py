@@ -2,7 +2,7 @@
 
 import math
 
-from ..ranks import exchange_pays
+from ..ranks import exchange_pays, pass_a_sum
 from .gpus import NETWORK, NODE
 from .job import WEIGHT_BYTES, Job
 from .samplers import Numbers, Sampler
@@ -37,6 +37,8 @@ def exchange_bytes(job: Job, ranks: int, in_graph: bool) -> float:
         return (ranks - 1) * 2 * output
     codes = job.quantized_share * (spec.activation_scale == "row")
     token = 4 * shape.top_k + codes * (WEIGHT_BYTES[job.setting.precision] * shape.hidden + 4) + (1 - codes) * output
+    if pass_a_sum(ranks):  # the running sum goes one way in FP32, and half of the results come back
+        return token + 2.5 * output
     if in_graph:
         return (ranks - 1) * (token + shape.top_k * output)
     missed = math.comb(shape.experts - shape.experts // ranks, shape.top_k) / math.comb(shape.experts, shape.top_k)
@@ -56,12 +58,16 @@ def sampler_collectives(job: Job, sampler: Sampler, tokens: Numbers, in_graph: b
     # Strict all-gathers after each linear, where stock all-reduces twice in a layer.
     count, reduced = 4 if setting.strict else 2, 4 * (1 - 1 / tensor) * tokens * shape.hidden
     sparse = waits_for_sizes(job, sampler, tokens, in_graph)
+    if data == 1 and pass_a_sum(tensor) and setting.spec:  # the running sum's two transfers follow each other
+        return shape.layers * _rings(job, count + 1, reduced * (1 + 3), tensor)
     if data == 1 and not sparse:  # the plugin all-reduces each expert's output separately
         return shape.layers * _rings(job, count, reduced * (1 + (shape.top_k if setting.spec else 1)), tensor)
     # A group's ranks each exchange a share of its tokens, and then all-gather the results.
     ranks = sampler.gpus
     sent = -(-tokens // tensor) * exchange_bytes(job, ranks, in_graph)
-    if sparse:  # three all-to-alls: the sizes, the tokens and the outputs
+    if pass_a_sum(ranks) and setting.spec:  # the running sum has both ranks' tokens, and no other transfer overlaps it
+        exchange = _rings(job, 3 + sparse, sent + 5 * tokens * shape.hidden, ranks)
+    elif sparse:  # three all-to-alls: the sizes, the tokens and the outputs
         exchange = 2 * COLLECTIVE + _all_to_all(job, sent / (1 - 1 / ranks), ranks)
     else:
         exchange = _rings(job, 2, sent, ranks)

@@ -174,14 +174,16 @@ def _in_slots(fc2: Tensor, index: Tensor, experts: int) -> Tensor:
     return y
 
 
-def combine_slots(y: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec) -> Tensor:
-    """Weights y [T, K, H] and sums it in FP32 by ascending expert id, as `forward` does. Returns BF16 [T, H]."""
+def combine_slots(
+    y: Tensor, index: Tensor, weights: Tensor, spec: ExecutionSpec, start: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Weights y [T, K, H] and adds it to any `start` in FP32, by ascending expert id as in `forward`."""
     p = weights.float() if spec.router_weight == "after_fc2" else torch.ones_like(weights)
     terms, tokens = y.float() * p.masked_fill(index < 0, 0).unsqueeze(-1), torch.arange(len(y), device=y.device)
-    out = torch.zeros_like(terms[:, 0])
+    out = torch.zeros_like(terms[:, 0]) if start is None else start.clone()
     for slots in index.argsort(stable=True).T:
         out += terms[tokens, slots]
-    return out.bfloat16()
+    return out.to(dtype)
 
 
 def backward(

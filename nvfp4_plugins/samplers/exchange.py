@@ -1,7 +1,8 @@
 """The expert layer of a sampler whose ranks attend to different tokens, or divide a large batch among them.
 
 A token travels to its experts' ranks as FC1 reads it, which under W4A4 is as 4-bit codes. The experts' outputs return
-unsummed, and the token's rank adds them in the spec's order. So no bit depends on the ranks.
+unsummed, and the token's rank adds them in the spec's order. Two ranks pass a running sum in that order instead. So no
+bit depends on the ranks.
 """
 
 from typing import NamedTuple
@@ -44,6 +45,8 @@ class Exchange:
             codes, scales, outer = quantize(hidden, "row", store.spec.four_over_six)
             activations = [codes, scales, outer[:, None]]
         rows = _Rows.of([index.short(), weights, *activations])
+        if self.everyone.pass_a_sum and self._peers.size == 1:
+            return _between_two(store, rows, bool(self.capacity))[:tokens]
         by_slot = _with_fixed_shapes(store, rows) if self.capacity else _routed_only(store, rows, index)
         return self._peers.all_gather(combine(by_slot, index, weights, store.spec), 0)[:tokens]
 
@@ -77,6 +80,34 @@ def _run(store: ExpertStore, index: Tensor, weights: Tensor, *activations: Tenso
         return store.packed().by_slot(activations[0], index, weights)
     codes, scales, outer = activations
     return by_slot_on_codes(store.packed(), QuantizedTensor(codes, scales, outer[:, 0]), index, weights)
+
+
+def running_sum(store: ExpertStore, by_slot: Tensor, index: Tensor, weights: Tensor, returned: int) -> Tensor:
+    """Sums the outputs [tokens, top-k, width] of two ranks, each of which has zeros for the other's experts.
+
+    The first rank has the lower ids, so it begins each token's sum, and the second goes on from that in FP32. The
+    second rank returns all tokens' results, and the first those of the first `returned` tokens.
+    """
+    ranks, shape = store.ranks, (len(index), store.hidden)
+    if ranks.rank == 0:
+        ranks.send(combine(by_slot, index, weights, store.spec, dtype=torch.float32), 1)
+        return ranks.receive((returned, store.hidden), torch.bfloat16, 1)
+    total = combine(by_slot, index, weights, store.spec, start=ranks.receive(shape, torch.float32, 0))
+    ranks.send(total[:returned], 0)
+    return total
+
+
+def _between_two(store: ExpertStore, rows: _Rows, equal: bool) -> Tensor:
+    """Sends every token to the other rank, as nearly all have an expert there. `equal` says that both have as many."""
+    ranks, own = store.ranks, len(rows.data)
+    if equal:
+        first, both = own, ranks.all_gather(rows.data, 0)
+    else:
+        counts = ranks.all_gather(torch.tensor([own], device=rows.data.device), 0).tolist()
+        first, both = counts[0], ranks.all_to_all(rows.data.repeat(2, 1), [own, own], counts)
+    ids, weights, *activations = rows.parts(both)
+    total = running_sum(store, _run(store, ids, weights, *activations), ids.int(), weights, first)
+    return total[first:] if ranks.rank else total
 
 
 def _with_fixed_shapes(store: ExpertStore, rows: _Rows) -> Tensor:

@@ -11,7 +11,7 @@ from ..ops.experts import combine
 from ..ranks import ALONE, Ranks, exchange_pays
 from ..spec import ExecutionSpec
 from ..sync.store import ExpertStore
-from .exchange import Exchange
+from .exchange import Exchange, running_sum
 
 
 def run_experts(store: ExpertStore, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -24,6 +24,8 @@ def run_experts(store: ExpertStore, hidden: Tensor, top_k_index: Tensor, top_k_w
     if _takes_exchange(store, hidden, top_k_index):
         return Exchange(store.ranks, store.ranks)(store, hidden, top_k_index, top_k_weights)
     own = store.packed().by_slot(hidden, top_k_index - store.held.start, top_k_weights)
+    if store.ranks.pass_a_sum and not torch.compiler.is_compiling():
+        return running_sum(store, own, top_k_index, top_k_weights, len(hidden))
     return combine(store.ranks.all_reduce(own), top_k_index, top_k_weights, store.spec)
 
 

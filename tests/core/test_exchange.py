@@ -9,6 +9,7 @@ from threads import on_groups, on_ranks
 from tiny import tiny_model
 
 from nvfp4_plugins import ExecutionSpec, convert, pack_experts
+from nvfp4_plugins.ops.experts import PackedExperts
 from nvfp4_plugins.samplers.exchange import Exchange
 from nvfp4_plugins.samplers.experts import StoredExperts
 from nvfp4_plugins.samplers.strict import StrictModel
@@ -28,7 +29,7 @@ def layer(shape, spec, everyone, peers, capacity=None):
 
 @pytest.mark.parametrize("spec", SPECS)
 @pytest.mark.parametrize("capacity", [None, 34])
-@pytest.mark.parametrize(("size", "peers"), [(3, 1), (4, 2)])
+@pytest.mark.parametrize(("size", "peers"), [(2, 1), (3, 1), (4, 2)])
 def test_the_layer_has_the_bits_of_one_rank(spec, capacity, size, peers):
     weights, batches = layer_weights(10, 80, 64), [routed(tokens, 80, 10, 4) for tokens in (33, 1, 2)]
     batches[0][1][3, 1] = batches[2][1][:] = -1
@@ -108,21 +109,27 @@ def bytes_per_token(size, spec, capacity, monkeypatch):
 def test_the_bytes_between_ranks(size, preset, monkeypatch):
     ours, stock = bytes_per_token(size, ExecutionSpec.preset(preset), None, monkeypatch)
     print(f"{size} ranks, {preset}: {ours:.0f} bytes against", {way: round(n) for way, n in stock.items()})
-    assert stock["by expert"] / 2 < ours <= stock["by expert"]
+    assert stock["by expert"] / 3 < ours <= stock["by expert"]
     # The other two ways sum a rank's outputs before they return, which saves the most where a rank has many of them.
-    assert (ours <= 1.5 * min(stock.values())) == (size >= (4 if preset == "default" else 8))
+    assert (ours <= 1.5 * min(stock.values())) == (preset == "default" or size >= 8)
 
 
-@pytest.mark.parametrize("size", [2, 8])
+def test_two_ranks_move_as_few_bytes_with_fixed_shapes(monkeypatch):
+    ours, stock = bytes_per_token(2, SPEC, TOKENS, monkeypatch)
+    assert ours == WIDTH * 9 // 16 + 4 + 4 * TOP_K + 4 * WIDTH + 2 * WIDTH / 2 < 1.5 * min(stock.values())
+
+
+@pytest.mark.parametrize("size", [4, 8])
 def test_fixed_shapes_leave_room_for_every_output_on_every_rank(size, monkeypatch):
     ours, stock = bytes_per_token(size, SPEC, TOKENS, monkeypatch)
     assert ours == (size - 1) * (WIDTH * 9 // 16 + 4 + 4 * TOP_K + 2 * WIDTH * TOP_K) < 4.2 * stock["to all"]
 
 
-@pytest.mark.parametrize(("size", "ratio"), [(2, 2.66), (4, 1.62), (8, 1.10)])
+@pytest.mark.parametrize(("size", "ratio"), [(2, 1.5), (4, 1.62), (8, 1.10)])
 def test_tensor_parallel_ranks_exchange_a_large_batch_sparsely(size, ratio, monkeypatch):
-    """`ratio` is to the bytes of an engine's all-reduce. Our own all-reduce has 8."""
+    """`ratio` is to the bytes of an engine's all-reduce. Our own all-reduce has 8. Two ranks pass a running sum."""
     monkeypatch.setattr("nvfp4_plugins.ranks.LARGEST_ALL_REDUCE", 0)
+    monkeypatch.setattr(PackedExperts, "by_slot", lambda experts, hidden, index, weights: zeros(None, index))
     monkeypatch.setattr("nvfp4_plugins.samplers.exchange._run", zeros)
     # The bytes depend on the routes, and a GPU would draw other ones.
     batch = [part.to(DEVICE) for part in routed(size * TOKENS, WIDTH, EXPERTS, TOP_K, "cpu")]

@@ -46,7 +46,7 @@ def test_the_expert_layer(spec, size):
 
 
 @pytest.mark.parametrize("spec", [SPEC, SPEC.unquantized(), *FOREIGN, ExecutionSpec(activation_scale="tensor")])
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [3, 4])
 def test_only_a_large_batch_takes_the_sparse_exchange_and_it_changes_no_bit(spec, size, monkeypatch):
     monkeypatch.setattr("nvfp4_plugins.ranks.LARGEST_ALL_REDUCE", 20_000)
     weights, batches = layer_weights(10, 128, 64), [routed(tokens, 128, 10, 4) for tokens in (7, 35)]
@@ -62,12 +62,13 @@ def test_only_a_large_batch_takes_the_sparse_exchange_and_it_changes_no_bit(spec
             assert all(same_bits(got, pack_experts(*weights, spec)(*inputs)) for got in outputs)
 
 
-def test_the_sparse_exchange_completes_even_if_the_ranks_route_differently(monkeypatch):
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_exchange_completes_even_if_the_ranks_route_differently(monkeypatch, size):
     """An engine profiles its memory with a large batch, before any weights have arrived."""
     monkeypatch.setattr("nvfp4_plugins.ranks.LARGEST_ALL_REDUCE", 0)
-    weights, batches = layer_weights(10, 128, 64), [routed(20, 128, 10, 4) for _ in range(2)]
-    first, second = on_ranks(2, lambda ranks: stored(weights, SPEC, ranks)(*batches[ranks.rank]))
-    assert same_bits(first, second)
+    weights, batches = layer_weights(10, 128, 64), [routed(20, 128, 10, 4) for _ in range(size)]
+    first, *others = on_ranks(size, lambda ranks: stored(weights, SPEC, ranks)(*batches[ranks.rank]))
+    assert all(same_bits(first, other) for other in others)
 
 
 def test_more_ranks_than_experts_are_refused():

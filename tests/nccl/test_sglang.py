@@ -1,7 +1,7 @@
 import pytest
 from helpers import GPU
 from learning import gaps, learner, optimizer_step, prompts, stream
-from one_gpu import ranks_that_exchanged, ranks_that_replayed
+from one_gpu import ranks_that_replayed
 from sglang_engines import engine, other_models, sample, update
 from sglang_groups import TWO_GROUPS, gap
 
@@ -28,10 +28,8 @@ def model(tmp_path, monkeypatch):
 
 def test_tp_2_under_cuda_graphs_has_the_bits_of_one_rank(tmp_path, model):
     with engine(tmp_path, **TWO_RANKS) as started:
-        ranks_that_exchanged(tmp_path)  # those of the start-up do not count
         assert gaps(model, sample(started, prompts(), 20, 0.7), 0.7).max() == 0
         assert ranks_that_replayed(tmp_path) == ([0, 1] if GPU else [])
-        assert ranks_that_exchanged(tmp_path) == [0, 1]
         optimizer_step(model)
         assert gaps(model, sample(started, prompts())).mean() > 0.01
         assert update(started, stream(model)) is None

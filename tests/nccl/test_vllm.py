@@ -1,3 +1,4 @@
+import pytest
 from engines import sample
 from helpers import GPU
 from learning import gaps, learner, prompts
@@ -7,16 +8,17 @@ from one_gpu_vllm import negate_second_ranks_experts, reset_prefix_cache, two_ra
 from nvfp4_plugins import ExecutionSpec
 
 
-def test_tp_2_under_cuda_graphs_has_the_bits_of_one_rank(tmp_path):
+@pytest.mark.parametrize("unsummed", [False, True], ids=["running_sum", "as_more_ranks"])
+def test_tp_2_under_cuda_graphs_has_the_bits_of_one_rank(tmp_path, unsummed):
     model = learner(tmp_path, ExecutionSpec(alignment="strict", bf16_last_layers=0.5), vocab_size=332)
     # Steps of 49 to 96 tokens have no graph, so they can take the sparse exchange.
     graphs = {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 48]}} if GPU else {}
-    with two_ranks(tmp_path, **graphs) as ranks:
+    with two_ranks(tmp_path, unsummed, **graphs) as ranks:
         ranks(reset_prefix_cache)  # waits for the start-up, whose exchanges do not count
         ranks_that_exchanged(tmp_path)
         for temperature in (1.0, 0.7):
             assert gaps(model, ranks(sample, prompts(), 20, temperature), temperature).max() == 0
         assert ranks_that_replayed(tmp_path) == ([0, 1] if GPU else [])
-        assert ranks_that_exchanged(tmp_path) == [0, 1]
+        assert ranks_that_exchanged(tmp_path) == ([0, 1] if unsummed else [])
         ranks(negate_second_ranks_experts)
         assert gaps(model, ranks(sample, prompts())).mean() > 0.01

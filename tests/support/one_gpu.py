@@ -51,7 +51,8 @@ def ranks_that_replayed(folder):
 
 
 def exchange_sparsely(folder, rank):
-    """Makes a tiny model's prompts large enough for the sparse exchange, and notes that it ran on them."""
+    """Makes two ranks exchange as more would, and sparsely for a tiny model's prompts. Notes that this ran on them."""
+    ranks.pass_a_sum = lambda size: False
     ranks.LARGEST_ALL_REDUCE, all_to_all = 8 << 10, ranks.Ranks.all_to_all
 
     def noted(*arguments):

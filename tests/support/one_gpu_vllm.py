@@ -13,12 +13,13 @@ from nvfp4_plugins.samplers.weights import expert_stores
 PATIENCE = 600
 
 
-def _serve(rank, port, folder, arguments, pipe):
+def _serve(rank, port, folder, unsummed, arguments, pipe):
     try:
         os.environ["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"
         join(rank, 2, port)
         note_graph_replays(folder, rank)
-        exchange_sparsely(folder, rank)
+        if unsummed:
+            exchange_sparsely(folder, rank)
         own = {"distributed_executor_backend": "external_launcher", "disable_custom_all_reduce": True, "seed": 0}
         with engine(folder, tensor_parallel_size=2, **own, **arguments) as llm:
             while True:
@@ -54,10 +55,11 @@ class TwoRanks:
 
 
 @contextlib.contextmanager
-def two_ranks(folder, **arguments):
+def two_ranks(folder, unsummed=False, **arguments):
     spawn, port = multiprocessing.get_context("spawn"), free_port()
     ours, theirs = zip(*(spawn.Pipe() for _ in range(2)))
-    ranks = [spawn.Process(target=_serve, args=(rank, port, folder, arguments, theirs[rank])) for rank in range(2)]
+    common = port, folder, unsummed, arguments
+    ranks = [spawn.Process(target=_serve, args=(rank, *common, theirs[rank])) for rank in range(2)]
     try:
         for process, pipe in zip(ranks, theirs):
             process.start()

@@ -33,6 +33,15 @@ class Group:
         self.sent += part.nbytes * (self.world_size - 1)
         return torch.cat(self._exchange(part), dim)
 
+    def send(self, part, rank):
+        self.sent += part.nbytes
+        self._exchange(part)
+
+    def recv(self, shape, dtype, rank):
+        part = self._exchange(None)[rank]
+        assert (part.shape, part.dtype) == (shape, dtype)
+        return part
+
     def reduce_scatter(self, part, dim):
         self.sent += part.nbytes * (self.world_size - 1) // self.world_size
         return sum(self._exchange(part)).chunk(self.world_size, dim)[self.rank_in_group]

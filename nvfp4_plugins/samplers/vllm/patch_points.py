@@ -19,7 +19,7 @@ REGISTRATION = (
     "vllm.v1.serial_utils:run_method",
 )
 METHOD = (
-    "vllm.distributed:GroupCoordinator.all_reduce",
+    *(f"vllm.distributed:GroupCoordinator.{name}" for name in ("all_reduce", "send", "recv")),
     "vllm.model_executor.layers.fused_moe:FusedMoEMethodBase.apply",
     "vllm.model_executor.layers.fused_moe:RoutedExperts.forward_modular",
     "vllm.model_executor.layers.linear:UnquantizedLinearMethod",
