@@ -122,7 +122,7 @@ def measure(drafter, groups, batch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--depth", type=int, default=4, help="num_speculative_tokens")
+    parser.add_argument("--depth", type=int, default=3, help="num_speculative_tokens")
     depth = parser.parse_args().depth
     groups = json.loads((FOLDER / "granite-samples.json").read_text())["results"]
     samples = [(group["prompt"], response) for group in groups for response in group["responses"]]

@@ -12,7 +12,7 @@ from results import FOLDER
 from nvfp4_plugins.samplers.draft_costs import ASYNCHRONOUS, Costs
 from nvfp4_plugins.samplers.drafts import choose
 
-BATCHES, CONTEXTS, DEPTH, MOST_ROWS, STEPS = (1, 2, 4, 8, 32, 64, 128, 256), (1024, 8192, 32768), 4, 1024, 16384
+BATCHES, CONTEXTS, DEPTH, MOST_ROWS, STEPS = (1, 2, 4, 8, 32, 64, 128, 256), (1024, 8192, 32768), 3, 1024, 16384
 FREE = Costs(0, 0, 0, 0)
 
 

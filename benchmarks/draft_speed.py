@@ -108,7 +108,7 @@ def parse_arguments():
     add = parser.add_argument
     add("--arms", nargs="+", choices=ARMS, default=ARMS)
     add("--spec", choices=OURS, default="nvfp4", help="as the arms of generation.py")
-    add("--depth", type=int, choices=range(1, TRACE_DEPTH + 1), default=4, help="num_speculative_tokens")
+    add("--depth", type=int, choices=range(1, TRACE_DEPTH + 1), default=3, help="num_speculative_tokens")
     add("--decode", nargs="*", type=case, default=[(batch, 8192) for batch in (1, 2, 4, 8)], metavar="BATCHxCONTEXT")
     add("--steps", type=int, default=32, help="timed in each repeat")
     add("--repeats", type=int, default=24)

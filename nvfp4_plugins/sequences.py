@@ -18,9 +18,7 @@ class Sequences:
     This is not a dataclass because FSDP would copy it, field by field, on the way into every layer.
     """
 
-    def __init__(
-        self, query_starts: Tensor, key_counts: Tensor, keys: Tensor, longest_query: int, drafts: bool = False
-    ) -> None:
+    def __init__(self, query_starts: Tensor, key_counts: Tensor, keys: Tensor, longest_query: int) -> None:
         self.query_starts = query_starts
         """int32 [sequences + 1]: the row at which each sequence's queries start, followed by the last one's end."""
         self.key_counts = key_counts
@@ -29,8 +27,6 @@ class Sequences:
         """int32 [sequences]: each one's first row in keys of [tokens, heads, size];
         or [sequences, pages]: its pages in a cache of [pages, page size, heads, size]."""
         self.longest_query = longest_query
-        self.drafts = drafts
-        """Whether a sequence may be a drafted token after the one before it, so that both can read their keys once."""
         self._derived: dict[Hashable, Any] = {}
 
     @property

@@ -24,7 +24,7 @@ class Costs(NamedTuple):
     verification_ms: float
     """What a step costs more if it has any draft."""
     keys_read: float
-    """The share of its request's keys that a drafted row reads anew."""
+    """What a drafted row's attention costs, as a share of its request's. The row finds most of its keys in L2."""
 
     def step_ms(self, requests: int, rows: int, keys: float) -> float:
         """Returns the milliseconds of a step whose `rows` read that many `keys` in all, without `verification_ms`."""
@@ -34,7 +34,7 @@ class Costs(NamedTuple):
         return _ROWS_MS[after] + slope * (rows - _ROWS[after]) + _KEY_MS * keys + cpu
 
 
-SYNCHRONOUS = Costs(1.0, 0.09, 1.0, 1.0)
+SYNCHRONOUS = Costs(1.0, 0.09, 1.0, 0.2)
 """The engine prepares each step after the one before it has ended."""
-ASYNCHRONOUS = Costs(0.3, 0.015, 0.0, 0.5)
+ASYNCHRONOUS = Costs(0.35, 0.015, 0.0, 0.2)
 """The engine prepares a step ahead, with rows for drafts that it verifies even if they stay empty."""

@@ -153,8 +153,6 @@ def test_attention(monkeypatch, capability, size):
     values, codes = empty(99, 64, 4, size), empty(99, 64, 4, size, dtype=torch.int8)
     for cache in (KvCache(values, values), KvCache(codes, codes, empty(99, 64, 4), empty(99, 64, 4))):
         strict.paged_attention(q, k, k, cache, slots, Sequences(counts, counts, table, 9), 0.1, q, rotation)
-        if capability == 90:
-            strict.paged_attention(q, k, k, cache, slots, Sequences(counts, counts, table, 1, True), 0.1, q, rotation)
     on_hopper = (capability, size) == (90, 128)
     if on_hopper:
         strict.attention_backward(q, q, k, k, flat, 0.1, q, lse)

@@ -71,37 +71,6 @@ def test_any_split_of_a_long_sequences_keys_gives_the_same_bits(monkeypatch, poo
     assert same_bits(attend(q[1:]), attend(q)[1:])
 
 
-DRAFTED = [(32, 4, 128, "bf16"), (32, 4, 128, "int8"), (3, 1, 128, "bf16"), (16, 2, 64, "bf16")]
-
-
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "kind"), DRAFTED if GPU else [(5, 1, 16, "bf16")])
-def test_drafted_tokens_that_read_their_keys_together_have_the_same_bits(monkeypatch, heads, kv_heads, size, kind):
-    """Drafts cross the ends of tiles and segments. The two sequences have rows whose lengths follow each other."""
-    lengths, sinks = [9300, 9300] if GPU else [516, 66], randn(heads) if size == 64 else None
-    q, k, v = (randn(sum(lengths), n, size) * 2 for n in (heads, kv_heads, kv_heads))
-    table = page_table(lengths)
-    cache, whole = dirty_cache(table.numel(), kv_heads, size, kind, DEVICE), torch.empty_like(q)
-    _, slots, batch = paged_batch([(s, 0, length) for s, length in enumerate(lengths)], lengths, table)
-    strict.paged_attention(q, k, v, cache, slots, batch, 0.1, whole, sinks=sinks)
-
-    def attend(drafts):
-        spans = [(s, place, place + 1) for s, first, count in drafts for place in range(first, first + count)]
-        rows, slots, batch = paged_batch(spans, lengths, table)
-        batch.drafts, batch.key_counts[-1], slots[-1], out = True, 0, -1, q[rows] * torch.nan  # the last row is idle
-        strict.paged_attention(q[rows], k[rows], v[rows], cache, slots, batch, 0.1, out, sinks=sinks)
-        (plan,) = batch._derived.values()
-        bundles = plan.parts[: plan.counters[0], 5]
-        return same_bits(out[:-1], whole[rows[:-1]]) and not out[-1].any() and bundles.max() > 1
-
-    few = [(0, 510, 5), (0, 511, 2), (0, 0, 2), (0, 30, 1), (1, 31, 1), (1, 62, 4)]
-    assert attend(few)
-    for count in (1, 8, 100) if GPU else ():
-        firsts = (torch.randint(1, 146, (count,)) * 64 - torch.randint(5, (count,))).tolist()
-        assert attend([(first % 2, first, 1 + first % 5) for first in firsts] + [(0, 8190, 4)])
-    monkeypatch.setattr(settings, "FURTHER_PARTS", 0)
-    assert attend(few)
-
-
 @pytest.mark.parametrize(("shares", "pool"), [(1000, 1024), (66, 1024), (1000, 20)])
 def test_a_plan_covers_each_decoding_sequences_keys_once_within_its_pool(shares, pool):
     keys, queries = torch.randint(2, (40,)) * torch.randint(40000, (40,)) + 1, torch.randint(4, (40,)).clamp(max=2)

@@ -220,9 +220,10 @@ def test_50_000_tokens_at_the_released_widths(tmp_path, drafts):
     model = learner(tmp_path, ExecutionSpec(), **QWEN3_30B_WIDTHS | {"num_experts": 16}, vocab_size=64)
     prompts = random_prompts([3000, *torch.randint(1, 900, (99,)).tolist()], 64)
     requests = [(prompt, 300 + 5 * index, {"temperature": 0.5}) for index, prompt in enumerate(prompts)]
-    room = {"kv_cache_memory_bytes": 1 << 30, "max_model_len": 4096, "max_num_seqs": 64, "max_num_batched_tokens": 512}
+    room = {"kv_cache_memory_bytes": 1 << 30, "max_model_len": 4096, "max_num_seqs": 128, "max_num_batched_tokens": 512}
     with engine(tmp_path, speculative_config=dict(drafts), **room) as llm, verification() as counts:
-        samples = sample_vllm(llm, requests)
+        # In batches that leave rows for drafts.
+        samples = [one for first in range(4) for one in sample_vllm(llm, requests[first::4])]
     gap = gaps(model, samples, 0.5)
     print(f"speculation: {int((gap != 0).sum())} of {len(gap)} tokens differ, {counts}")
     assert gap.max() == 0 and len(gap) >= 50_000 and counts["accepted"] > 1000

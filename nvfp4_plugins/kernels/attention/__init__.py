@@ -73,8 +73,7 @@ def paged_attention(
     serves any mix of decode and prefill.
     """
     hopper, decoding = _hopper(q, window, sinks), q[: len(sequences.key_counts)]
-    batch = decoding, cache, sequences.drafts
-    chosen = hopper.decoder(*batch) if hopper else decoder(*batch, window, sinks)
+    chosen = hopper.decoder(decoding, cache) if hopper else decoder(decoding, cache, window, sinks)
     plan = plan_for(sequences, cache, chosen)
     q = rotate_into_cache(q, k, v, cache, slots, rotation)
     if sequences.longest_query > 1:

@@ -5,7 +5,6 @@ are used only after a self-check has shown that they match the portable ones.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
@@ -79,11 +78,11 @@ def find_fault(kernels: ModuleType, device: torch.device) -> str | None:
 
     k, v = (x.unflatten(0, (pages, 64)) for x in (k, v))
     codes, scales = [(x * 30).to(torch.int8) for x in (k, v)], [x[..., 0].abs() / 30 for x in (k, v)]
-    last = Sequences(table[:4], counts - 2 + table[:3], table.expand(3, -1), 1)
-    for cache, drafts in itertools.product((KvCache(k, v), KvCache(*codes, *scales)), (False, True)):
+    last = Sequences(table[:2], counts, table[None], 1)
+    for cache in (KvCache(k, v), KvCache(*codes, *scales)):
         for choose, out in ((decoder, want), (kernels.decoder, got)):
-            chosen = choose(q[:3], cache, drafts)
-            decode(q[:3], cache, last, chosen, plan_for(last, cache, chosen), scale, out)
+            chosen = choose(q[:1], cache)
+            decode(q[:1], cache, last, chosen, plan_for(last, cache, chosen), scale, out)
         if not torch.equal(got, want):
             return "decode differs"
     return None

@@ -13,7 +13,7 @@ from .. import launch
 from ..overlap import wait_for_inputs
 from ..sizes import next_power_of_2
 from . import settings
-from .decode_plan import Plan, make_plan, most_segments, read_bundle, read_part
+from .decode_plan import Plan, make_plan, most_segments, read_part
 from .softmax import NO_SCORE, merge
 from .walk import Keys, describe_keys, inside, store_result, walk
 
@@ -23,7 +23,7 @@ def _decode(
     Q: tl.tensor, keys: Keys, OUT: tl.tensor, SCRATCH: tl.tensor, SUMS: tl.tensor, PARTS: tl.tensor,
     COUNTERS: tl.tensor, scale: float, table_width: int,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr,
-    BUNDLE: tl.constexpr, SINKS: tl.tensor, WINDOW: tl.constexpr, OVERLAP: tl.constexpr,
+    SINKS: tl.tensor, WINDOW: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(OVERLAP)
     KV_HEADS: tl.constexpr = HEADS // GROUP
@@ -32,20 +32,14 @@ def _decode(
     while job < jobs:
         m, d = tl.arange(0, BM), tl.arange(0, WIDTH)
         head, live, position = job % KV_HEADS * GROUP + m, m < GROUP, tl.zeros_like(m) + end - 1
-        query, own_slot = token, slot
-        if BUNDLE > 1:
-            size, first_keys, slot_step = read_bundle(PARTS, job // KV_HEADS)
-            head, live = job % KV_HEADS * GROUP + m % GROUP, m < size * GROUP
-            position = tl.minimum(position, first_keys + m // GROUP - 1)
-            query, own_slot = token + m // GROUP, slot + m // GROUP * slot_step
-        q = tl.load(Q + (query.to(tl.int64) * HEADS + head)[:, None] * D + d[None, :], inside(live, d, D), 0.0)
+        q = tl.load(Q + (token.to(tl.int64) * HEADS + head)[:, None] * D + d[None, :], inside(live, d, D), 0.0)
         top, total, acc = walk(
             q, position, None, keys, sequence * table_width, job % KV_HEADS, segment, end, scale, D, WINDOW
         )
         if slot < 0:
-            store_result(OUT, None, SINKS, top, total, acc, query, head, live, 0, HEADS, D)
+            store_result(OUT, None, SINKS, top, total, acc, token, head, live, 0, HEADS, D)
         else:
-            at = own_slot * HEADS + head
+            at = slot * HEADS + head
             tl.store(SCRATCH + at[:, None] * D + d[None, :], acc, inside(live, d, D))
             tl.store(SUMS + 2 * at, top, live)
             tl.store(SUMS + 2 * at + 1, total, live)
@@ -100,13 +94,10 @@ def _width(size: int) -> int:
     return max(16, next_power_of_2(size))
 
 
-def decoder(
-    q: Tensor, cache: KvCache, drafts: bool = False, window: int | None = None, sinks: Tensor | None = None
-) -> Decoder:
+def decoder(q: Tensor, cache: KvCache, window: int | None = None, sinks: Tensor | None = None) -> Decoder:
     """Returns the portable kernel for a batch with at most len(q) decoding sequences. `q` is [tokens, heads, size]."""
-    group, size = q.shape[1] // cache.keys.shape[2], q.shape[2]
-    bundle = settings.bundle(group, drafts and window is None)
-    tiles = settings.decode(bundle * group, size, q.device) | {"BUNDLE": bundle, "WINDOW": window, "SINKS": sinks}
+    _, heads, size = q.shape
+    tiles = settings.decode(heads // cache.keys.shape[2], size, q.device) | {"WINDOW": window, "SINKS": sinks}
     return Decoder(_decode, {"D": size, "WIDTH": _width(size), **tiles}, 3 * settings.sm_count(q.device))
 
 
@@ -120,8 +111,8 @@ def plan_for(sequences: Sequences, cache: KvCache, chosen: Decoder) -> Plan:
     pool = min(settings.FURTHER_PARTS // kv_heads, len(sequences.key_counts) * (most_segments(sequences, page) - 1))
     if chosen.settings.get("WINDOW"):  # a split would also cover the keys before the window
         pool = 0
-    sizes = max(1, chosen.programs // kv_heads), pool, chosen.settings["BUNDLE"], page
-    return sequences.once(("decode", *sizes), lambda: make_plan(sequences, *sizes))
+    shares = max(1, chosen.programs // kv_heads)
+    return sequences.once(("decode", shares, pool), lambda: make_plan(sequences, shares, pool))
 
 
 def decode(

@@ -15,7 +15,6 @@ FURTHER_PARTS = 4096
 
 This many fill any GPU several times over, and the limit bounds decode's scratch memory.
 """
-BUNDLED_HEADS = 16
 
 
 @functools.cache
@@ -34,11 +33,6 @@ def prefill(group: int, head_size: int, paged: bool, device: torch.device) -> Se
     if launch._is_hopper(device) and head_size <= 128:
         return _tiles(128, group, 5 if paged else 3, warps=8)  # the page lookup takes pipeline stages too
     return _tiles(64, group, 2 if head_size <= 128 else 1)
-
-
-def bundle(group: int, drafts: bool) -> int:
-    """Returns how many of a draft's tokens read their keys together. More heads than these would spill registers."""
-    return max(1, min(4, BUNDLED_HEADS // group)) if drafts else 1
 
 
 def decode(group: int, head_size: int, device: torch.device) -> Settings:

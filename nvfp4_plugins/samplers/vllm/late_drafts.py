@@ -99,7 +99,7 @@ class LateDrafts:
         torch.where(ids == _NOT_RESERVED, inputs, ids, out=inputs)
         idle = ids == _IDLE
         for batch in {id(batch): batch for batch in (get_forward_context().attn_metadata or {}).values()}.values():
-            if batch.sequences.drafts:  # each row is a sequence of its own
+            if batch.sequences.longest_query == 1:  # each row is a sequence of its own
                 batch.slots.masked_fill_(idle[: len(batch.slots)], -1)
                 batch.sequences.key_counts.masked_fill_(idle[: len(batch.slots)], 0)
 

@@ -41,7 +41,7 @@ class Rows:
         torch.minimum(numbers, ends[-1], out=starts)
         torch.mul((sequences.key_counts - ends)[owners] + numbers[1:], starts.diff(), out=counts)
         torch.index_select(table, 0, owners, out=pages)
-        return Sequences(starts, counts, pages, 1, drafts=True)
+        return Sequences(starts, counts, pages, 1)
 
 
 def share_decode_graphs(runner: Any) -> None:

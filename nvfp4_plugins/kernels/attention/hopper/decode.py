@@ -15,7 +15,7 @@ from ...overlap import wait_for_inputs
 from ...sizes import next_power_of_2
 from .. import settings
 from ..decode import Decoder
-from ..decode_plan import read_bundle, read_part
+from ..decode_plan import read_part
 from ..softmax import NO_SCORE, SHORT, TILE, first_key, merge_weights, reciprocal, segments
 from ..walk import Keys
 from .common import HEAD_SIZE, Shared, barrier
@@ -78,7 +78,7 @@ def _halves(tile: Shared, scales: Shared, KEY_AXIS: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def _tile(
     q: gl.tuple, keys: Keys, TABLE: gl.tensor, head: gl.tensor, rings: gl.tuple, scales: gl.tuple,
-    tile: gl.tensor, end: gl.tensor, ends: gl.tensor, scale: float, part: gl.tuple,
+    tile: gl.tensor, end: gl.tensor, scale: float, part: gl.tuple,
 ) -> gl.tuple:  # fmt: skip
     """Adds a tile to its segment as `walk.walk` does, but with the heads as columns. Every row holds the same sums."""
     STAGES: gl.constexpr = rings[0].shape[0]
@@ -89,7 +89,7 @@ def _tile(
     k = _halves(rings[0].index(tile % STAGES), scales[0].index(own), 0)
     scores = mma_v2(k[1], q[1], mma_v2(k[0], q[0], gl.zeros(sums.shape, gl.float32, MMA)))
     v = _halves(rings[1].index(tile % STAGES), scales[1].index(own), 1)
-    scores = gl.convert_layout(gl.where(n < ends - tile * TILE, scores, -float("inf")), RIGHT)
+    scores = gl.convert_layout(gl.where(n < end - tile * TILE, scores, -float("inf")), RIGHT)
     _fetch(keys, TABLE, head, rings, tile + STAGES - 1, end)
     new_top = gl.maximum(top, gl.max(scores, 0) * scale)
     p = gl.exp2(gl.fma(scores, scale, -new_top[None, :])).to(gl.bfloat16)
@@ -101,12 +101,9 @@ def _tile(
 @gluon.jit
 def _walk(
     q: gl.tuple, keys: Keys, TABLE: gl.tensor, head: gl.tensor, rings: gl.tuple, scales: gl.tuple,
-    first_segment: gl.tensor, end: gl.tensor, ends: gl.tensor, scale: float,
+    first_segment: gl.tensor, end: gl.tensor, scale: float,
 ) -> gl.tuple:  # fmt: skip
-    """Loops over a part's segments. Loads run ahead across segments, by a few tiles, and for scales by RUN keys.
-
-    Each column sees the keys before its entry of `ends`, of which `end` is the largest.
-    """
+    """Loops over a part's segments. Loads run ahead across segments, by a few tiles, and for scales by RUN keys."""
     BM: gl.constexpr = q[0].shape[1]
     for ahead in gl.static_range(rings[0].shape[0] - 1):
         _fetch(keys, TABLE, head, rings, first_key(first_segment) // TILE + ahead, end)
@@ -122,24 +119,17 @@ def _walk(
                 _store_scales(scales[1], loaded[1], end - run)
                 loaded = _load_scales(keys, TABLE, head, run + RUN, end)
             for tile in range(run // TILE, (gl.minimum(end, run + RUN) + TILE - 1) // TILE):
-                part = _tile(q, keys, TABLE, head, rings, scales, tile, end, ends, scale, part)
+                part = _tile(q, keys, TABLE, head, rings, scales, tile, end, scale, part)
         top, old, new = merge_weights(top, gl.convert_layout(part[0], gl.SliceLayout(0, MMA))[None, :])
         total, low, high = total * old + part[1] * new, low * old + part[2] * new, high * old + part[3] * new
     return top, total, low, high
-
-
-@gluon.jit
-def _apart(m: gl.tensor, step: gl.tensor, GROUP: gl.constexpr, BUNDLE: gl.constexpr) -> gl.tensor:
-    """Returns the offset of each column's head from the first, if a bundle's sequences are `step` heads apart."""
-    return m if BUNDLE == 1 else m // GROUP * step + m % GROUP
 
 
 @gluon.jit(do_not_specialize=["table_width"])
 def _hopper_decode(
     Q: gl.tensor, keys: Keys, OUT: gl.tensor, SCRATCH: gl.tensor, SUMS: gl.tensor, PARTS: gl.tensor,
     COUNTERS: gl.tensor, scale: float, table_width: int,
-    HEADS: gl.constexpr, GROUP: gl.constexpr, BM: gl.constexpr, BUNDLE: gl.constexpr, STAGES: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    HEADS: gl.constexpr, GROUP: gl.constexpr, BM: gl.constexpr, STAGES: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     KV_HEADS: gl.constexpr = HEADS // GROUP
     RING: gl.constexpr = (STAGES, TILE, HALF if keys.CODES else HEAD_SIZE)
@@ -149,11 +139,6 @@ def _hopper_decode(
     scales = [gl.allocate_shared_memory(gl.bfloat16, (RUN // TILE, TILE), PLAIN) for _ in (0, 1)]
     job, jobs = gl.program_id(0), gl.load(COUNTERS) * KV_HEADS
     sequence, token, first_segment, end, slot = read_part(PARTS, job // KV_HEADS)
-    if BUNDLE > 1:
-        size, first_keys, slot_step = read_bundle(PARTS, job // KV_HEADS)
-    else:
-        size: gl.constexpr = 1  # type: ignore[no-redef]
-        slot_step: gl.constexpr = 0  # type: ignore[no-redef]
     wait_for_inputs(OVERLAP)
     while job < jobs:
         kv_head, row = (job % KV_HEADS).to(gl.int64), token.to(gl.int64) * HEADS + job % KV_HEADS * GROUP
@@ -161,45 +146,38 @@ def _hopper_decode(
             gl.arange(0, HALF, gl.SliceLayout(1, RIGHT))[:, None],
             gl.arange(0, BM, gl.SliceLayout(0, RIGHT))[None, :],
         )
-        at = _apart(m, HEADS, GROUP, BUNDLE) * HEAD_SIZE + d
-        q = [gl.load(Q + row * HEAD_SIZE + (at + side), m < size * GROUP, 0.0) for side in (0, HALF)]
-        d, m = gl.arange(0, HALF, gl.SliceLayout(1, MMA))[:, None], gl.arange(0, BM, gl.SliceLayout(0, MMA))[None, :]
+        q = [gl.load(Q + row * HEAD_SIZE + (m * HEAD_SIZE + d + side), m < GROUP, 0.0) for side in (0, HALF)]
         TABLE = keys.TABLE + sequence * table_width
-        ends = end if BUNDLE == 1 else gl.minimum(end, first_keys + m // GROUP)
-        top, total, low, high = _walk(q, keys, TABLE, kv_head, rings, scales, first_segment, end, ends, scale)
+        top, total, low, high = _walk(q, keys, TABLE, kv_head, rings, scales, first_segment, end, scale)
 
-        live = m < size * GROUP
+        d, m = gl.arange(0, HALF, gl.SliceLayout(1, MMA))[:, None], gl.arange(0, BM, gl.SliceLayout(0, MMA))[None, :]
         if slot < 0:
-            AT, factor = OUT + row * HEAD_SIZE + (_apart(m, HEADS, GROUP, BUNDLE) * HEAD_SIZE + d), reciprocal(total)
-            gl.store(AT, (low * factor).to(gl.bfloat16), live)
-            gl.store(AT + HALF, (high * factor).to(gl.bfloat16), live)
+            AT, factor = OUT + row * HEAD_SIZE + (m * HEAD_SIZE + d), reciprocal(total)
+            gl.store(AT, (low * factor).to(gl.bfloat16), m < GROUP)
+            gl.store(AT + HALF, (high * factor).to(gl.bfloat16), m < GROUP)
         else:
-            own = slot * HEADS + job % KV_HEADS * GROUP + _apart(m, slot_step * HEADS, GROUP, BUNDLE)
-            gl.store(SCRATCH + own * HEAD_SIZE + d, low, live)
-            gl.store(SCRATCH + own * HEAD_SIZE + d + HALF, high, live)
-            gl.store(SUMS + 2 * own + d, gl.where(d == 0, top, total), live & (d < 2))
+            at = slot * HEADS + job % KV_HEADS * GROUP + m
+            gl.store(SCRATCH + at * HEAD_SIZE + d, low, m < GROUP)
+            gl.store(SCRATCH + at * HEAD_SIZE + d + HALF, high, m < GROUP)
+            gl.store(SUMS + 2 * at + d, gl.where(d == 0, top, total), (m < GROUP) & (d < 2))
         job = jobs
         if jobs > gl.num_programs(0):
             job = gl.num_programs(0) + gl.atomic_add(COUNTERS + 1, 1, sem="relaxed")
             sequence, token, first_segment, end, slot = read_part(PARTS, gl.minimum(job, jobs - 1) // KV_HEADS)
-            if BUNDLE > 1:
-                size, first_keys, slot_step = read_bundle(PARTS, gl.minimum(job, jobs - 1) // KV_HEADS)
 
 
-def decoder(q: Tensor, cache: KvCache, drafts: bool = False) -> Decoder:
+def decoder(q: Tensor, cache: KvCache) -> Decoder:
     """Returns the Hopper kernel for a batch with at most len(q) decoding sequences. `q` is [tokens, heads, size].
 
     The settings depend on the cache, because a BF16 tile takes twice the shared memory and half the work of an 8-bit
     one.
     """
     (count, heads, _), kv_heads, sms = q.shape, cache.keys.shape[2], settings.sm_count(q.device)
-    bundle = settings.bundle(heads // kv_heads, drafts)
-    columns = max(8, next_power_of_2(bundle * heads // kv_heads))
+    columns = max(8, next_power_of_2(heads // kv_heads))
     if cache.key_scales is None:
         stages, on_each = 3, 2
-    elif bundle > 1:
-        stages, on_each = 4, 2
     else:
         stages, on_each = (3, 4) if 3 * sms < count * kv_heads <= 4 * sms and columns == 8 else (4, 3)
-    chosen = {"BM": columns, "BUNDLE": bundle, "STAGES": stages, "maxnreg": min(255, 512 // on_each // 8 * 8)}
-    return Decoder(_hopper_decode, chosen, on_each * sms)
+    return Decoder(
+        _hopper_decode, {"BM": columns, "STAGES": stages, "maxnreg": min(255, 512 // on_each // 8 * 8)}, on_each * sms
+    )
