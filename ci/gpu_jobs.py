@@ -61,7 +61,8 @@ VLLM_FAMILIES = [
     ("delta_net_drafts", "ngrams"),
 ]
 ATTENTION = ["packed and bf16", "packed and int8", "not packed"]
-VLLM_SPECULATION = ["50_000 and ngram", "50_000 and not ngram", "distribution", "greedy and qwen3"]
+VLLM_SPECULATION = ["50_000 and ngram", "50_000 and not ngram", "distribution", "greedy and qwen3", "process"]
+VLLM_RANKS = ["running_sum", "as_more_ranks", "drafts"]
 VLLM_MTP = ["asynchronous", "follow_updates and glm4_moe and not lite", "follow_updates and deepseek_v3"]
 VLLM_EXPORT = ["strict_serves", "own_model_gives", "samples_from_the_modelopt_form"]
 VLLM_COMMANDS = ["test_serve", "doctor", *(f"diagnose and {case}" for case in ("strict", "planted", "bf16"))]
@@ -132,7 +133,7 @@ SUITES = {
     "gpu-nccl": [
         pytest("megatron/test_strict.py", "two_ranks", seconds=75, ram=8, gpu=4, environment="megatron"),
         pytest("nccl/test_fsdp.py", seconds=125, ram=5, gpu=3),
-        *(pytest("nccl/test_vllm.py", way, seconds=125, ram=7, gpu=4) for way in ("running_sum", "as_more_ranks")),
+        *(pytest("nccl/test_vllm.py", way, seconds=125, ram=7, gpu=4) for way in VLLM_RANKS),
         pytest("nccl/test_vllm_data_parallel.py", seconds=150, ram=10, gpu=4),
         *(
             pytest("nccl/test_sglang.py", ranks, seconds=130, ram=8, gpu=4, environment="sglang")

@@ -10,7 +10,7 @@ from .suffixes import ORDERS, Odds, SuffixIndex
 LARGEST_BATCH, MOST_KEYS = 64, 1 << 18
 """A batch with more requests, or more tokens in all, gets no drafts and is not indexed until it has shrunk.
 
-Beyond these, benchmarks/draft_limit.py models a gain that hardly pays for the lookups, or a loss."""
+The GPU waits for each request's lookups, and more tokens would not fit the indexes."""
 MOST_ENTRIES = 1 << 20
 """The size of all indexes together. An entry takes about 100 bytes."""
 _CATCH_UP = 4096

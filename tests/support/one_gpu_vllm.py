@@ -5,8 +5,9 @@ import multiprocessing.connection
 import os
 import traceback
 
-from engines import engine
+from engines import engine, sample, scheduling_ahead, worker_of
 from one_gpu import exchange_sparsely, free_port, join, note_graph_replays
+from verifier import verification
 
 from nvfp4_plugins.samplers.weights import expert_stores
 
@@ -21,7 +22,8 @@ def _serve(rank, port, folder, unsummed, arguments, pipe):
         if unsummed:
             exchange_sparsely(folder, rank)
         own = {"distributed_executor_backend": "external_launcher", "disable_custom_all_reduce": True, "seed": 0}
-        with engine(folder, tensor_parallel_size=2, **own, **arguments) as llm:
+        ahead = scheduling_ahead() if "speculative_config" in arguments else contextlib.nullcontext()
+        with ahead, engine(folder, tensor_parallel_size=2, **own, **arguments) as llm:
             while True:
                 function, *given = pipe.recv()
                 pipe.send(function(llm, *given))
@@ -77,6 +79,12 @@ def call_worker(llm, method, *arguments):
 
 def reset_prefix_cache(llm):
     llm.reset_prefix_cache()
+
+
+def sample_counting_drafts(llm, *arguments):
+    assert worker_of(llm).model_runner.use_async_spec_decode
+    with verification() as counts:
+        return sample(llm, *arguments), counts
 
 
 def negate_second_ranks_experts(llm):

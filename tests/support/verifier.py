@@ -6,6 +6,13 @@ from unittest import mock
 
 import torch
 
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+SUFFIXES = {
+    "method": "custom_class",
+    "model": "nvfp4_plugins.samplers.vllm.drafter.SuffixDrafter",
+    "num_speculative_tokens": 3,
+}
+
 
 @contextlib.contextmanager
 def verification(biased=False):

@@ -7,16 +7,11 @@ import pytest
 from engines import counting_preemptions, engine, sample, worker_of
 from helpers import GPU
 from learning import gaps, learner, random_prompts
+from verifier import NGRAM, SUFFIXES
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.samplers.vllm.patch_points import has_v1_runner
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
-SUFFIXES = {
-    "method": "custom_class",
-    "model": "nvfp4_plugins.samplers.vllm.drafter.SuffixDrafter",
-    "num_speculative_tokens": 3,
-}
 SPEC, VOCABULARY, TEMPERATURE = ExecutionSpec(alignment="strict"), 4, 0.5
 # With these heads a block of 128 tokens is as large as a delta net's page. Two groups of layers have such pages.
 SHAPE = {

@@ -10,18 +10,12 @@ from helpers import DEVICE, GPU
 from learning import gaps, learner, random_prompts
 from tiny import QWEN3_30B_WIDTHS
 from truncated import sample_vllm, truncated_gaps
-from verifier import verification
+from verifier import NGRAM, SUFFIXES, verification
 
 from nvfp4_plugins import ExecutionSpec, record
 from nvfp4_plugins.samplers.vllm.patch_points import has_v1_runner
 from nvfp4_plugins.truncation import Truncation
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
-SUFFIXES = {
-    "method": "custom_class",
-    "model": "nvfp4_plugins.samplers.vllm.drafter.SuffixDrafter",
-    "num_speculative_tokens": 3,
-}
 VOCABULARY = 8
 """So few ids that every token has been seen before, and many drafts are right."""
 pytestmark = pytest.mark.skipif(not has_v1_runner(), reason="needs vLLM's V1 runner")
@@ -156,6 +150,20 @@ def test_drafts_that_are_scheduled_ahead_change_no_greedy_response(tmp_path, fam
     print(counts, alone, preemptions.call_count, "preemptions")
     assert got == [*want, want[1], want[4]] and gaps(model, got[::2][:3]).max() == 0
     assert 0 < counts["accepted"] < counts["drafted"] and alone["accepted"] > 0 and preemptions.call_count > 0
+
+
+@pytest.mark.skipif(not GPU, reason="a CPU's worker process cannot schedule ahead")
+def test_drafts_are_scheduled_ahead_for_a_worker_in_a_process_of_its_own(tmp_path):
+    """That is how verl runs vLLM. Another thread then sends each step's output."""
+    model = learner(tmp_path, ExecutionSpec(), vocab_size=VOCABULARY)
+    requests = [(prompt, 80, {"temperature": 0.2}) for prompt in random_prompts([20, 50], VOCABULARY) * 2]
+    with engine(tmp_path, speculative_config=dict(SUFFIXES), distributed_executor_backend="mp") as llm:
+        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+        with mock.patch.object(scheduler, "update_from_output", wraps=scheduler.update_from_output) as update:
+            samples = sample_vllm(llm, requests)
+    steps = [tokens for call in update.call_args_list for tokens in call.args[1].sampled_token_ids]
+    assert scheduler.scheduler_config.async_scheduling and max(map(len, steps)) > 1
+    assert gaps(model, samples, 0.2).max() == 0
 
 
 @pytest.mark.parametrize(

@@ -40,17 +40,17 @@ class LateDrafts:
 
         runner.get_model().register_forward_pre_hook(self._insert, with_kwargs=True)
         runner._copy_draft_token_ids_to_cpu = lambda *arguments, **options: None  # they do not exist yet by then
-        wraps(runner, "execute_model")(lambda own, step, *rest, **options: own(self._begin(step), *rest, **options))
-        wraps(runner, "_model_forward")(lambda own, *rest, **options: self._forward(own, *rest, **options))
-        wraps(runner, "_sample")(lambda own, logits, metadata: own(logits, self._describe(metadata)))
-        wraps(runner, "_bookkeeping_sync")(lambda own, step, output, *rest: own(step, self._advance(output), *rest))
-        wraps(runner, "sample_tokens")(lambda own, *rest, **options: self._end(own(*rest, **options)))
+        wraps(runner, "execute_model")(self._begin)
+        wraps(runner, "_model_forward")(self._forward)
+        wraps(runner, "_sample")(self._sample)
+        wraps(runner, "_bookkeeping_sync")(self._advance)
+        wraps(runner, "sample_tokens")(self._end)
 
-    def _begin(self, step: Any) -> Any:
+    def _begin(self, own: Any, step: Any, *arguments: Any, **options: Any) -> Any:
         for name in step.finished_req_ids:
             self._responses.pop(name, None)
         self._reserved = step.scheduled_spec_decode_tokens
-        return step
+        return own(step, *arguments, **options)
 
     def _collect(self) -> None:
         """Waits for the tokens of the step that was launched last, and adds them to the responses."""
@@ -63,13 +63,11 @@ class LateDrafts:
             if (response := self._responses.get(name)) is not None:
                 response += tokens[row] if tokens[row][-1] >= 0 else tokens[row][: tokens[row].index(-1)]
 
-    def _drafting(self) -> list[str]:
-        return [name for name in self._runner.input_batch.req_ids if name in self._reserved and name in self._responses]
-
     def _forward(self, own: Any, *arguments: Any, **options: Any) -> Any:
         if not self._reserved:
             return own(*arguments, **options)
-        batch, names = self._runner.input_batch, self._drafting()
+        batch = self._runner.input_batch
+        names = [name for name in batch.req_ids if name in self._reserved and name in self._responses]
         sizes = [len(self._reserved.get(name, ())) for name in batch.req_ids]
         ends = self._runner.query_start_loc.np[1 : len(sizes) + 1].tolist()
         ids, staged = self._ids[: ends[-1]], self._staged[: ends[-1]]
@@ -103,24 +101,25 @@ class LateDrafts:
                 batch.slots.masked_fill_(idle[: len(batch.slots)], -1)
                 batch.sequences.key_counts.masked_fill_(idle[: len(batch.slots)], 0)
 
-    def _describe(self, metadata: Any) -> Any:
+    def _sample(self, own: Any, logits: Tensor, metadata: Any) -> Any:
         """Tells the verifier and the penalties what was drafted."""
         if metadata is not None:
             for listed, draft in zip(self._runner.input_batch.spec_token_ids, self._proposed):
                 listed[:] = draft
             tokens = torch.tensor([token for draft in self._proposed for token in draft], dtype=torch.int32)
             metadata.draft_token_ids = tokens.to(self._ids.device, non_blocking=True)
-        return metadata
+        return own(logits, metadata)
 
-    def _advance(self, output: Any) -> Any:
+    def _advance(self, own: Any, step: Any, output: Any, *arguments: Any) -> Any:
         """Gives the runner each request's number of new tokens and the last of them, for the next step's inputs."""
         if (tokens := output.sampled_token_ids).shape[1] > 1:
             counts = (tokens >= 0).sum(1, keepdim=True)
             self._runner._copy_valid_sampled_token_count(tokens.gather(1, counts - 1)[:, 0], counts[:, 0].int())
-        return output
+        return own(step, output, *arguments)
 
-    def _end(self, output: Any) -> Any:
+    def _end(self, own: Any, *arguments: Any, **options: Any) -> Any:
         """Indexes the earlier steps' tokens while the GPU runs this one."""
+        output = own(*arguments, **options)
         if not hasattr(output, "async_copy_ready_event"):  # no step has run
             return output
         self._collect()
