@@ -69,6 +69,7 @@ VLLM_COMMANDS = ["test_serve", "doctor", *(f"diagnose and {case}" for case in ("
 SGLANG = [
     ("engine", "strict_gap_is"),
     ("engine", "half_the_bytes"),
+    ("engine", "busy"),
     ("export", "strict_gap"),
     ("speculation", "not refused"),
     ("windows", "bf16"),

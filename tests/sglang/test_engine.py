@@ -9,7 +9,7 @@ from helpers import DEVICE, GPU
 from learning import gaps, learner, optimizer_step, prompts, stream, with_bf16_cache
 from releases import RELEASES, learners_config, write_config
 from safetensors.torch import load_file
-from sglang_engines import SESSIONS, engine, reload, resolved, sample, sleep_and_wake, update
+from sglang_engines import SESSIONS, engine, other_models, reload, resolved, sample, sleep_and_wake, update
 from tiny import COMMON, DEEPSEEK_YARN, HYBRID
 from truncated import assert_truncation_is_shared, sample_sglang
 
@@ -73,6 +73,20 @@ def test_strict_gap_is_zero_from_a_checkpoint_and_after_every_kind_of_update(tmp
 
         stepped().save_pretrained(tmp_path / "third")
         assert reload(started, tmp_path / "third") is None
+        assert gaps(model, sample(started, prompts())).max() == 0
+
+
+@pytest.mark.skipif(not GPU, reason="only a GPU's memory is released")
+def test_an_engine_goes_to_sleep_while_the_gpu_is_busy(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_DISABLED_MODEL_ARCHS", other_models("qwen3_moe"))
+    from one_gpu_sglang import run_scheduler_on_a_busy_gpu
+    from sglang.srt.entrypoints.engine import Engine
+
+    monkeypatch.setattr(Engine, "run_scheduler_process_func", staticmethod(run_scheduler_on_a_busy_gpu))
+    model = learner(tmp_path, STRICT)
+    with engine(tmp_path) as started:
+        sleep_and_wake(started)
+        assert update(started, stream(model)) is None
         assert gaps(model, sample(started, prompts())).max() == 0
 
 

@@ -43,6 +43,7 @@ _WRAPPED = (
     "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._create_buffers",
     "sglang.srt.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp",
     "sglang.srt.model_loader.loader:_initialize_model",
+    "sglang.srt.utils.torch_memory_saver_adapter:_TorchMemorySaverAdapterReal.pause",
     f"{_LAYERS}.sampler:Sampler.forward",
     f"{_RUNNER}.load_model",
 )

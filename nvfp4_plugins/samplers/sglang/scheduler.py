@@ -4,12 +4,14 @@ import functools
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+import torch
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.layers.sampler import Sampler
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.tp_worker import BaseTpWorker
 from sglang.srt.model_executor import model_runner
 from sglang.srt.model_loader import loader
+from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterReal
 
 from ... import record
 from ...errors import SettingError, SyncError
@@ -146,8 +148,15 @@ def _get_weights(get: Any, worker: Any, request: Any) -> Any:
     return [_updates.receiver.version] if _updates and request.name == VERSION_QUERY else get(worker, request)
 
 
+def _release(release: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Waits for the GPU before memory is unmapped. SGLang has just launched copies of the model's buffers."""
+    if _updates:
+        torch.cuda.synchronize()
+    return release(*arguments, **keywords)
+
+
 def attach() -> None:
-    """Wraps SGLang's model loading, weight updates and admission of requests. Call it once per process."""
+    """Wraps SGLang's model loading, weight updates, sleep and admission of requests. Call it once per process."""
     windows.attach()
     wraps(Scheduler, "__init__")(_start)
     wraps(model_runner.ModelRunner, "load_model")(_load_model)
@@ -160,3 +169,4 @@ def attach() -> None:
         wraps(updater, "end_weight_update")(_end_update)
     wraps(BaseTpWorker, "get_weights_by_name")(_get_weights)
     wraps(Scheduler, "_add_request_to_queue")(_admit)
+    wraps(_TorchMemorySaverAdapterReal, "pause")(_release)
