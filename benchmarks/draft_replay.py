@@ -46,8 +46,10 @@ class ReplayDrafter(SuffixDrafter):
         limits = self.drafts.depth, self.drafts.most_rows, self.largest_batch, self.most_keys
         self.drafts = TracedDrafts(*limits, costs=self.drafts.costs, vocabulary=config.model_config.get_vocab_size())
 
+        ids = torch.arange(config.model_config.get_vocab_size(), device=config.device_config.device)
+        forced = torch.where(ids % 2 == 0, 1e4, -1e4)
+
         @wraps(speculation, "_processed")
         def force(own, verifier, drafts, *rest):
-            logits, tokens = own(verifier, drafts, *rest), drafts.draft_token_ids.long()
-            logits[drafts.target_logits_indices, tokens] = torch.where(tokens % 2 == 0, 1e4, -1e4)
-            return logits
+            tokens = drafts.draft_token_ids
+            return own(verifier, drafts, *rest).index_put_((drafts.target_logits_indices, tokens), forced[tokens])

@@ -1,14 +1,14 @@
 """A model of a decode step's time, which decides what is worth drafting.
 
-It is fitted to the steps without drafts in docs/performance.md: Qwen3-30B-A3B's shape under `default`, on one H200.
+It is fitted to steps without drafts: Qwen3-30B-A3B's shape under `default`, on one H200.
 Only ratios of these times matter.
 """
 
 import bisect
 from typing import NamedTuple
 
-_ROWS = 1, 8, 32, 64, 128, 256
-_ROWS_MS = 3.07, 5.29, 7.99, 8.94, 9.58, 11.37
+_ROWS = 1, 2, 4, 8, 16, 32, 64, 128, 256
+_ROWS_MS = 2.97, 3.39, 3.98, 5.27, 6.49, 7.93, 8.73, 9.31, 10.91
 """The measured steps, less their attention. The first rows cost the most, as each reads experts that no other does."""
 _KEY_MS = 23.4e-6
 """From the steps at 8 x 1,024 and 8 x 32,768."""

@@ -104,7 +104,7 @@ def surprise_at_drafts(model, samples, steps, temperature):
 def test_suffix_drafts_keep_the_gap_at_0_and_the_distribution_the_policys(tmp_path, ahead):
     model, temperature = learner(tmp_path, ExecutionSpec(), vocab_size=VOCABULARY), 0.2
     prompts = random_prompts([50, 110], VOCABULARY)
-    requests = [(prompt, 80 + 6 * index, {"temperature": temperature}) for prompt in prompts for index in range(4)]
+    requests = [(prompt, 160 + 6 * index, {"temperature": temperature}) for prompt in prompts for index in range(4)]
     settings = {"max_logprobs": 1, "max_num_seqs": 32, **({} if ahead else {"async_scheduling": False})}
     with (
         scheduling_ahead() if ahead else contextlib.nullcontext(),
@@ -118,7 +118,7 @@ def test_suffix_drafts_keep_the_gap_at_0_and_the_distribution_the_policys(tmp_pa
             control = sample_vllm(llm, requests)
         drafts.largest_batch = 3
         with proposals(llm) as tail:
-            samples_with_a_limit = sample_vllm(llm, [(prompt, tokens - 70, own) for prompt, tokens, own in requests])
+            samples_with_a_limit = sample_vllm(llm, [(prompt, tokens - 150, own) for prompt, tokens, own in requests])
         for _ in range(1 + ahead):
             llm.llm_engine.step()  # which tells the worker of the last request's end
         assert drafts.entries == 0

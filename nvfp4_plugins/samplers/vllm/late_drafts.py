@@ -35,12 +35,14 @@ class LateDrafts:
         self._sampled: _Sampled | None = None
         self._reserved: dict[str, list[int]] = {}
         self._proposed: list[list[int]] = []
+        self._layout: tuple[bytes, Any] = b"", None
         self._ids = torch.full((runner.max_num_tokens,), _NOT_RESERVED, dtype=torch.int32, device=runner.device)
         self._staged = torch.empty_like(self._ids, device="cpu", pin_memory=self._ids.is_cuda)
 
         runner.get_model().register_forward_pre_hook(self._insert, with_kwargs=True)
         runner._copy_draft_token_ids_to_cpu = lambda *arguments, **options: None  # they do not exist yet by then
         wraps(runner, "execute_model")(self._begin)
+        wraps(runner, "_calc_spec_decode_metadata")(self._lay_out)
         wraps(runner, "_model_forward")(self._forward)
         wraps(runner, "_sample")(self._sample)
         wraps(runner, "_bookkeeping_sync")(self._advance)
@@ -51,6 +53,12 @@ class LateDrafts:
             self._responses.pop(name, None)
         self._reserved = step.scheduled_spec_decode_tokens
         return own(step, *arguments, **options)
+
+    def _lay_out(self, own: Any, reserved: Any, ends: Any) -> Any:
+        """Reuses the runner's indices of the reserved rows, which change only with the batch."""
+        if (key := reserved.tobytes() + ends.tobytes()) != self._layout[0]:
+            self._layout = key, own(reserved, ends)
+        return self._layout[1]
 
     def _collect(self) -> None:
         """Waits for the tokens of the step that was launched last, and adds them to the responses."""

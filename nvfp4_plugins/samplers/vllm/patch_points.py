@@ -79,6 +79,7 @@ SPECULATION = (
         f"vllm.v1.worker.gpu_model_runner:GPUModelRunner.{name}"
         for name in ("_model_forward", "_sample", "_bookkeeping_sync", "sample_tokens", "_copy_draft_token_ids_to_cpu")
     ),
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._calc_spec_decode_metadata",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._copy_valid_sampled_token_count",
     # Replaced while a config with our drafter is built.
     "vllm.config.vllm:NgramGPUTypes",
