@@ -48,7 +48,7 @@ class Builder(AttentionMetadataBuilder):
         if self.vllm_config.speculative_config and as_rows(
             self.vllm_config, step.max_query_len, step.num_actual_tokens
         ):
-            sequences = self._rows.split(sequences, step.num_actual_tokens)
+            sequences = self._rows.split(sequences, step.num_actual_tokens, step.query_start_loc_cpu.numpy().tobytes())
         return Batch(sequences, step.slot_mapping[: step.num_actual_tokens])
 
 

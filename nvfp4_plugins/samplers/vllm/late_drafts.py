@@ -5,16 +5,20 @@ for the last step's tokens, looks the drafts up and launches the model. So the G
 A reserved row without a draft is idle: it reads no keys and no experts, and its token is never accepted.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
+from vllm.v1.worker import gpu_model_runner
 
 from ...patch_points import wraps
+from ...samplers.frozen import replaced
 from ..drafts import Drafts
 
 _IDLE, _NOT_RESERVED = -1, -2
+_MOVE_ON = "update_num_computed_tokens_for_batch_change"
 
 
 class _Sampled(NamedTuple):
@@ -33,6 +37,8 @@ class LateDrafts:
         self._responses: dict[str, list[int]] = {}
         """Under asynchronous scheduling, the runner's own lists have placeholders for the sampled tokens."""
         self._sampled: _Sampled | None = None
+        self._counts: list[int] = []
+        """How many tokens each request kept in the step that was collected last."""
         self._reserved: dict[str, list[int]] = {}
         self._proposed: list[list[int]] = []
         self._layout: tuple[bytes, Any] = b"", None
@@ -41,6 +47,7 @@ class LateDrafts:
 
         runner.get_model().register_forward_pre_hook(self._insert, with_kwargs=True)
         runner._copy_draft_token_ids_to_cpu = lambda *arguments, **options: None  # they do not exist yet by then
+        runner._get_valid_sampled_token_count = self._collect
         wraps(runner, "execute_model")(self._begin)
         wraps(runner, "_calc_spec_decode_metadata")(self._lay_out)
         wraps(runner, "_model_forward")(self._forward)
@@ -52,7 +59,20 @@ class LateDrafts:
         for name in step.finished_req_ids:
             self._responses.pop(name, None)
         self._reserved = step.scheduled_spec_decode_tokens
-        return own(step, *arguments, **options)
+        advance = functools.partial(self._move_on, getattr(gpu_model_runner, _MOVE_ON))
+        with replaced(gpu_model_runner, _MOVE_ON, advance):
+            return own(step, *arguments, **options)
+
+    def _move_on(
+        self, own: Any, computed: Tensor, accepted: Tensor, previous: Tensor, kept: Tensor, *rest: Any
+    ) -> None:
+        """Adds the kept tokens to each request's position. An unchanged batch spares the CPU vLLM's compiled way."""
+        runner, count = self._runner, len(previous)
+        same = runner.prev_positions.np[:count].tolist() == list(range(count))
+        if same and runner.prev_num_draft_tokens.np[:count].all():
+            computed[:count].add_(kept[:count])
+        else:
+            own(computed, accepted, previous, kept, *rest)
 
     def _lay_out(self, own: Any, reserved: Any, ends: Any) -> Any:
         """Reuses the runner's indices of the reserved rows, which change only with the batch."""
@@ -60,16 +80,17 @@ class LateDrafts:
             self._layout = key, own(reserved, ends)
         return self._layout[1]
 
-    def _collect(self) -> None:
-        """Waits for the tokens of the step that was launched last, and adds them to the responses."""
-        if (sampled := self._sampled) is None:
-            return
-        self._sampled = None
-        sampled.arrival.synchronize()
-        tokens = sampled.tokens.tolist()
-        for name, row in sampled.rows.items():
-            if (response := self._responses.get(name)) is not None:
-                response += tokens[row] if tokens[row][-1] >= 0 else tokens[row][: tokens[row].index(-1)]
+    def _collect(self) -> list[int]:
+        """Waits for the last sampled step's tokens, and adds them to the responses. Returns their counts."""
+        if (sampled := self._sampled) is not None:
+            self._sampled = None
+            sampled.arrival.synchronize()
+            tokens = [row if row[-1] >= 0 else row[: row.index(-1)] for row in sampled.tokens.tolist()]
+            self._counts = list(map(len, tokens))
+            for name, row in sampled.rows.items():
+                if (response := self._responses.get(name)) is not None:
+                    response += tokens[row]
+        return self._counts
 
     def _forward(self, own: Any, *arguments: Any, **options: Any) -> Any:
         if not self._reserved:
@@ -121,8 +142,8 @@ class LateDrafts:
     def _advance(self, own: Any, step: Any, output: Any, *arguments: Any) -> Any:
         """Gives the runner each request's number of new tokens and the last of them, for the next step's inputs."""
         if (tokens := output.sampled_token_ids).shape[1] > 1:
-            counts = (tokens >= 0).sum(1, keepdim=True)
-            self._runner._copy_valid_sampled_token_count(tokens.gather(1, counts - 1)[:, 0], counts[:, 0].int())
+            counts = self._runner.valid_sampled_token_count_gpu = (tokens >= 0).sum(1)
+            self._runner.input_batch.prev_sampled_token_ids = tokens.gather(1, counts[:, None] - 1)
         return own(step, output, *arguments)
 
     def _end(self, own: Any, *arguments: Any, **options: Any) -> Any:

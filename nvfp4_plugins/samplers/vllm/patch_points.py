@@ -80,7 +80,8 @@ SPECULATION = (
         for name in ("_model_forward", "_sample", "_bookkeeping_sync", "sample_tokens", "_copy_draft_token_ids_to_cpu")
     ),
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._calc_spec_decode_metadata",
-    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._copy_valid_sampled_token_count",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._get_valid_sampled_token_count",
+    "vllm.v1.worker.gpu_model_runner:update_num_computed_tokens_for_batch_change",
     # Replaced while a config with our drafter is built.
     "vllm.config.vllm:NgramGPUTypes",
     # Replaced and wrapped on the runner's and the scheduler's instances, if the model has delta nets.

@@ -7,6 +7,7 @@ A delta net's decode kernel takes one token of a sequence. So with delta nets a 
 and attention runs as single rows in every graph of up to `max_num_seqs` tokens.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -26,20 +27,27 @@ class Rows:
     def __init__(self, most: int) -> None:
         self._most = most
         self._buffers: tuple[torch.Tensor, ...] = ()
+        self._layout: tuple[Hashable, tuple[torch.Tensor, ...]] = None, ()
 
-    def split(self, sequences: Sequences, tokens: int) -> Sequences:
-        """Gives each row its sequence's pages and the keys up to its own. Padding rows get no query and no keys."""
+    def split(self, sequences: Sequences, tokens: int, query_starts: Hashable) -> Sequences:
+        """Gives each row its sequence's pages and the keys up to its own. Padding rows get no query and no keys.
+
+        `query_starts` is a copy of the sequences' own on the CPU. While it stays the same, fewer kernels are launched.
+        """
         ends, table = sequences.query_starts[1:], sequences.keys
         if not self._buffers:
             with torch.inference_mode(False):
                 shapes = (self._most + 1,), (self._most,), (self._most, table.shape[1])
                 numbers = torch.arange(self._most + 1, dtype=table.dtype, device=table.device)
                 self._buffers = numbers, *map(table.new_zeros, shapes)
-        numbers, starts = (buffer[: tokens + 1] for buffer in self._buffers[:2])
-        counts, pages = (buffer[:tokens] for buffer in self._buffers[2:])
-        owners = torch.searchsorted(ends, numbers[1:]).clamp_(max=len(ends) - 1)
-        torch.minimum(numbers, ends[-1], out=starts)
-        torch.mul((sequences.key_counts - ends)[owners] + numbers[1:], starts.diff(), out=counts)
+        starts, counts, pages = self._buffers[1][: tokens + 1], self._buffers[2][:tokens], self._buffers[3][:tokens]
+        if self._layout[0] != (tokens, query_starts):
+            numbers = self._buffers[0][: tokens + 1]
+            owners = torch.searchsorted(ends, numbers[1:]).clamp_(max=len(ends) - 1)
+            live = torch.minimum(numbers, ends[-1], out=starts).diff()
+            self._layout = (tokens, query_starts), (owners, live, (numbers[1:] - ends[owners]) * live)
+        owners, live, offsets = self._layout[1]
+        torch.addcmul(offsets, sequences.key_counts.index_select(0, owners), live, out=counts)
         torch.index_select(table, 0, owners, out=pages)
         return Sequences(starts, counts, pages, 1)
 

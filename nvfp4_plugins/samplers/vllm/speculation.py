@@ -70,11 +70,14 @@ def _verify(verifier: Any, drafts: Any, draft_probs: None, raw: Tensor, batch: A
     logits = _processed(verifier, drafts, raw, batch, owners)
     tokens, logprobs, ranks = _draw(logits, batch, owners, counts)
 
-    # A request's last row has no draft, so it ends the request's run.
-    drafted = torch.full_like(tokens, _REJECTED)
-    drafted[drafts.target_logits_indices] = drafts.draft_token_ids.to(tokens.dtype)
-    misses = (tokens != drafted)[rows].int()
-    kept = tokens[rows].masked_fill_(misses.cumsum(1) > misses, _REJECTED)
+    # Where all drafts have one length, nothing has to be gathered, which saves the CPU a dozen launches.
+    if even := rows.numel() == len(raw):
+        kept, drafted = tokens.view_as(rows).clone(), drafts.draft_token_ids.view(len(rows), -1)
+    else:
+        drafted = torch.full_like(tokens, _REJECTED)  # a request's last row has no draft, so it ends the request's run
+        drafted[drafts.target_logits_indices] = drafts.draft_token_ids.to(tokens.dtype)
+        kept, drafted = tokens[rows], drafted[rows[:, :-1]]
+    kept[:, 1:].masked_fill_((kept[:, :-1] != drafted).cumsum(1) > 0, _REJECTED)
     if batch.max_num_logprobs is None:
         return SamplerOutput(kept, None)
 
@@ -85,7 +88,7 @@ def _verify(verifier: Any, drafts: Any, draft_probs: None, raw: Tensor, batch: A
         scores = logits if mode.startswith("processed") else raw.float()
         scores = scores if mode.endswith("logits") else log_softmax(scores)
         found = verifier.sampler.gather_logprobs(scores, batch.max_num_logprobs, tokens.long())
-    return SamplerOutput(kept, LogprobsTensors(*(column[rows.flatten()] for column in found[:3])))
+    return SamplerOutput(kept, LogprobsTensors(*(column if even else column[rows.flatten()] for column in found[:3])))
 
 
 def verify_by_drawing(verifier: Any) -> None:
