@@ -135,7 +135,8 @@ def test_suffix_drafts_keep_the_gap_at_0_and_the_distribution_the_policys(tmp_pa
 def test_drafts_that_are_scheduled_ahead_change_no_greedy_response(tmp_path, family):
     """Requests begin, end and are preempted at different steps, and one reaches the longest length."""
     model = learner(tmp_path, ExecutionSpec(), family, vocab_size=VOCABULARY)
-    kinds = [{}, {"frequency_penalty": 0.02}, {}, {"allowed_token_ids": [1, 2, 5]}, {}, {}]
+    stopping = {"min_tokens": 30, "stop_token_ids": [0, 1, 2, 3, 4]}
+    kinds = [{}, {"frequency_penalty": 0.02}, {}, {"allowed_token_ids": [1, 2, 5]}, {}, stopping]
     prompts, lengths = random_prompts([40, 9, 50, 58, 110, 1], VOCABULARY), [45, 40, 30, 25, 18, 33]
     requests = [(*one, {"temperature": 0} | own) for *one, own in zip(prompts, lengths, kinds)]
     settings = {"max_model_len": 128, "block_size": 64, "max_logprobs": 1, "num_gpu_blocks_override": 6}
@@ -146,9 +147,9 @@ def test_drafts_that_are_scheduled_ahead_change_no_greedy_response(tmp_path, fam
         with counting_preemptions(llm) as preemptions, verification() as counts:
             got = sample_vllm(llm, requests)
         with verification() as alone:
-            got += sample_vllm(llm, requests[1:2]) + sample_vllm(llm, requests[4:5])
+            got += [one for index in (1, 4, 5) for one in sample_vllm(llm, [requests[index]])]
     print(counts, alone, preemptions.call_count, "preemptions")
-    assert got == [*want, want[1], want[4]] and gaps(model, got[::2][:3]).max() == 0
+    assert got == [*want, want[1], want[4], want[5]] and gaps(model, got[::2][:3]).max() == 0
     assert 0 < counts["accepted"] < counts["drafted"] and alone["accepted"] > 0 and preemptions.call_count > 0
 
 

@@ -14,8 +14,8 @@ from vllm.forward_context import get_forward_context
 from vllm.v1.worker import gpu_model_runner
 
 from ...patch_points import wraps
-from ...samplers.frozen import replaced
 from ..drafts import Drafts
+from ..frozen import replaced
 
 _IDLE, _NOT_RESERVED = -1, -2
 _MOVE_ON = "update_num_computed_tokens_for_batch_change"
