@@ -46,7 +46,7 @@ if [[ $path && $suite != gpu* && $suite != quickstart && $suite != blackwell ]];
   IFS=/ read -r _ folder _ <<<"$path"
   case $suite:$folder in
     extended:vllm | extended:verl) use extended ;;
-    all:kernels | fast:*) use core ;;
+    all:kernels | extended:kernels | fast:*) use core ;;
     all:vllm) use verl ;;
     all:* | extended:*) use "$folder" ;;
     latest:sglang) use latest-sglang ;;
