@@ -173,7 +173,7 @@ def _notes(plan: Plan, choice: Row) -> list[str]:
     if quicker := quicker_preset(choice):
         sentences.append(f"With `--nvfp4 preset={quicker[0]}` it would be {quicker[1]:.2f} times as fast as this.")
     if job.setting.spec and choice.placement.sampler.data > 1:
-        sentences.append("Its samplers have data-parallel attention, which the plugin has run only on CPUs.")
+        sentences.append("Its samplers have data-parallel attention, which the plugin has not run on several GPUs.")
     if offloaded := cpu_bytes(job, choice.placement.offload) * min(NODE, job.learner_gpus):
         sentences.append(f"The learner offloads about {offloaded / GIB:,.0f} GiB to each node's CPU memory.")
     return sentences
