@@ -58,15 +58,18 @@ def sampler_collectives(job: Job, sampler: Sampler, tokens: Numbers, in_graph: b
     # Strict all-gathers after each linear, where stock all-reduces twice in a layer.
     count, reduced = 4 if setting.strict else 2, 4 * (1 - 1 / tensor) * tokens * shape.hidden
     sparse = waits_for_sizes(job, sampler, tokens, in_graph)
-    if data == 1 and pass_a_sum(tensor) and setting.spec:  # the running sum's two transfers follow each other
-        return shape.layers * _rings(job, count + 1, reduced * (1 + 3), tensor)
+    if data == 1 and pass_a_sum(tensor) and setting.spec:
+        running_sum = (4 + 2) * tokens * shape.hidden  # it goes in FP32, and only then returns in BF16
+        return shape.layers * _rings(job, count + 1, reduced + running_sum, tensor)
     if data == 1 and not sparse:  # the plugin all-reduces each expert's output separately
         return shape.layers * _rings(job, count, reduced * (1 + (shape.top_k if setting.spec else 1)), tensor)
     # A group's ranks each exchange a share of its tokens, and then all-gather the results.
     ranks = sampler.gpus
     sent = -(-tokens // tensor) * exchange_bytes(job, ranks, in_graph)
-    if pass_a_sum(ranks) and setting.spec:  # the running sum has both ranks' tokens, and no other transfer overlaps it
-        exchange = _rings(job, 3 + sparse, sent + 5 * tokens * shape.hidden, ranks)
+    if pass_a_sum(ranks) and setting.spec:
+        # The ranks take turns with the running sum, so each also waits while the other sends its share of that.
+        others_share = (4 + 2 / 2) * tokens * shape.hidden
+        exchange = _rings(job, 3 + sparse, sent + others_share, ranks)
     elif sparse:  # three all-to-alls: the sizes, the tokens and the outputs
         exchange = 2 * COLLECTIVE + _all_to_all(job, sent / (1 - 1 / ranks), ranks)
     else:

@@ -2,7 +2,7 @@
 
 The scheduler reserves a few rows for each request's draft. The worker prepares the step as usual, and only then waits
 for the last step's tokens, looks the drafts up and launches the model. So the GPU waits for the lookups alone.
-A reserved row without a draft is idle: it reads no keys and no experts, and its token is never accepted.
+A reserved row without a draft is idle: it reads no keys, on one rank no experts, and its token is never accepted.
 """
 
 import functools
