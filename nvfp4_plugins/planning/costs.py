@@ -39,7 +39,7 @@ _TRAINED_BYTES, _UNFUSED_BYTES, _STOCK_ROUTED_BYTES = 55, 370, 175
 _QUANTIZE_BYTES, _GATHERED_BYTES, _OWNED_BYTES, _OPTIMIZER_BYTES = 2.8, 24, 30, 92
 _SYNC_RATE = 40e9
 # Parameters per second: that stock verl quantizes to FP8 in a sync, and that Adam updates on one GPU's CPU cores.
-_FP8_RATE, _CPU_ADAM_RATE = 10.6e9, 0.5e9
+_FP8_RATE, _CPU_ADAM_RATE = 9.1e9, 0.5e9
 # The CPU time of a request, as a multiple of a token's, and that of a pass and an update, as multiples of a layer's.
 _REQUEST_TOKENS, _PASS_LAYERS, _UPDATE_LAYERS = 220, 2, 4
 # The CPU time to launch a sampler's layer without a CUDA graph, from stock's prefill of one short prompt.

@@ -106,15 +106,15 @@ class Setting:
 class CpuTimes:
     """Seconds that verl and vLLM spend on the CPU. All but the last are from `benchmarks/plan_check.py`."""
 
-    iteration: float = 1.923e-3
+    iteration: float = 1.819e-3
     """Per decoding iteration."""
-    token: float = 25.7e-6
+    token: float = 22.2e-6
     """Per sampled token."""
-    layer: float = 11.19e-3
+    layer: float = 11.41e-3
     """To launch one layer's forward and backward pass."""
-    sequence: float = 2.804e-3
+    sequence: float = 2.450e-3
     """Per sequence that the learner processes."""
-    step: float = 0.2115
+    step: float = 0.250
     """Per step, for all remaining overhead."""
     poll: float = 2.0
     """The interval at which verl polls for finished rollouts."""

@@ -63,10 +63,10 @@ def test_generation(monkeypatch, column, spec, precision):
 def test_the_table_of_whole_steps_in_the_docs():
     """The seconds of a step, its rollout, its learning and its sync, from `benchmarks/verl_step.py`."""
     runs = [
-        ("`default`", STRICT, "nvfp4", [11.79, 6.86, 4.31, 0.49]),
-        ("`fast`", FAST, "nvfp4", [10.14, 6.34, 3.28, 0.44]),
-        ("Stock FP8", None, "fp8", [17.97, 10.01, 6.14, 2.10]),
-        ("Stock BF16", None, "bf16", [20.65, 13.26, 6.08, 1.04]),
+        ("`default`", STRICT, "nvfp4", [11.67, 6.846, 4.27, 0.43]),
+        ("`fast`", FAST, "nvfp4", [10.38, 6.447, 3.33, 0.49]),
+        ("Stock FP8", None, "fp8", [18.79, 10.105, 6.07, 2.36]),
+        ("Stock BF16", None, "bf16", [20.03, 12.86, 6.10, 1.05]),
     ]
     work, lines = {**fixed_lengths(8, 4, 2048), "samples": 4}, []
     for name, spec, precision, seconds in runs:
@@ -95,7 +95,7 @@ def test_the_learner(spec, column):
 
 @pytest.mark.parametrize(
     ("name", "seconds", "mib"),
-    [("wide", 5.19, 1550), ("deep", 5.52, 1156), ("long-prompts", 3.78, 609), ("narrow", 6.88, 458)],
+    [("wide", 5.14, 1550), ("deep", 5.50, 1156), ("long-prompts", 3.41, 609), ("narrow", 5.96, 458)],
 )
 def test_the_verl_runs_that_nothing_was_fitted_to(monkeypatch, name, seconds, mib):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
