@@ -13,11 +13,11 @@ from .errors import SettingError
 
 FOLDER = Path(__file__).with_name("patches")
 PACKAGES = {
-    "openrlhf": "`--plugin` in train_ppo_ray (`nvfp4 run openrlhf` works without it)",
-    "sglang": "our method when SGLANG_PLUGINS leaves it out",
-    "vllm": "our method when VLLM_PLUGINS leaves it out, and checked weight updates through vLLM's own endpoints",
+    "openrlhf": "to pass `--plugin` to train_ppo_ray, in place of `nvfp4 run openrlhf`",
+    "sglang": "if SGLANG_PLUGINS leaves our plugin out",
+    "vllm": "to update weights through vLLM's own endpoints, or if VLLM_PLUGINS leaves our plugin out",
 }
-"""The packages that have patches, each with the feature that it lacks while unpatched."""
+"""The packages that have patches, each with the case in which its patch is needed."""
 
 State = Literal[
     "applied",

@@ -11,7 +11,7 @@ from packaging.version import Version
 from .errors import SettingError
 from .patching import installed_release
 
-SEE_COMMANDS = "docs/install.md has a tested command for each trainer and sampler"
+SEE_COMMANDS = "docs/install.md has a tested command for each trainer and engine"
 
 
 def comparable_release(package: str) -> Version | None:

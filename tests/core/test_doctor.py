@@ -59,6 +59,16 @@ def test_it_reports_packages_and_libraries_that_raise_exit_or_crash(tmp_path):
         assert cause in failed[subject]
 
 
+@pytest.mark.parametrize(("library", "status"), [("libcuda.so.1", "note"), ("libnuma.so.1", "FAILED")])
+def test_a_missing_driver_is_no_fault_of_the_installation(site, library, status):
+    """As in SGLang's kernel library, the cause comes at the end of a long message."""
+    message = f"Could not load any library! {'Attempted a location. ' * 30}{library}: cannot open shared object file"
+    (site / "sglang.py").write_text(f"raise ImportError({message!r})")
+    (result,) = imports.framework("sglang")
+    assert result.status == status and library in result.detail and len(result.detail) < 500
+    assert ("on a GPU node" in result.detail) == (status == "note")
+
+
 @pytest.mark.parametrize(
     ("release", "status", "text"),
     [("2.10.0", "FAILED", "torch 2.11 or later"), ("2.11.0a0+nv", "ok", "2.11.0a0"), ("9.0", "note", "untested")],

@@ -156,4 +156,4 @@ def test_the_server_quantizes_a_bf16_checkpoint_as_its_record_says(tmp_path):
 def test_doctor_says_what_the_unpatched_engine_lacks():
     done = nvfp4("doctor", environment=os.environ)
     assert done.returncode == 0 and "sglang patch points" in done.stdout, done.stdout
-    assert "not applied, so it lacks our method when SGLANG_PLUGINS" in done.stdout
+    assert "not applied. You need it only if SGLANG_PLUGINS" in done.stdout

@@ -41,7 +41,7 @@ def _silence() -> None:
 
 
 def _in_a_child(checks: list[tuple[str, Check]]) -> Iterator[Result]:
-    """Runs the checks in a child process, and starts a new one after each failure.
+    """Runs the checks in a child process, and starts a new one after each failed check or import.
 
     A library that was built for another torch can crash its process, and a failed import leaves modules half loaded.
     """
@@ -53,6 +53,6 @@ def _in_a_child(checks: list[tuple[str, Check]]) -> Iterator[Result]:
                 causes = "a compiled library may have been built for another torch or CUDA, or memory ran out"
                 results = [Result("FAILED", subject, f"the process crashed during this check: {causes}")]
             yield from results
-            if any(result.status == "FAILED" for result in results):
+            if any(result.status == "FAILED" or result.subject.endswith(" import") for result in results):
                 yield from _in_a_child(checks[index + 1 :])
                 return

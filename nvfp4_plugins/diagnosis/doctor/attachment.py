@@ -17,13 +17,13 @@ _ENTRY_POINTS = (
 
 
 def patches() -> Iterator[Result]:
-    """Reports whether each installed package is patched, and what it lacks if it is not."""
-    for package, lacks in patching.PACKAGES.items():
+    """Reports whether each installed package is patched, and otherwise when it would need to be."""
+    for package, case in patching.PACKAGES.items():
         if (state := patching.state(package)) == "applied":
             yield Result("ok", f"{package} patch", state)
         elif state != "not installed":
-            remedy = " `nvfp4 patch apply` adds that" if state in ("not applied", "partly applied") else ""
-            yield Result("note", f"{package} patch", f"{state}, so it lacks {lacks}.{remedy}")
+            remedy = " Then run `nvfp4 patch apply`" if state in ("not applied", "partly applied") else ""
+            yield Result("note", f"{package} patch", f"{state}. You need it only {case}.{remedy}")
 
 
 def plugin_entry_points() -> Iterator[Result]:

@@ -1,6 +1,7 @@
 """The checks that import torch, transformers, a trainer or an engine. They import lazily, as any import may fail."""
 
 import importlib
+import traceback
 from collections.abc import Iterator
 
 from ...errors import SettingError
@@ -13,12 +14,21 @@ from .packages import PATCH_POINTS
 from .result import Result, in_one_line
 
 MEGATRON = "verl's Megatron engine"
+_NO_DRIVER = "libcuda.so.1: cannot open shared object file"
 
 
 def installed_frameworks() -> list[str]:
     """Lists the installed trainers and engines, including verl's Megatron engine if Megatron-Bridge is installed."""
     megatron = installed_release("verl") and installed_release("megatron-bridge")
     return [*filter(installed_release, PATCH_POINTS), *([MEGATRON] if megatron else [])]
+
+
+def _failed_import(name: str, module: str, error: BaseException) -> Result:
+    """SGLang's kernels link to the GPU's driver, so a correct installation cannot be imported on a node without one."""
+    if _NO_DRIVER in "".join(traceback.format_exception(error)):
+        reason = "it needs NVIDIA's driver (libcuda.so.1), which is missing here"
+        return Result("note", f"{name} import", f"not checked, as {reason}. Run `nvfp4 doctor` on a GPU node")
+    return Result("FAILED", f"{name} import", f"importing {module} raises {in_one_line(error)}. {SEE_COMMANDS}")
 
 
 def framework(name: str) -> Iterator[Result]:
@@ -31,7 +41,7 @@ def framework(name: str) -> Iterator[Result]:
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
-            yield Result("FAILED", f"{name} import", f"importing {module} raises {in_one_line(error)}. {SEE_COMMANDS}")
+            yield _failed_import(name, module, error)
             return
     missing = missing_patch_points(patch_points)
     for point in missing:

@@ -18,7 +18,10 @@ def in_one_line(error: BaseException) -> str:
     """Describes an error's root cause in one line. transformers and the engines wrap failed imports in other errors."""
     while error.__cause__ is not None:
         error = error.__cause__
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
+    text = " ".join(str(error).split()).rstrip(".")
+    if len(text) > 300:  # a long message often names its cause last
+        text = f"{text[:150]} ... {text[-150:]}"
+    return f"{type(error).__name__}: {text}"
 
 
 def results_of(subject: str, check: Check) -> list[Result]:
