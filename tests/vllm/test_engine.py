@@ -33,7 +33,8 @@ def test_the_release_has_every_patch_point():
 
 @pytest.mark.parametrize("family", STRICT_FAMILIES)
 def test_strict_gap_is_zero_from_a_checkpoint_and_after_a_sync(tmp_path, family):
-    model = learner(tmp_path, ExecutionSpec(bf16_last_layers=0.5), family, num_hidden_layers=2 + (family == "glm4_moe"))
+    layers = 2 + FAMILIES[family].get("first_k_dense_replace", 0)  # one of them in 4 bits, and one in BF16
+    model = learner(tmp_path, ExecutionSpec(bf16_last_layers=0.5), family, num_hidden_layers=layers)
     with engine(tmp_path) as llm:  # the spec is the checkpoint's
         for temperature in (1.0, 0.7):
             assert gaps(model, sample(llm, prompts(), 20, temperature), temperature).max() == 0
