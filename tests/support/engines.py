@@ -8,7 +8,7 @@ from unittest import mock
 import numpy
 import torch
 from helpers import GPU
-from learning import stream
+from learning import gaps, optimizer_step, stream
 
 from nvfp4_plugins import record
 from nvfp4_plugins.standins.environment import VLLM_ON_CPU
@@ -118,3 +118,14 @@ def sync(llm, model, version=1):
     receiver.receive(stream(model, version))
     receiver.finish()
     llm.reset_prefix_cache()
+
+
+def assert_a_sync_closes_the_gap(llm, model, samples, prompts):
+    """An update opens a gap on `samples`, which were drawn at temperature 0.7. On a GPU the engine then sleeps."""
+    assert optimizer_step(model, lr=0.02) > 0
+    assert gaps(model, samples, 0.7).mean() > 0.01
+    if GPU:
+        llm.sleep(level=2)
+        llm.wake_up()
+    sync(llm, model)
+    assert gaps(model, sample(llm, prompts)).max() == 0

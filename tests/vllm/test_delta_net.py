@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 import transformers
-from engines import counting_preemptions, engine, sample, sync
+from engines import assert_a_sync_closes_the_gap, counting_preemptions, engine, sample
 from exports import export
 from helpers import GPU
-from learning import gaps, learner, optimizer_step, random_prompts
+from learning import gaps, learner, random_prompts
 from tiny import MROPE, QWEN35_35B_WIDTHS, tiny_config
 
 from nvfp4_plugins import ExecutionSpec, convert, record
@@ -40,14 +40,7 @@ def test_the_gap_is_zero_through_chunked_prefill_preemption_and_a_sync(tmp_path,
         samples += sample(llm, [prompts[-1][:140]], 12, 0.7, cached := [])
         assert gaps(model, samples, 0.7).max() == 0
         assert preemptions.call_count > 0 and cached == [128 * prefix_caching]
-
-        assert optimizer_step(model, lr=0.02) > 0
-        assert gaps(model, samples, 0.7).mean() > 0.01
-        if GPU:
-            llm.sleep(level=2)
-            llm.wake_up()
-        sync(llm, model)
-        assert gaps(model, sample(llm, prompts[:2])).max() == 0
+        assert_a_sync_closes_the_gap(llm, model, samples, prompts[:2])
 
 
 @pytest.mark.extended

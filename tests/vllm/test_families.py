@@ -3,10 +3,10 @@
 import pytest
 import torch
 import transformers
-from engines import cache_tokens, counting_preemptions, engine, sample, sync
+from engines import assert_a_sync_closes_the_gap, cache_tokens, counting_preemptions, engine, sample
 from exports import export
 from helpers import GPU
-from learning import gaps, learner, optimizer_step, random_prompts
+from learning import gaps, learner, random_prompts
 from releases import RELEASES, learners_config, write_config
 from tiny import DEEPSEEK_YARN, GLM_47_FLASH_WIDTHS, GPT_OSS_20B_WIDTHS
 
@@ -28,14 +28,7 @@ def assert_no_gap(llm, model):
     samples += sample(llm, [prompts[-1]], 12, 0.7, cached := [])
     assert gaps(model, samples, 0.7).max() == 0
     assert preemptions.call_count > 0 and cached == [128]
-
-    assert optimizer_step(model, lr=0.02) > 0
-    assert gaps(model, samples, 0.7).mean() > 0.01
-    if GPU:
-        llm.sleep(level=2)
-        llm.wake_up()
-    sync(llm, model)
-    assert gaps(model, sample(llm, prompts[:2])).max() == 0
+    assert_a_sync_closes_the_gap(llm, model, samples, prompts[:2])
 
 
 @pytest.mark.extended
