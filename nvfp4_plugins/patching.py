@@ -102,6 +102,7 @@ def state(package: str) -> State:
 
 
 def is_applied(package: str) -> bool:
+    """Whether the package is installed and has its whole patch."""
     return state(package) == "applied"
 
 

@@ -54,6 +54,7 @@ class Inside:
 
 
 def device_of(packed: PackedExperts) -> torch.device:
+    """Returns the device of the experts' weights, whether they are packed or BF16."""
     return weight_parts(packed.down_proj)[0].device
 
 

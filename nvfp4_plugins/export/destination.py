@@ -121,6 +121,7 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]])
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Writes indented JSON in UTF-8, as transformers does."""
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 

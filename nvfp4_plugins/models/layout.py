@@ -32,6 +32,7 @@ def layer_index(name: str) -> int | None:
 
 
 def layer_count(config: Any) -> int:
+    """Returns the number of decoder layers, which a multimodal model keeps in its text config."""
     return config.get_text_config().num_hidden_layers
 
 

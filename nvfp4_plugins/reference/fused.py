@@ -29,4 +29,5 @@ def run_experts(
 
 
 def add_shared(routed: Tensor, shared: Tensor) -> Tensor:
+    """Adds the shared experts' output to the routed experts'. Both are BF16 [T, H]."""
     return routed + shared
