@@ -6,6 +6,7 @@ QUICKSTART_DIR moves the output from outputs/quickstart.
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -91,7 +92,10 @@ def machine():
 
 
 def local_ray(scratch):
+    # Ray puts Python's path into a shell command as it is, and would wait for ever for workers that cannot start.
+    python = shlex.quote(sys.executable)
     return {
+        **({} if python == sys.executable else {"++ray_kwargs.ray_init.runtime_env.py_executable": python}),
         "ray_kwargs.ray_init.num_cpus": 16,
         "+ray_kwargs.ray_init.address": "local",
         "+ray_kwargs.ray_init.include_dashboard": False,
@@ -120,7 +124,7 @@ def environment(out):
 
 def command(out, scratch, arguments):
     def quoted(value):
-        return json.dumps(str(value), ensure_ascii=False) if isinstance(value, Path) else json.dumps(value)
+        return json.dumps(value, ensure_ascii=False, default=str)
 
     given = {argument.lstrip("+").partition("=")[0] for argument in arguments}
     ours = training(out) | machine() | ({} if "ray_kwargs.ray_init.address" in given else local_ray(scratch))

@@ -2,6 +2,8 @@
 
 import json
 import re
+import runpy
+import shlex
 
 import pytest
 from helpers import ROOT
@@ -37,6 +39,17 @@ def test_a_recipe_resolves_to_strict(tmp_path, recipe, sampler, upstream):
     assert config.data.train_files == f"{tmp_path}/my data/dapo-math-17k.parquet"
     assert config.actor_rollout_ref.rollout.tensor_model_parallel_size == 1
     assert config.trainer.nnodes == (2 if recipe == "nodes" else 1)
+
+
+@pytest.mark.parametrize("python", ["/plain/python", "/my clone/python", "/it's $HOME (é)/python"])
+def test_the_quickstart_gives_rays_shell_a_python_that_it_can_find(tmp_path, monkeypatch, python):
+    monkeypatch.syspath_prepend(ROOT / "recipes/quickstart")
+    command = runpy.run_path(ROOT / "recipes/quickstart/run.py")["command"]
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.executable", python)
+        arguments = command(tmp_path, tmp_path, [])[1:]
+    runtime = composed(arguments)[0].ray_kwargs.ray_init.runtime_env
+    assert shlex.split(runtime.get("py_executable") or python) == [python]
 
 
 @with_and_without_upstream
