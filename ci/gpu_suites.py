@@ -54,7 +54,7 @@ class Running:
         self._descendants: set[psutil.Process] = set()
 
     def share_of_peak(self, seconds: float) -> float:
-        """Of its memory, within that time from now. A trainer spends its first minutes starting processes."""
+        """Of its RAM, within that time from now. A trainer spends its first minutes starting processes."""
         return 0.6 if self.job.uses_ray and time.monotonic() - self.began + seconds < 200 else 1
 
     def has_ended(self) -> bool:
@@ -107,7 +107,7 @@ class Machine:
         return not others or (
             len(jobs) <= self.cores + 2
             and sum(each.ram * share for each, share in zip(jobs, shares)) <= self.ram
-            and sum(each.gpu * share for each, share in zip(jobs, shares)) <= self.gpu
+            and sum(each.gpu for each in jobs) <= self.gpu  # in full, as a fast CPU gets trainers to their peak early
             and psutil.virtual_memory().available / 2**30 > job.ram + self.ram / 12
             and (self.several_rays or sum(each.uses_ray for each in jobs) <= 1)
         )
