@@ -128,10 +128,10 @@ case $suite in
   latest)
     for name in latest verl-main; do
       use $name
-      usual tests/core/test_{convert,strict_model,patching,dequantize,dequantize_int4}.py "$@"
+      usual tests/core/test_{convert,strict_model,patching,dequantize,dequantize_int4,export,export_shards}.py "$@"
       usual tests/vllm "$@"
       use $name-sglang
-      usual tests/core/test_patching.py tests/sglang/test_{engine,commands}.py "$@"
+      usual tests/core/test_{patching,export_shards}.py tests/sglang/test_{engine,commands}.py "$@"
       OMP_NUM_THREADS=1 isolated tests/sglang/test_windows.py -k bf16 "$@"
     done
     ;;

@@ -122,15 +122,16 @@ def _fsdp(folder: Path) -> dict[str, Entry]:
 
 
 def _joined(name: str, shards: list[Any], folder: Path) -> Entry:
-    first, dim = shards[0], 0
+    first = shards[0]
     if not isinstance(first, DTensor):
         return Entry(tuple(first.shape), lambda: first)
     *replicas, last = first.placements
-    if last.is_shard():
-        dim, holders = last.dim, first.device_mesh.mesh[(0,) * len(replicas)].tolist()  # type: ignore[attr-defined]
-    else:
-        holders = [0]
-    parts = [shards[rank]._local_tensor for rank in holders]
+    dim, parts = getattr(last, "dim", 0), [first._local_tensor]
+    # verl's first ranks hold one replica, in order. The pickled mesh would say so only in the torch that wrote it.
+    for shard in shards[1:] if last.is_shard() else ():
+        if sum(x.shape[dim] for x in parts) >= first.shape[dim]:
+            break
+        parts.append(shard._local_tensor)
     if not all(place.is_replicate() for place in replicas) or sum(x.shape[dim] for x in parts) != first.shape[dim]:
         raise SettingError(f"{name} is sharded as {first.placements}: {_merge_first('fsdp', folder)}")
     return Entry(tuple(first.shape), lambda: torch.cat(parts, dim))
