@@ -120,6 +120,7 @@ case $suite in
     isolated -m extended tests/sglang "$@"
     use sglang-alone
     usual tests/sglang/test_{engine,commands}.py -k "strict_gap or own_model or doctor" "$@"
+    usual tests/core/test_export_across_releases.py "$@"
     use megatron
     isolated -m extended tests/megatron "$@"
     use megatron-latest
@@ -128,10 +129,10 @@ case $suite in
   latest)
     for name in latest verl-main; do
       use $name
-      usual tests/core/test_{convert,strict_model,patching,dequantize,dequantize_int4,export,export_shards}.py "$@"
+      usual tests/core/test_{convert,strict_model,patching,dequantize,dequantize_int4,export,export_across_releases}.py "$@"
       usual tests/vllm "$@"
       use $name-sglang
-      usual tests/core/test_{patching,export_shards}.py tests/sglang/test_{engine,commands}.py "$@"
+      usual tests/core/test_{patching,export_across_releases}.py tests/sglang/test_{engine,commands}.py "$@"
       OMP_NUM_THREADS=1 isolated tests/sglang/test_windows.py -k bf16 "$@"
     done
     ;;

@@ -11,7 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from ..errors import SettingError
-from ..models.loading import first_line
+from ..models.loading import first_line, lacks_tensor
 from ..sync.checkpoint import expert_matrix
 from .files import Entry
 
@@ -50,7 +50,7 @@ class Located:
             if name in self.whole:
                 _check_shape(name, self.whole[name], *tensor.shape)
             elif name not in self.by_expert and name not in self.tied:
-                raise SettingError(f"the checkpoint lacks {name}")
+                raise SettingError(lacks_tensor(name, self.unused))
 
     def _group(self, transforms: list[Any], converters: list[Any]) -> dict[str, dict[str, str | None]]:
         """For each of the model's names, the stored names that lead to it, with the converter pattern each matched."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +106,15 @@ def load_tokenizer(path: str) -> Any | None:
         raise SettingError(f"cannot read the tokenizer of {path}: {first_line(error)}") from None
 
 
+def lacks_tensor(name: str, unused: Collection[str]) -> str:
+    """Describes a tensor that the checkpoint lacks. `unused` are its tensors for which transformers found no place."""
+    first_expert = f".{'.'.join(name.split('.')[-5:-1])}.0."  # such as .layers.3.mlp.experts.0.
+    if ".experts." in name and any(first_expert in stored for stored in unused):
+        cause = f"transformers {transformers.__version__} cannot join this family's experts, stored one by one"
+        return f"{cause}: use the release that saved the checkpoint, or a later one"
+    return f"the checkpoint lacks {name}"
+
+
 def load_model(path: str, /, **arguments: Any) -> Any:
     """Loads a frozen model onto the default device, passing `arguments` to `from_pretrained`.
 
@@ -121,7 +131,7 @@ def load_model(path: str, /, **arguments: Any) -> Any:
         raise SettingError(f"transformers cannot load {path}{given}: {first_line(error)}") from None
     # transformers initializes missing tensors at random, and only warns.
     if missing := loading["missing_keys"]:
-        raise SettingError(f"{path}: the checkpoint lacks {min(missing)}")
+        raise SettingError(f"{path}: {lacks_tensor(min(missing), loading['unexpected_keys'])}")
     model = model.to(default_device()).requires_grad_(False)
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point() and not is_finite(tensor):
