@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 from engines import assert_a_sync_closes_the_gap, counting_preemptions, engine, sample
-from exports import export
 from helpers import GPU
 from learning import gaps, learner, random_prompts
 from tiny import MROPE, QWEN35_35B_WIDTHS, tiny_config
@@ -14,7 +13,6 @@ from tiny import MROPE, QWEN35_35B_WIDTHS, tiny_config
 from nvfp4_plugins import ExecutionSpec, convert, record
 from nvfp4_plugins.decoder.families import describe, has_delta_nets
 from nvfp4_plugins.decoder.obstacles import in_config
-from nvfp4_plugins.diagnosis.diagnose import Request, diagnose
 from nvfp4_plugins.models.layout import transformers_config
 
 SPEC = ExecutionSpec(alignment="strict", bf16_last_layers=0.5)
@@ -93,17 +91,3 @@ def test_vllms_config_class_gives_the_learners_description(tmp_path, family):
     assert in_config(engines) == in_config(learners) == [] and has_delta_nets(engines)
     assert repr(description := describe(transformers_config(engines))) == repr(describe(learners))
     assert len(description.body.rope.frequencies) == 32
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe"])
-def test_an_export_is_served_and_diagnosed_with_no_gap(tmp_path, family):
-    model = learner(tmp_path / "in", SPEC, family)
-    with engine(export(tmp_path / "in", tmp_path / "out"), quantization=None, enable_prefix_caching=False) as llm:
-        assert gaps(model, sample(llm, random_prompts([60, 3]))).max() == 0
-    small = {"kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.05}
-    request = Request(
-        str(tmp_path / "in"), "vllm", SPEC, SPEC, engine_arguments=small, sequences=4, tokens=8, control=False
-    )
-    report = diagnose(request)
-    assert [finding["cause"] for finding in report["findings"]] == ["clean"] and report["logprob_gap"]["max"] == 0

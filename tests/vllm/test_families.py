@@ -1,4 +1,4 @@
-"""Latent attention and gpt-oss in real vLLM."""
+"""Latent attention and gpt-oss in real vLLM, and the exports of those families and of the ones with delta nets."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from exports import export
 from helpers import GPU
 from learning import gaps, learner, random_prompts
 from releases import RELEASES, learners_config, write_config
-from tiny import DEEPSEEK_YARN, GLM_47_FLASH_WIDTHS, GPT_OSS_20B_WIDTHS
+from tiny import DEEPSEEK_YARN, GLM_47_FLASH_WIDTHS, GPT_OSS_20B_WIDTHS, HYBRID_FAMILIES
 
 from nvfp4_plugins import ExecutionSpec, convert, record
 from nvfp4_plugins.decoder.families import describe
@@ -95,10 +95,11 @@ def test_gpt_oss_without_strict_is_refused_at_start_up(tmp_path):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "qwen3_next", "qwen3_5_moe"])
 def test_an_export_is_served_and_diagnosed_with_no_gap(tmp_path, family):
-    model = learner(tmp_path / "in", SPEC, family, num_hidden_layers=3)
-    with engine(export(tmp_path / "in", tmp_path / "out"), quantization=None) as llm:
+    hybrid = family in HYBRID_FAMILIES
+    model = learner(tmp_path / "in", SPEC, family, **({} if hybrid else {"num_hidden_layers": 3}))
+    with engine(export(tmp_path / "in", tmp_path / "out"), quantization=None, enable_prefix_caching=not hybrid) as llm:
         assert gaps(model, sample(llm, random_prompts([60, 3]))).max() == 0
     small = {"kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.05}
     request = Request(
